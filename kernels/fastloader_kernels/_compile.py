@@ -1,0 +1,109 @@
+"""How every kernel is compiled and cached.
+
+A kernel is serial and releases the GIL. From Python it runs under the one signature that its
+annotations spell, compiled at the first call. From `@njit` code it is an ordinary generic function.
+
+Numba's disk cache has no lock, does not notice a change to a callee in another file, and ignores the
+bounds-check switch. So each signature gets cache files of its own, named by a digest of everything
+that decides the machine code. Processes that race then write equal files, and stale ones are never read.
+"""
+
+import functools
+import hashlib
+import inspect
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast
+
+import llvmlite.binding
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+
+
+def array(dtype: Any, ndim: int = 1, *, writable: bool = False) -> Any:
+    """The Numba type of a C-contiguous array. A read-only type takes writable arrays too."""
+    return numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=not writable)
+
+
+Word = Annotated[Any, numba.types.uint64]
+Ints = Annotated[NDArray[np.int64], array(np.int64)]
+IntsOut = Annotated[NDArray[np.int64], array(np.int64, writable=True)]
+Table = Annotated[NDArray[np.int64], array(np.int64, 2)]
+TableOut = Annotated[NDArray[np.int64], array(np.int64, 2, writable=True)]
+Flags = Annotated[NDArray[np.bool_], array(np.bool_)]
+FlagsOut = Annotated[NDArray[np.bool_], array(np.bool_, writable=True)]
+Bytes = Annotated[NDArray[np.uint8], array(np.uint8)]
+BytesOut = Annotated[NDArray[np.uint8], array(np.uint8, writable=True)]
+Rows = Annotated[NDArray[np.int32], array(np.int32, 2)]
+RowsOut = Annotated[NDArray[np.int32], array(np.int32, 2, writable=True)]
+MasksOut = Annotated[NDArray[np.bool_], array(np.bool_, 2, writable=True)]
+# A kernel may have one argument of any integer dtype, and is compiled once for each that it meets.
+AnyInts = Annotated[NDArray[Any], array]
+AnyIntsOut = Annotated[NDArray[Any], functools.partial(array, writable=True)]
+
+_SCALARS = {int: numba.types.int64, bool: numba.types.boolean}
+
+
+@functools.cache
+def _build_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    cpu = llvmlite.binding.get_host_cpu_name(), numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    digest.update(repr((numba.__version__, numba.config.BOUNDSCHECK, cpu)).encode())
+    return digest.hexdigest()
+
+
+def compile_cached(decorator: Any, function: Any, signature: Any, **options: Any) -> Any:
+    """Compiles `function` with `numba.njit` or `numba.cfunc`, through the disk cache if it is usable."""
+    digest = hashlib.sha256(f"{_build_digest()}{signature}".encode()).hexdigest()[:16]
+    renamed = types.FunctionType(function.__code__, function.__globals__)
+    renamed.__qualname__ = f"{function.__name__}_{digest}"
+    try:
+        return decorator(signature, cache=True, **options)(renamed)
+    except Exception:
+        # No writable folder, a full disk and a damaged entry all raise differently. A fault in the
+        # kernel itself is raised again here.
+        return decorator(signature, **options)(renamed)
+
+
+class _Kernel:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._generic = numba.njit(**OPTIONS)(function)
+        self._numba_type_ = numba.typeof(self._generic)  # what Numba sees when compiled code calls this
+        self._types = [
+            _SCALARS.get(p.annotation) or p.annotation.__metadata__[0]
+            for p in inspect.signature(function).parameters.values()
+        ]
+        self._varying = next((i for i, t in enumerate(self._types) if not isinstance(t, numba.types.Type)), None)
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        dtype = None if self._varying is None else args[self._varying].dtype
+        compiled = self._compiled.get(dtype)
+        if compiled is None:
+            signature = tuple(t(dtype) if i == self._varying else t for i, t in enumerate(self._types))
+            compiled = compile_cached(numba.njit, self._function, [signature], **OPTIONS)
+            self._compiled[dtype] = compiled
+        return compiled(*args)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
+def kernel(function: Function) -> Function:
+    """A loop that both Python and compiled code may call."""
+    return cast(Function, _Kernel(function))
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))

@@ -1,0 +1,195 @@
+"""Bin packing on a histogram of lengths, so that the cost does not grow with the number of pieces.
+
+Rows with equal contents form a *group*, which takes pieces all at once. A group is a node of a tree:
+it has its parent's contents and `COUNT` more pieces of `LENGTH`. Node 0 holds the empty rows.
+The result is a table of patterns, one for each group that still has rows.
+"""
+
+import functools
+import heapq
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader_kernels._compile import Ints, IntsOut, Table, TableOut, helper, kernel
+
+_PARENT, _LENGTH, _COUNT, _ROWS, _FREE, _SEGMENTS, _LONGEST, _NEXT = range(8)
+_NO_ROOM, _NO_FIT = -1, -2
+_MAX_SPREAD_NODES = 1 << 19  # worst fit gives up here: under so loose a cap it would take minutes to gain nothing
+
+FIRST_ROW, FIRST_RUN = range(2)  # columns of the patterns, which end with an entry of totals
+LENGTH, COUNT, FIRST_RANK = range(3)  # columns of the runs
+
+
+@helper
+def _start(nodes: TableOut, rows: int, seq_len: int) -> None:
+    nodes[0] = 0
+    nodes[0, _ROWS] = rows
+    nodes[0, _FREE] = seq_len
+    nodes[0, _NEXT] = -1
+
+
+@helper
+def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, count: int) -> None:
+    """Gives `count` pieces to each of `rows` rows of `parent`, which become group `new`."""
+    nodes[parent, _ROWS] -= rows
+    nodes[new, _PARENT] = parent
+    nodes[new, _LENGTH] = length
+    nodes[new, _COUNT] = count
+    nodes[new, _ROWS] = rows
+    nodes[new, _FREE] = nodes[parent, _FREE] - length * count
+    nodes[new, _SEGMENTS] = nodes[parent, _SEGMENTS] + count
+    nodes[new, _LONGEST] = max(length, nodes[parent, _LONGEST])
+
+
+@kernel
+def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: TableOut) -> int:
+    """Best-fit-decreasing. Returns the number of nodes.
+
+    Groups that the current length fits form a stack, tightest on top; the others wait by free space.
+    As the length falls, each group that comes to fit is tighter than all on the stack, so there is no search.
+    """
+    seq_len = len(histogram) - 1
+    _start(nodes, 1 << 62, seq_len)
+    top, n = 0, 1
+    for length in range(seq_len, 0, -1):
+        while waiting[length] >= 0:
+            group = waiting[length]
+            waiting[length] = nodes[group, _NEXT]
+            nodes[group, _NEXT] = top
+            top = group
+        left = histogram[length]
+        while left:
+            if n == len(nodes):
+                return _NO_ROOM
+            count = min(nodes[top, _FREE] // length, max_segments - nodes[top, _SEGMENTS], left)
+            rows = min(nodes[top, _ROWS], left // count)
+            _branch(nodes, n, top, rows, length, count)
+            left -= rows * count
+            if nodes[top, _ROWS] == 0:
+                top = nodes[top, _NEXT]
+            free = nodes[n, _FREE]
+            if nodes[n, _SEGMENTS] < max_segments:
+                if free >= length:
+                    nodes[n, _NEXT] = top
+                    top = n
+                else:
+                    nodes[n, _NEXT] = waiting[free]
+                    waiting[free] = n
+            n += 1
+    nodes[0, _ROWS] = 0
+    return n
+
+
+@kernel
+def _worst_fit(histogram: Ints, max_segments: int, n_rows: int, nodes: TableOut) -> int:
+    """Worst-fit-decreasing into `n_rows` rows. Returns the number of nodes."""
+    seq_len = len(histogram) - 1
+    _start(nodes, n_rows, seq_len)
+    emptiest = [(-seq_len, 0)]
+    n = 1
+    for length in range(seq_len, 0, -1):
+        left = histogram[length]
+        while left:
+            if not emptiest or -emptiest[0][0] < length or n == _MAX_SPREAD_NODES:
+                return _NO_FIT
+            if n == len(nodes):
+                return _NO_ROOM
+            group = emptiest[0][1]
+            rows = min(nodes[group, _ROWS], left)
+            _branch(nodes, n, group, rows, length, 1)
+            left -= rows
+            if nodes[group, _ROWS] == 0:
+                heapq.heappop(emptiest)
+            if nodes[n, _SEGMENTS] < max_segments:
+                heapq.heappush(emptiest, (-nodes[n, _FREE], n))
+            n += 1
+    nodes[0, _ROWS] = 0
+    return n
+
+
+@kernel
+def _tabulate(nodes: Table, ranks: IntsOut, patterns: TableOut, runs: TableOut) -> int:
+    """Writes a pattern for each group with rows, as far as `runs` has room. Returns the number of runs."""
+    pattern = row = run = 0
+    for group in range(len(nodes)):
+        rows = nodes[group, _ROWS]
+        if rows == 0:
+            continue
+        patterns[pattern, FIRST_ROW] = row
+        patterns[pattern, FIRST_RUN] = run
+        node = group
+        while node:
+            node, run = nodes[node, _PARENT], run + 1
+        node, at = group, run
+        while node and run <= len(runs):
+            at -= 1
+            length = nodes[node, _LENGTH]
+            runs[at, LENGTH] = length
+            runs[at, COUNT] = nodes[node, _COUNT]
+            runs[at, FIRST_RANK] = ranks[length]
+            ranks[length] += rows * nodes[node, _COUNT]
+            node = nodes[node, _PARENT]
+        pattern, row = pattern + 1, row + rows
+    patterns[pattern, FIRST_ROW] = row
+    patterns[pattern, FIRST_RUN] = run
+    return run
+
+
+def _grow(fit: Callable[[TableOut], int], histogram: Ints) -> NDArray[np.int64] | None:
+    room = 64 + 16 * int(np.count_nonzero(histogram))
+    while (n := fit(nodes := np.empty((room, 8), np.int64))) == _NO_ROOM:
+        room *= 4
+    return None if n == _NO_FIT else nodes[:n]
+
+
+def _table(nodes: Table, seq_len: int) -> tuple[Table, Table]:
+    patterns = np.empty((np.count_nonzero(nodes[:, _ROWS]) + 1, 2), np.int64)
+    ranks = np.zeros(seq_len + 1, np.int64)
+    runs = np.empty((_tabulate(nodes, ranks, patterns, np.empty((0, 3), np.int64)), 3), np.int64)
+    _tabulate(nodes, ranks, patterns, runs)
+    return patterns, runs
+
+
+def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
+    """Repacks the rows with no piece above `longest` by worst fit, if that can do with fewer."""
+    chosen, rest = nodes.copy(), nodes.copy()
+    chosen[nodes[:, _LONGEST] > longest, _ROWS] = 0
+    rest[:, _ROWS] -= chosen[:, _ROWS]
+    patterns, runs = _table(chosen, seq_len)
+    rows_of_run = np.repeat(np.diff(patterns[:, FIRST_ROW]), np.diff(patterns[:, FIRST_RUN]))
+    histogram = np.zeros(seq_len + 1, np.int64)
+    np.add.at(histogram, runs[:, LENGTH], rows_of_run * runs[:, COUNT])
+
+    low = max(-(-int(histogram @ np.arange(seq_len + 1)) // seq_len), -(-int(histogram.sum()) // cap))
+    high = int(patterns[-1, FIRST_ROW])
+    middle = high - 1  # one try settles the common case, in which nothing is to be gained
+    while low < high:
+        fitted = _grow(functools.partial(_worst_fit, histogram, cap, middle), histogram)
+        if fitted is None:
+            low = middle + 1
+        else:
+            fitted[fitted[:, _PARENT] > 0, _PARENT] += len(rest)
+            nodes, high = np.concatenate([rest, fitted]), middle
+        middle = (low + high) // 2
+    return nodes
+
+
+def pack_histogram(histogram: Ints, max_segments: int | None) -> tuple[Table, Table]:
+    """The patterns and runs that pack `histogram[n]` pieces of each length `n` into rows.
+
+    Rows are `len(histogram) - 1` long. Row `j` of a pattern takes, for each of its runs, the pieces of
+    that length with ranks `FIRST_RANK + j * COUNT + range(COUNT)`.
+    """
+    seq_len = len(histogram) - 1
+    cap = min(max_segments or seq_len, seq_len)
+    best = _grow(lambda out: _best_fit(histogram, cap, np.full(seq_len + 1, -1), out), histogram)
+    assert best is not None
+    # Under a cap, best fit leaves the shortest pieces to the last rows, which close half empty.
+    # A tight cap is best mended by repacking all rows, and a loose one by repacking those of short pieces.
+    if np.any((best[:, _SEGMENTS] == cap) & (best[:, _FREE] > 0)):
+        limits = sorted({seq_len, min(seq_len, 2 * seq_len // cap)})
+        plans = [_spread(best, seq_len, cap, longest) for longest in limits]
+        best = min(plans, key=lambda nodes: int(nodes[:, _ROWS].sum()))
+    return _table(best, seq_len)

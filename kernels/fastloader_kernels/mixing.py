@@ -1,0 +1,42 @@
+"""Deals the rows of a mixture to its sources, for any row number.
+
+Each phase has a balanced binary tree over its sources, stored as consecutive entries of one table.
+The node over leaves `[low, high)` splits at `middle = (low + high) // 2` and keeps its `SHARE` and
+`OFFSET` in entry `middle`. Of the first `n` rows to reach it, `(n * SHARE + OFFSET) >> 63` go left.
+"""
+
+import numpy as np
+
+from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
+from fastloader_kernels._machine import multiply_high
+from fastloader_kernels.pieces import last_at_most
+
+SHARE, OFFSET, SOURCE, GIVEN = range(4)  # GIVEN: the rows that the source gave in earlier phases
+
+
+@helper
+def _sent_left(n: int, share: int, offset: int) -> int:
+    low = np.uint64(n) * np.uint64(share)
+    total = low + np.uint64(offset)
+    high = multiply_high(np.uint64(n), np.uint64(share)) + np.uint64(total < low)
+    return np.int64((high << np.uint64(1)) | (total >> np.uint64(63)))  # type: ignore[return-value]
+
+
+@kernel
+def deal_rows(
+    first_rows: Ints, first_leaves: Ints, trees: Table, rows: Ints, sources: IntsOut, source_rows: IntsOut
+) -> None:
+    """For each row of the mixture, its source and its number there. `first_leaves` ends with the total."""
+    for i in range(len(rows)):
+        phase = last_at_most(first_rows, rows[i])
+        tree = trees[first_leaves[phase] : first_leaves[phase + 1]]
+        n, low, high = rows[i] - first_rows[phase], 0, len(tree)
+        while high - low > 1:
+            middle = (low + high) >> 1
+            before = _sent_left(n, tree[middle, SHARE], tree[middle, OFFSET])
+            if _sent_left(n + 1, tree[middle, SHARE], tree[middle, OFFSET]) > before:
+                n, high = before, middle
+            else:
+                n, low = n - before, middle
+        sources[i] = tree[low, SOURCE]
+        source_rows[i] = tree[low, GIVEN] + n

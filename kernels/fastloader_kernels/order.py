@@ -1,0 +1,109 @@
+"""The hash, permutation and bounded draw that decide the order of rows.
+
+Saved states rest on these results, so they are a format: docs/order.md defines them. Numba turns a
+mix of signed and unsigned integers into floats, hence the casts.
+"""
+
+import numpy as np
+
+from fastloader_kernels._compile import Ints, IntsOut, TableOut, Word, helper, kernel
+from fastloader_kernels._machine import multiply_high
+
+MAX_SIZE = 1 << 62
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ONE = np.uint64(1)
+# Fewer rounds, or narrower halves, fail tests of position and pair frequencies at small sizes.
+_ROUNDS = 12
+_MIN_BITS = 6
+
+
+@helper
+def _mix(x: Word) -> Word:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@helper
+def _hash(key: Word, counter: Word) -> Word:
+    """Output number `counter` of the splitmix64 generator that starts at `key`."""
+    return _mix(np.uint64(key) + (np.uint64(counter) + _ONE) * _GOLDEN)
+
+
+@kernel
+def derive_key(seed: Word, number: int) -> Word:
+    """The 64-bit key of one epoch of a seed, or one sub-key of a key."""
+    return _hash(_mix(np.uint64(seed) + _GOLDEN), np.uint64(number))
+
+
+@helper
+def _halves(n: int) -> tuple[Word, Word, Word]:
+    """The low half's width, and the masks of both halves, of the smallest domain that holds `n`."""
+    bits = _MIN_BITS
+    while (1 << bits) < n:
+        bits += 1
+    low_bits = np.uint64(bits // 2)
+    return low_bits, (_ONE << low_bits) - _ONE, (_ONE << np.uint64(bits - bits // 2)) - _ONE
+
+
+@kernel
+def permute_index(index: int, n: int, key: Word) -> int:
+    """Where a keyed permutation of `range(n)` sends `index`. Needs `0 <= index < n <= 2**62`."""
+    if n == 1:
+        return 0
+    low_bits, low_mask, high_mask = _halves(n)
+    x = np.uint64(index)
+    while True:
+        high, low = x >> low_bits, x & low_mask
+        for r in range(0, _ROUNDS, 2):
+            high = (high + _hash(key, np.uint64(r << 32) + low)) & high_mask
+            low = (low + _hash(key, np.uint64((r + 1) << 32) + high)) & low_mask
+        x = (high << low_bits) | low
+        if x < np.uint64(n):
+            return np.int64(x)  # type: ignore[return-value]
+
+
+@kernel
+def unpermute_index(index: int, n: int, key: Word) -> int:
+    """The inverse of `permute_index`, with the same preconditions."""
+    low_bits, low_mask, high_mask = _halves(n)
+    x = np.uint64(index)
+    while True:
+        high, low = x >> low_bits, x & low_mask
+        for r in range(_ROUNDS - 2, -1, -2):
+            low = (low - _hash(key, np.uint64((r + 1) << 32) + high)) & low_mask
+            high = (high - _hash(key, np.uint64(r << 32) + low)) & high_mask
+        x = (high << low_bits) | low
+        if x < np.uint64(n):
+            return np.int64(x)  # type: ignore[return-value]
+
+
+@kernel
+def draw_below(bound: int, counter: int, key: Word) -> int:
+    """Draw number `counter` under `key`, exactly uniform over `range(bound)`. Needs `bound >= 1`."""
+    limit = np.uint64(bound)
+    x = _hash(key, np.uint64(counter))
+    # Lemire's rejection. The first test spares nearly every draw the division.
+    while x * limit < limit and x * limit < (np.uint64(0) - limit) % limit:
+        x = _mix(x + _GOLDEN)
+    return np.int64(multiply_high(x, limit))  # type: ignore[return-value]
+
+
+@kernel
+def permute_into(indices: Ints, n: int, key: Word, inverse: bool, out: IntsOut) -> None:
+    """`permute_index`, or its inverse, of each index."""
+    for i in range(len(indices)):
+        out[i] = unpermute_index(indices[i], n, key) if inverse else permute_index(indices[i], n, key)
+
+
+STEP_SEED = 0x6D6978  # "mix"
+
+
+@kernel
+def permute_steps(first_step: int, batch_size: int, slots: Ints, out: TableOut) -> None:
+    """`out[s, i]`: which of the rows of step `first_step + s` goes to `slots[i]` of its batch."""
+    for s in range(len(out)):
+        key = derive_key(np.uint64(STEP_SEED), first_step + s)
+        for i in range(len(slots)):
+            out[s, i] = permute_index(slots[i], batch_size, key)

@@ -1,0 +1,213 @@
+"""Packing with random access: an index of a corpus's pieces, and the pieces of any row.
+
+A document yields *full* pieces of `seq_len` pairs from its start, and at most one shorter *remainder*.
+The pieces of one length are a *class*, ranked in corpus order. The index costs 4.5 bytes a document:
+
+- `order` lists the documents that have a remainder, sorted by its length; `classes` says where each
+  length starts in it.
+- Full pieces are not listed. `blocks` counts those before every 16th document, and `holes` notes the
+  ones left out, each as the number of kept pieces before it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader_kernels._compile import AnyIntsOut, Flags, Ints, IntsOut, helper, kernel
+from fastloader_kernels._machine import pointer
+from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH, pack_histogram
+from fastloader_kernels.order import derive_key, permute_index
+from fastloader_kernels.pieces import PiecesOut, Recipes, emit, ints_at, last_at_most, make_recipe
+
+OVERFLOWS = ("split", "truncate", "drop")
+_SPLIT, _TRUNCATE, _DROP = range(3)
+BLOCK = 16
+
+
+@helper
+def _pairs(edges: Ints, document: int, leading: int) -> int:
+    """Where separators lead, the next document's separator is this one's last target."""
+    start, stop = edges[document], edges[document + 1]
+    borrowed = 1 if leading and stop < edges[len(edges) - 1] else 0
+    return stop - start - 1 + borrowed if stop > start else 0
+
+
+@helper
+def _cut(pairs: int, seq_len: int, overflow: int) -> tuple[int, int]:
+    """The number of full pieces, and the remainder's length."""
+    if overflow == _SPLIT:
+        full = pairs // seq_len
+        return full, pairs - full * seq_len
+    if pairs < seq_len:
+        return 0, pairs
+    return (1 if pairs == seq_len or overflow == _TRUNCATE else 0), 0
+
+
+@kernel
+def cut_documents(
+    edges: Ints, first: int, seq_len: int, overflow: int, leading: int, full: IntsOut, remainders: IntsOut
+) -> None:
+    """For documents from `first` on, the number of full pieces and the length of the remainder."""
+    for i in range(len(full)):
+        full[i], remainders[i] = _cut(_pairs(edges, first + i, leading), seq_len, overflow)
+
+
+@kernel
+def _count(
+    edges: Ints, overflow: int, leading: int, keep: Flags, histogram: IntsOut, blocks: IntsOut
+) -> tuple[int, int, int, int, int]:
+    """Fills the histogram and `blocks`. Returns the totals, in the order of `Plan.totals`."""
+    seq_len = len(histogram) - 1
+    all_pairs = excess = n_long = n_empty = n_single = n_full = 0
+    for document in range(len(edges) - 1):
+        if document % BLOCK == 0:
+            blocks[document // BLOCK] = n_full
+        pairs = _pairs(edges, document, leading)
+        full, remainder = _cut(pairs, seq_len, overflow)
+        n_full += full
+        if len(keep) == 0 or keep[document]:
+            histogram[remainder] += 1
+        all_pairs += pairs
+        excess += pairs - full * seq_len - remainder
+        n_long += pairs > seq_len
+        if pairs == 0:
+            n_empty += edges[document + 1] == edges[document]
+            n_single += edges[document + 1] != edges[document]
+    histogram[0] = 0
+    histogram[seq_len] = n_full
+    return all_pairs, excess, n_long, n_empty, n_single
+
+
+@kernel
+def _sort(edges: Ints, overflow: int, leading: int, keep: Flags, cursors: IntsOut, order: AnyIntsOut) -> None:
+    seq_len = len(cursors) - 2
+    for document in range(len(edges) - 1):
+        _, remainder = _cut(_pairs(edges, document, leading), seq_len, overflow)
+        if remainder and (len(keep) == 0 or keep[document]):
+            order[cursors[remainder]] = document
+            cursors[remainder] += 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which pieces share each row of an epoch. Only `n_rows` and `fill` are public."""
+
+    edges: NDArray[np.int64]
+    seq_len: int
+    overflow: str
+    leading: bool
+    max_segments: int | None
+    patterns: NDArray[np.int64]
+    runs: NDArray[np.int64]
+    classes: NDArray[np.int64]
+    order: NDArray[Any]
+    blocks: NDArray[np.int64]
+    holes: NDArray[np.int64]
+    totals: NDArray[np.int64]  # pairs; pairs lost to overflow; long, empty and one-token documents
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.patterns[-1, FIRST_ROW])
+
+    @property
+    def kept(self) -> int:
+        return int(np.diff(self.classes) @ np.arange(self.seq_len + 1))
+
+    @property
+    def fill(self) -> float:
+        """The share of an epoch's slots that hold a pair."""
+        return self.kept / max(1, self.n_rows * self.seq_len)
+
+    def recipe(self, seed: int, pad_id: int) -> NDArray[Any]:
+        arrays = ("edges", "patterns", "runs", "classes", "order", "blocks", "holes")
+        return make_recipe(
+            seed=seed,
+            pad_id=pad_id,
+            rows_per_epoch=self.n_rows,
+            seq_len=self.seq_len,
+            overflow=OVERFLOWS.index(self.overflow),
+            leading=self.leading,
+            order_width=self.order.itemsize,
+            **{f"{name}_at": getattr(self, name).ctypes.data for name in arrays},
+            **{f"n_{name}": len(getattr(self, name)) for name in arrays if name not in ("classes", "order")},
+        )
+
+
+def build_index(
+    edges: Ints, seq_len: int, overflow: str, leading: bool, max_segments: int | None, keep: Flags, gone: Ints
+) -> dict[str, NDArray[Any]]:
+    """The arrays of a `Plan`.
+
+    `keep` is empty, or says for each document whether its remainder is packed. `gone` holds the
+    sorted ranks of the full pieces that are not.
+    """
+    n_documents, policy = len(edges) - 1, OVERFLOWS.index(overflow)
+    histogram = np.zeros(seq_len + 1, np.int64)
+    blocks = np.empty(-(-n_documents // BLOCK), np.int64)
+    totals = np.array(_count(edges, policy, leading, keep, histogram, blocks), np.int64)
+    histogram[seq_len] -= len(gone)
+    classes = np.concatenate([[0], np.cumsum(histogram)])
+    order = np.empty(classes[seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
+    _sort(edges, policy, leading, keep, classes.copy(), order)
+    patterns, runs = pack_histogram(histogram, max_segments)
+    holes = gone - np.arange(len(gone))
+    return {
+        "patterns": patterns,
+        "runs": runs,
+        "classes": classes,
+        "order": order,
+        "blocks": blocks,
+        "holes": holes,
+        "totals": totals,
+    }
+
+
+@helper
+def _piece_start(recipe: Any, length: int, rank: int) -> Any:
+    """Where the piece with this rank in the class of this length starts."""
+    edges, seq_len = ints_at(recipe["edges_at"], recipe["n_edges"]), recipe["seq_len"]
+    if length < seq_len:
+        at = ints_at(recipe["classes_at"], seq_len + 2)[length] + rank
+        if recipe["order_width"] == 4:
+            document: Any = np.int64(numba.carray(pointer(recipe["order_at"]), at + 1, np.uint32)[at])
+        else:
+            document = ints_at(recipe["order_at"], at + 1)[at]
+        return edges[document] + _pairs(edges, document, recipe["leading"]) - length
+    rank += last_at_most(ints_at(recipe["holes_at"], recipe["n_holes"]), rank) + 1
+    blocks = ints_at(recipe["blocks_at"], recipe["n_blocks"])
+    block = last_at_most(blocks, rank)
+    rank, owner = rank - blocks[block], block * BLOCK
+    while True:
+        full, _ = _cut(_pairs(edges, owner, recipe["leading"]), seq_len, recipe["overflow"])
+        if rank < full:
+            return edges[owner] + rank * seq_len
+        rank, owner = rank - full, owner + 1
+
+
+@kernel
+def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
+    """The pieces of packed rows, longest first. Returns their count."""
+    n = 0
+    for i in range(len(rows)):
+        if sources[i] < 0:
+            continue
+        recipe = recipes[sources[i]]
+        patterns = numba.carray(pointer(recipe["patterns_at"]), (recipe["n_patterns"], 2), np.int64)
+        runs = numba.carray(pointer(recipe["runs_at"]), (recipe["n_runs"], 3), np.int64)
+        classes = ints_at(recipe["classes_at"], recipe["seq_len"] + 2)
+        epoch = rows[i] // recipe["rows_per_epoch"]
+        key = derive_key(recipe["seed"], epoch)
+        row = permute_index(rows[i] - epoch * recipe["rows_per_epoch"], recipe["rows_per_epoch"], key)
+        pattern = last_at_most(patterns[:, FIRST_ROW], row)
+        row -= patterns[pattern, FIRST_ROW]
+        for run in range(patterns[pattern, FIRST_RUN], patterns[pattern + 1, FIRST_RUN]):
+            length, count = runs[run, LENGTH], runs[run, COUNT]
+            size, class_key = classes[length + 1] - classes[length], derive_key(key, length)
+            first = runs[run, FIRST_RANK] + row * count
+            for slot in range(first, first + count):
+                start = _piece_start(recipe, length, permute_index(slot, size, class_key))
+                n = emit(pieces, n, recipe, i, start, length, 0)
+    return n

@@ -1,0 +1,78 @@
+"""Locates rows that are one stretch of the corpus: windows, and the rows of recurrent streams."""
+
+from typing import Any
+
+from fastloader_kernels._compile import Ints, helper, kernel
+from fastloader_kernels.order import derive_key, draw_below, permute_index
+from fastloader_kernels.pieces import CUT, RESET, PiecesOut, Recipes, emit, ints_at, last_at_most
+
+
+@helper
+def _emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: int, flags: int) -> int:
+    """Emits a row as one piece or, where `edge_flags` is not negative, as one piece a document."""
+    edges = ints_at(recipe["edges_at"], recipe["n_edges"])
+    stop = start + length
+    while True:
+        end = stop
+        if recipe["edge_flags"] >= 0 and length:
+            document = last_at_most(edges, start)
+            end = min(stop, edges[document + 1])
+            if start == edges[document]:
+                flags |= recipe["edge_flags"] & RESET
+            if end == edges[document + 1]:
+                flags |= recipe["edge_flags"] & CUT
+        n = emit(pieces, n, recipe, row, start, end - start, flags)
+        if end == stop:
+            return n
+        start, flags = end, 0
+
+
+@kernel
+def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
+    """Windows drawn from `choices` starts or, where that is 0, laid back to back. Returns the count."""
+    n = 0
+    for i in range(len(rows)):
+        if sources[i] < 0:
+            continue
+        recipe = recipes[sources[i]]
+        epoch = rows[i] // recipe["rows_per_epoch"]
+        index = rows[i] - epoch * recipe["rows_per_epoch"]
+        key = derive_key(recipe["seed"], epoch)
+        if recipe["choices"]:
+            start = draw_below(recipe["choices"], index, key)
+            if recipe["cumulative_at"]:  # only windows inside documents were counted
+                cumulative = ints_at(recipe["cumulative_at"], recipe["n_edges"])
+                document = last_at_most(cumulative, start)
+                start += ints_at(recipe["edges_at"], recipe["n_edges"])[document] - cumulative[document]
+        else:
+            if recipe["shuffle"]:
+                index = permute_index(index, recipe["rows_per_epoch"], key)
+            start = index * recipe["seq_len"]
+        length = min(recipe["seq_len"], recipe["n_tokens"] - 1 - start)
+        n = _emit_stretch(pieces, n, recipe, i, start, length, 0)
+    return n
+
+
+@kernel
+def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
+    """Rows of `choices` streams, dealt `lanes` at a time. Returns the count of pieces."""
+    n = 0
+    for i in range(len(rows)):
+        if sources[i] < 0:
+            continue
+        recipe = recipes[sources[i]]
+        seq_len, stream_len, lanes = recipe["seq_len"], recipe["stream_len"], recipe["lanes"]
+        epoch, index = divmod(rows[i], recipe["rows_per_epoch"])
+        step, lane = divmod(index, lanes)
+        deal, part = divmod(step, (stream_len + seq_len - 1) // seq_len)
+        stream = deal * lanes + lane
+        start = length = 0
+        if stream < recipe["choices"]:
+            if recipe["shuffle"]:
+                stream = permute_index(stream, recipe["choices"], derive_key(recipe["seed"], epoch))
+            first = stream * (stream_len + 1)
+            stop = min(first + stream_len, recipe["n_tokens"] - 1)
+            start = min(first + part * seq_len, stop)
+            length = min(seq_len, stop - start)
+        n = _emit_stretch(pieces, n, recipe, i, start, length, RESET if part == 0 and length else 0)
+    return n
