@@ -1,0 +1,72 @@
+"""Checks on the arrays that make up a corpus, and the samples by which states know them."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, BadValueError
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+SCAN_TOKENS = 1 << 22  # how much of a corpus a pass over it holds at once
+_SAMPLES, _SAMPLE_TOKENS = 16, 64
+
+
+def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
+    """`values` as one dimension of contiguous, aligned, native integers, copied only if need be."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise BadValueError(f"{name} must be one flat sequence of integers: {error}") from None
+    if array.size == 0 and array.ndim == 1:
+        return array.astype(np.int64)
+    if array.dtype.kind not in "iu":
+        raise BadTypeError(f"{name} must hold integer ids, but its dtype is {array.dtype}.")
+    if array.ndim != 1:
+        raise BadValueError(f"{name} must have one dimension, but has shape {array.shape}. Flatten it.")
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def as_int32(name: str, values: NDArray[Any]) -> NDArray[np.int32]:
+    if values.size and not np.can_cast(values.dtype, np.int32):
+        for value in values.min(), values.max():
+            if not INT32_MIN <= value <= INT32_MAX:
+                raise BadValueError(f"{name} holds {int(value)}, which does not fit int32. Check its dtype and values.")
+    return values.astype(np.int32, copy=False)
+
+
+def mask_array(name: str, values: ArrayLike, n_tokens: int) -> Mask:
+    mask = np.asarray(values)
+    if mask.shape != (n_tokens,):
+        raise BadValueError(f"{name} must have one entry for each of {n_tokens} tokens, not shape {mask.shape}.")
+    if mask.dtype != bool and not np.all((mask == 0) | (mask == 1)):
+        raise BadValueError(f"{name} holds values other than 0 and 1. Give true for each token to learn.")
+    return np.ascontiguousarray(mask, bool)
+
+
+def check_offsets(name: object, offsets: Ints, n_tokens: int) -> Ints:
+    """Document offsets, if they rise from 0 to `n_tokens`."""
+    remedy = "It must hold each document's start and then the total, for these tokens."
+    if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] != n_tokens:
+        found = f"runs from {offsets[0]} to {offsets[-1]}" if len(offsets) else "is empty"
+        raise BadValueError(f"{name} {found}, but there are {n_tokens} tokens. {remedy}")
+    for at in range(0, len(offsets), SCAN_TOKENS):
+        part = offsets[at : at + SCAN_TOKENS + 1]
+        if (falls := part[1:] < part[:-1]).any():
+            i = at + int(falls.argmax())
+            raise BadValueError(f"{name} is out of order: entry {i} is {offsets[i]}, then {offsets[i + 1]}. {remedy}")
+    return offsets
+
+
+def sample_digest(n: int, read: Any) -> str:
+    """A digest of fixed samples of a sequence of `n` integers, which `read(start, stop)` returns."""
+    digest, width = hashlib.sha256(), min(n, _SAMPLE_TOKENS)
+    for i in range(_SAMPLES):
+        start = (n - width) * i // (_SAMPLES - 1)
+        digest.update(np.asarray(read(start, start + width)).astype("<i8").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,37 @@
+"""NumPy `.npy`: one dimension is a sequence of tokens, and two are documents of one length."""
+
+import io
+import math
+import tokenize
+from typing import Any
+
+import numpy as np
+
+from fastloader.corpus.shard import Shard
+from fastloader.corpus.storage import File
+from fastloader.errors import BadValueError
+
+
+def read_header(file: File) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The shape and dtype of an integer array, and where its data starts."""
+    stream = io.BytesIO(file.read(0, 1 << 14))
+    try:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(stream)
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise BadValueError(f"{file.path} has a damaged NumPy header ({error}). Copy it again.") from None
+    aligned = stream.tell() % max(1, dtype.itemsize) == 0
+    if dtype.kind not in "iu" or not dtype.isnative or len(shape) not in (1, 2) or fortran or not aligned:
+        raise BadValueError(
+            f"{file.path} holds {dtype.str} of shape {shape}{' in Fortran order' if fortran else ''}. Save "
+            "little-endian integers in C order, with one or two dimensions."
+        )
+    return shape, dtype, stream.tell()
+
+
+def probe(file: File, dtype: np.dtype[Any] | None) -> Shard | None:
+    if file.read(0, 6) != b"\x93NUMPY":
+        return None
+    shape, stored, start = read_header(file)
+    return Shard("npy", file, stored, math.prod(shape), start, doc_len=shape[1] if len(shape) == 2 else None)

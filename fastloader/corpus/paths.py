@@ -1,0 +1,70 @@
+"""Turns what users type for a set of files into paths, in an order that no file system can change."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from fastloader.errors import BadTypeError, BadValueError, MissingFileError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+
+def natural_key(path: Path) -> tuple[list[str | int], str]:
+    """Sorts `shard2` before `shard10`."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
+
+
+def as_list(paths: Paths, name: str = "paths") -> list[Path]:
+    items = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    if not items:
+        raise BadValueError(f"{name} is empty. Give at least one file or glob.")
+    return [as_path(item, name) for item in items]
+
+
+def as_path(path: object, name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"{name} must be a path or paths, but holds a {type(path).__name__}.")
+    if path == "":
+        raise BadValueError(f"{name} holds an empty string. Give a path.")
+    return Path(path).expanduser()
+
+
+def is_glob(path: Path) -> bool:
+    return any(mark in str(path) for mark in "*?[") and not os.path.exists(path)
+
+
+def matches(pattern: Path, root: Path = Path()) -> list[Path]:
+    """The files that a glob matches, in natural order. None is an error."""
+    found = [root / name for name in glob.glob(str(pattern), root_dir=root, recursive=True)]
+    if not (files := [path for path in found if not path.is_dir()]):
+        raise MissingFileError(f"{root / pattern} matches no file. Check the pattern and the working folder.")
+    return sorted(files, key=natural_key)
+
+
+def without_repeats(paths: Iterable[Path]) -> list[Path]:
+    """Keeps the first mention of each file, however it is spelled."""
+    unique: dict[str, Path] = {}
+    for path in paths:
+        unique.setdefault(os.path.realpath(path), path)
+    return list(unique.values())
+
+
+def resolve_shards(paths: Paths, *, root: PathLike | None = None) -> list[Path]:
+    """The files named outright, in their order, then each glob's matches in natural order, without repeats.
+
+    Relative paths start at `root`. A missing file, or a glob that matches nothing, is an error.
+    """
+    base = Path() if root is None else as_path(root, "root")
+    named, matched = [], []
+    for path in as_list(paths):
+        if (base / path).is_file():
+            named.append(base / path)
+        elif is_glob(path):
+            matched += matches(path, base)
+        else:
+            raise MissingFileError(f"{base / path} is not a file. Check the path; for a folder, give a glob.")
+    return without_repeats(named + matched)

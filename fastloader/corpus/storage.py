@@ -1,0 +1,161 @@
+"""Maps and reads files without holding a descriptor for each, and notices when one has changed."""
+
+import ctypes
+import functools
+import mmap
+import os
+import resource
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.errors import StorageError, file_errors
+from fastloader_kernels.files import read_ranges
+
+# Python's own `mmap` keeps a descriptor open for each map, which thousands of shards would exhaust.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_MAX_READ = 1 << 30  # one `pread` moves less than 2 GiB
+_MAX_ADVICE = 1 << 17  # Linux cuts a request down to the device's read-ahead, which is at least this
+
+
+@dataclass(frozen=True)
+class File:
+    """One version of a file. Reading it after it was replaced or changed is an error."""
+
+    path: Path
+    size: int
+    stamp: tuple[int, int]  # inode and modification time
+    # Gives away to the cache a rewrite that put the old modification time back. A mere `chmod` moves it too.
+    change_time: int = field(compare=False)
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        with file_errors(path):
+            status = path.stat()
+        return cls(path.absolute(), status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+
+    def changed(self) -> StorageError:
+        return StorageError(f"{self.path} changed, or could not be read, after it was opened. Open it again.")
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        """Up to `size` bytes."""
+        size = max(0, self.size - offset if size is None else min(size, self.size - offset))
+        out = np.empty(size, np.uint8)
+        self.read_into(out, offset)
+        return out.tobytes()
+
+    def read_into(self, out: NDArray[Any], offset: int) -> None:
+        """Fills a contiguous array from the bytes at `offset`."""
+        opened, left = _open(self), out.reshape(-1).view(np.uint8)
+        with file_errors(self.path):
+            while len(left):
+                if not (n := os.preadv(opened.descriptor, [left[:_MAX_READ].data], offset)):
+                    raise self.changed()
+                left, offset = left[n:], offset + n
+
+    def read_ranges(
+        self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], at: NDArray[np.int64], out: NDArray[Any]
+    ) -> None:
+        """Reads each byte range to byte `at[i]` of `out`."""
+        opened, raw = _open(self), out.reshape(-1).view(np.uint8)
+        if (failed := read_ranges(opened.descriptor, offsets, sizes, at, raw)) >= 0:
+            for i in range(failed, len(offsets)):  # a short read is retried, and a real error named
+                self.read_into(raw[at[i] : at[i] + sizes[i]], int(offsets[i]))
+
+    def announce(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+        """Has the system start reading byte ranges, where it can be told to."""
+        if hasattr(os, "posix_fadvise"):
+            opened = _open(self)
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+                os.posix_fadvise(opened.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def map(self, *, random: bool = False) -> NDArray[np.uint8]:
+        """The whole file, read-only, mapped for as long as any view of it lives."""
+        return np.asarray(_Map(self, random)) if self.size else np.empty(0, np.uint8)
+
+
+class _Opened:
+    """Closes with its last reference, so that no thread loses a descriptor which it is reading."""
+
+    descriptor = -1
+
+    def __init__(self, file: File) -> None:
+        with file_errors(file.path):
+            self.descriptor = os.open(file.path, os.O_RDONLY)
+
+    def check(self, file: File) -> "_Opened":
+        status = os.fstat(self.descriptor)
+        if (status.st_size, (status.st_ino, status.st_mtime_ns)) != (file.size, file.stamp):
+            raise file.changed()
+        return self
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+_recently_opened = functools.lru_cache(maxsize=64)(_Opened)
+
+
+def _open(file: File) -> _Opened:
+    return _recently_opened(file).check(file)
+
+
+class _Map:
+    address = -1
+
+    def __init__(self, file: File, random: bool) -> None:
+        opened, self.size = _Opened(file).check(file), file.size
+        self.address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.descriptor, 0)
+        if self.address == -1:
+            reason = os.strerror(ctypes.get_errno())
+            raise StorageError(f"{file.path} cannot be mapped: {reason}. Pass read='pread'.")
+        if random:  # else each fault reads megabytes around the few kilobytes that are wanted
+            _libc.madvise(self.address, self.size, mmap.MADV_RANDOM)
+        data = (self.address, True)
+        self.__array_interface__ = {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
+
+    def __del__(self, unmap: Any = _libc.munmap) -> None:
+        if self.address != -1:
+            unmap(self.address, self.size)
+
+
+def copy_mapped(source: NDArray[Any], out: NDArray[Any]) -> None:
+    """Copies a stretch of a map that does not read ahead by itself."""
+    if source.nbytes > mmap.PAGESIZE:
+        first = source.ctypes.data - source.ctypes.data % mmap.PAGESIZE
+        end = source.ctypes.data + source.nbytes
+        for address in range(first, end, _MAX_ADVICE):
+            _libc.madvise(address, min(_MAX_ADVICE, end - address), mmap.MADV_WILLNEED)
+    out[:] = source
+
+
+class DiskWatch:
+    """Says whether reads are worth announcing: at first, and for as long as the process keeps reading.
+
+    `mincore` would be more direct, but Linux reports as resident every page of a file that the caller
+    may not write.
+    """
+
+    def __init__(self) -> None:
+        self._seen = (-1, -1)
+        self._credit = 0
+
+    def is_cold(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        blocks, faults = self._seen
+        self._seen = usage.ru_inblock, usage.ru_majflt
+        if usage.ru_inblock != blocks:
+            self._credit = max(self._credit, 4)
+        elif usage.ru_majflt != faults:  # this file system counts no blocks, so announced reads do not show
+            self._credit = 256
+        self._credit -= 1
+        return self._credit >= 0

@@ -1,0 +1,49 @@
+"""What every tokenizer offers."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Tokenizer(abc.ABC):
+    """Encodes ordinary text: the spelling of a control token stays text. Thread-safe."""
+
+    name: str  # loads this tokenizer again
+    vocab_size: int
+    eos_id: int | None
+    bos_id: int | None
+    digest: str  # changes whenever the ids would
+
+    @abc.abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        """The ids of each text, which has no lone surrogate, with nothing added."""
+
+    @abc.abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token given by its spelling."""
+        (ids,) = self.encode([token])
+        return int(ids[0]) if len(ids) == 1 else None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The narrowest dtype that holds every id."""
+        return np.min_scalar_type(self.vocab_size - 1)
+
+
+class Bytes(Tokenizer):
+    """UTF-8 bytes, with 256 as the end token."""
+
+    name = digest = "bytes"
+    vocab_size = 257
+    eos_id = bos_id = 256
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(b"<|endoftext|>" if i == 256 else bytes([i]) for i in ids).decode(errors="replace")

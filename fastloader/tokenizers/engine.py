@@ -1,0 +1,46 @@
+"""One interface over `tokenizers` 1.x and the 0.2x releases that `transformers` pins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def is_compiled() -> bool:
+    """Whether the installed `tokenizers` is 1.0 or later, which is many times faster than tiktoken."""
+    import tokenizers
+
+    return hasattr(tokenizers.Tokenizer, "compile")
+
+
+class Engine:
+    """A `tokenizer.json`, set to neither pad, truncate nor add tokens.
+
+    With `controls`, the spelling of a control token becomes its id; without, it stays text.
+    """
+
+    def __init__(self, definition: str, *, controls: bool = False) -> None:
+        import tokenizers
+
+        self._options: dict[str, Any] = {"add_special_tokens": False}
+        self._compiled = is_compiled()
+        self._inner = tokenizers.Tokenizer.from_str(definition)
+        if self._compiled:
+            self._inner = self._inner.compile()
+            self._options |= {"encode_special_tokens": not controls, "padding": None, "truncation": None}
+        else:
+            self._inner.no_padding()
+            self._inner.no_truncation()
+            self._inner.encode_special_tokens = not controls
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        if self._compiled:
+            return [np.from_dlpack(e.ids_dlpack) for e in self._inner.encode_batch(list(texts), **self._options)]
+        return [np.array(e.ids, np.int64) for e in self._inner.encode_batch_fast(list(texts), **self._options)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._inner.decode(ids, skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._inner.get_vocab())

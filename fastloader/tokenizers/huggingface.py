@@ -1,0 +1,99 @@
+"""Hugging Face tokenizers, from a `tokenizer.json`, its folder, or the name of a repository."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fastloader.errors import BadValueError, MissingFileError, file_errors
+from fastloader.tokenizers import hub
+from fastloader.tokenizers.base import Tokenizer
+from fastloader.tokenizers.engine import Engine
+
+# For a `tokenizer.json` that comes with no configuration.
+_USUAL = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]", "<|endoftext|>"),
+}
+
+
+def _read(path: Path) -> str:
+    with file_errors(path):
+        return path.read_text("utf-8-sig", "replace")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    with file_errors(path):
+        data = path.read_bytes()
+    try:
+        return {**json.loads(data)}
+    except (ValueError, TypeError) as error:
+        raise BadValueError(f"{path} is not a JSON object ({error}). Copy it again.") from None
+
+
+class HuggingFace(Tokenizer):
+    def __init__(self, name: str, file: Path | None) -> None:
+        self.name, self._folder = name, file and file.parent
+        if (file := file or self._find("tokenizer.json")) is None:
+            raise MissingFileError(f"The repository {name!r} has no tokenizer.json. Name one that has.")
+        definition = _read_object(file)
+        try:
+            if definition["model"].get("dropout"):  # it would make the ids random
+                definition["model"]["dropout"] = None
+            self._definition = json.dumps(definition)
+            self._engine = Engine(self._definition)
+        except Exception as error:  # `tokenizers` raises plain `Exception`
+            raise BadValueError(f"{file} is not a usable tokenizer.json ({error}). Pass one that is.") from None
+        self._vocabulary = self._engine.vocabulary()
+        self.vocab_size = max(self._vocabulary.values()) + 1
+        self.controls = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
+        self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
+
+        self._config: dict[str, Any] = {}
+        if config := self._find("tokenizer_config.json"):
+            self._config = _read_object(config)
+        # Such as {"eos_token": "</s>"}. Chat templates refer to these by name.
+        self.named_tokens = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self._config.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        self.eos_id, self.bos_id = self._named("eos_token"), self._named("bos_token")
+
+    def _find(self, filename: str) -> Path | None:
+        if self._folder is None:
+            return hub.fetch(self.name, filename)
+        return path if (path := self._folder / filename).is_file() else None
+
+    def _named(self, role: str) -> int | None:
+        spellings = [self.named_tokens[role]] if role in self.named_tokens else []
+        spellings += [token for token in _USUAL[role] if token in self.controls]
+        return self.token_id(spellings[0]) if spellings else None
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocabulary.get(token)
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return self._engine.encode(texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._engine.decode(ids)
+
+    @cached_property
+    def with_controls(self) -> Engine:
+        """For rendered chat templates, in which the spelling of a control token means the token."""
+        return Engine(self._definition, controls=True)
+
+    def chat_template(self) -> str | None:
+        if self._folder is not None and (path := self._find("chat_template.jinja")):
+            return _read(path)
+        template = self._config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if template is None and (path := self._find("chat_template.jinja")):
+            return _read(path)
+        return template

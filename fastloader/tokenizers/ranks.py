@@ -1,0 +1,177 @@
+"""tiktoken's encodings: by name, from a rank file, and `gpt2` from its Hugging Face files."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.errors import BadValueError, MissingFileError, file_errors
+from fastloader.tokenizers import engine, hub
+from fastloader.tokenizers.base import Tokenizer
+
+_END = "<|endoftext|>"
+_DOWNLOAD_SECONDS = 60
+
+_R50K = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+_CL100K = (
+    r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"""
+    r"""|\s++$|\s*[\r\n]|\s+(?!\S)|\s"""
+)
+_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_O200K = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# A rank file holds neither its pattern nor its end token. name: pattern, ranks, end token.
+FAMILIES = {
+    "gpt2": (_R50K, 50256, 50256),
+    "r50k_base": (_R50K, 50256, 50256),
+    "p50k_base": (_R50K, 50280, 50256),
+    "cl100k_base": (_CL100K, 100256, 100257),
+    "o200k_base": (_O200K, 199998, 199999),
+}
+_GPT2_FILES = {  # the digests that tiktoken pins
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+}
+
+_LONG_BLANK = re.compile(r"(?<!\s)\s{100000}")  # tiktoken's regex engine panics near a million
+
+
+class Tiktoken(Tokenizer):
+    """`encode_ordinary`, for a pattern and ranks."""
+
+    def __init__(self, name: str, pattern: str, ranks: dict[bytes, int], specials: dict[str, int]) -> None:
+        self.name, self._pattern, self._ranks, self._specials = name, pattern, ranks, specials
+        self.eos_id = self.bos_id = specials.get(_END)
+        self.vocab_size = max(*ranks.values(), *specials.values()) + 1
+        self.digest = hashlib.sha256(repr((pattern, ranks)).encode()).hexdigest()
+
+    def _build(self, pattern: str) -> Any:
+        import tiktoken
+
+        return tiktoken.Encoding(self.name, pat_str=pattern, mergeable_ranks=self._ranks, special_tokens=self._specials)
+
+    @cached_property
+    def encoding(self) -> Any:
+        return self._build(self._pattern)
+
+    @cached_property
+    def _single_piece(self) -> Any:
+        return self._build(r"[\s\S]+")
+
+    def _encode(self, text: str) -> NDArray[Any]:
+        if len(text) < 100_000 or not _LONG_BLANK.search(text):
+            return np.asarray(self.encoding.encode_to_numpy(text, disallowed_special=()))
+        import regex
+
+        words = regex.findall(self._pattern.replace("$", r"\Z"), text)
+        return np.array([i for word in words for i in self._single_piece.encode_ordinary(word)], np.uint32)
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return [self._encode(text) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        try:
+            return str(self.encoding.decode(ids))
+        except KeyError as error:
+            raise BadValueError(f"{self.name} cannot decode these ids ({error}). Check the tokenizer.") from None
+
+    def token_id(self, token: str) -> int | None:
+        return self._specials.get(token, super().token_id(token))
+
+
+class Gpt2(Tiktoken):
+    """tiktoken's `gpt2`. `tokenizers` 1.0 gives the same ids much faster, so it encodes where installed."""
+
+    def __init__(self) -> None:
+        self.name = self.digest = "gpt2"
+        self._pattern, self._specials = _R50K, {_END: 50256}
+        self.eos_id = self.bos_id = 50256
+        self.vocab_size = 50257
+        merges, self._vocab = (self._file(name) for name in _GPT2_FILES)
+        self._engine = None
+        if engine.is_compiled():
+            level = '{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true}'
+            pairs = json.dumps(merges.split("\n")[1:-1], ensure_ascii=False)
+            model = f'{{"type": "BPE", "vocab": {self._vocab}, "merges": {pairs}}}'
+            self._engine = engine.Engine(
+                f'{{"version": "1.0", "added_tokens": [], "pre_tokenizer": {level}, "model": {model}}}'
+            )
+
+    @staticmethod
+    def _file(name: str) -> str:
+        path = hub.fetch("openai-community/gpt2", name)
+        if path is None or hashlib.sha256(data := path.read_bytes()).hexdigest() != _GPT2_FILES[name]:
+            raise BadValueError(f"{path or name} is not GPT-2's own {name}. Delete it, to have it fetched again.")
+        return data.decode()
+
+    @cached_property
+    def _ranks(self) -> dict[bytes, int]:  # type: ignore[override]
+        # vocab.json spells printable bytes as themselves, and the others as U+0100 and up.
+        hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+        to_byte = {256 + i: byte for i, byte in enumerate(hidden)}
+        words = json.loads(self._vocab).items()
+        return {word.translate(to_byte).encode("latin-1"): rank for word, rank in words if word != _END}
+
+    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return self._engine.encode(texts) if self._engine else super().encode(texts)
+
+
+def from_name(name: str) -> Tiktoken:
+    """An encoding that tiktoken knows. Its download has no time-out, so it runs on a thread we can leave."""
+    import tiktoken
+
+    result: Future[Any] = Future()
+
+    def download() -> None:
+        try:
+            result.set_result(tiktoken.get_encoding(name))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=download, daemon=True).start()
+    try:
+        encoding = result.result(_DOWNLOAD_SECONDS)
+    except Exception as error:
+        raise MissingFileError(
+            f"Cannot download the vocabulary of {name!r} ({type(error).__name__}). {hub.OFFLINE_REMEDY}"
+        ) from error
+    return Tiktoken(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
+
+
+def from_file(path: Path, family: str | None) -> Tiktoken:
+    with file_errors(path):
+        lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+    ranks = {}
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                word, rank = line.split()
+                ranks[base64.b64decode(word, validate=True)] = int(rank)
+            except ValueError:
+                raise BadValueError(
+                    f"{path}, line {number}: expected base64 and a rank. Pass a tiktoken rank file or a tokenizer.json."
+                ) from None
+    values = set(ranks.values())
+    if len(values) < len(ranks) or any(bytes([i]) not in ranks for i in range(256)) or min(values) < 0:
+        raise BadValueError(f"{path} must rank all 256 bytes, and use each rank once. Copy it again.")
+    by_size = (name for name, (_, size, _) in FAMILIES.items() if size == len(ranks))
+    if (family := family or (path.stem if path.stem in FAMILIES else next(by_size, None))) is None:
+        raise BadValueError(
+            f"{path} has {len(ranks)} ranks, unlike any known encoding, so its splitting pattern is unknown. "
+            f"Name one after a colon, as in {path}:cl100k_base. The choices are {', '.join(FAMILIES)}."
+        )
+    pattern, size, end = FAMILIES[family]
+    end = end if size == len(ranks) and end not in values else max(values) + 1
+    return Tiktoken(f"{path}:{family}", pattern, ranks, {_END: end})
