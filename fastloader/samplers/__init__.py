@@ -1,0 +1,26 @@
+"""From row numbers to arrays."""
+
+from fastloader.samplers.base import Field, Sampler, Span
+from fastloader.samplers.latents import LatentWindows
+from fastloader.samplers.marking import MarkPattern
+from fastloader.samplers.mix import Mix
+from fastloader.samplers.packed import Packed
+from fastloader.samplers.per_epoch import PerEpoch
+from fastloader.samplers.streams import Streams
+from fastloader.samplers.timeline import Timeline
+from fastloader.samplers.windows import RandomWindows, Windows
+
+__all__ = [
+    "Field",
+    "LatentWindows",
+    "MarkPattern",
+    "Mix",
+    "Packed",
+    "PerEpoch",
+    "RandomWindows",
+    "Sampler",
+    "Span",
+    "Streams",
+    "Timeline",
+    "Windows",
+]

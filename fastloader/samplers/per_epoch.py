@@ -1,0 +1,128 @@
+"""Data that is made afresh for each epoch."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from fastloader.errors import BadTypeError, BadValueError, check_int
+from fastloader.samplers.base import (
+    Arrays,
+    Ints,
+    Sampler,
+    Span,
+    check_fill,
+    check_sampler,
+    fill_scattered,
+    scattered_lengths,
+)
+
+_HELD = 3  # a batch may straddle two epochs while the next is built
+_IDENTITIES = 4096
+
+
+class PerEpoch(Sampler):
+    """Epoch `e` is epoch `e` of `make_sampler(e)`, which must be pure and keep its size and fields.
+
+    Epoch 0 is built at once, and each later one in the background when the one before is first read.
+    At most three are held.
+    """
+
+    rows_per_epoch: int
+
+    def __init__(self, make_sampler: Callable[[int], Sampler]) -> None:
+        if not callable(make_sampler):
+            raise BadTypeError(f"make_sampler must be a function of the epoch, but is {make_sampler!r}.")
+        self._make = make_sampler
+        first = check_sampler("make_sampler(0)", make_sampler(0))
+        if first.rows_per_epoch is None:
+            raise BadValueError("make_sampler(0) has no epochs. Mix samplers that are each a PerEpoch instead.")
+        self.fields, self.rows_per_epoch, self.lanes = first.fields, first.rows_per_epoch, first.lanes
+        # Kept for longer than the samplers, because states are saved behind the prefetching.
+        self._identities = {0: first.identity(self.rows_per_epoch)}
+        self._forget()
+        self._held[0] = Future()
+        self._held[0].set_result(first)
+
+    def _forget(self) -> None:
+        self._process, self._lock = os.getpid(), threading.Lock()
+        self._held: OrderedDict[int, Future[Sampler]] = OrderedDict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_process": None, "_lock": None, "_held": None}
+
+    def _build(self, epoch: int, future: Future[Sampler]) -> None:
+        try:
+            sampler = check_sampler(f"make_sampler({epoch})", self._make(epoch))
+            for name in "rows_per_epoch", "fields", "lanes":
+                if (now := getattr(sampler, name)) != (first := getattr(self, name)):
+                    raise BadValueError(
+                        f"make_sampler({epoch}) has {name}={now}, but epoch 0 had {first}. Keep it the same."
+                    )
+            identity = sampler.identity((epoch + 1) * self.rows_per_epoch)
+            with self._lock:
+                self._identities[epoch] = identity
+                if len(self._identities) > _IDENTITIES:
+                    del self._identities[next(old for old in self._identities if old)]
+            future.set_result(sampler)
+        except BaseException as error:
+            future.set_exception(error)
+
+    def _request(self, epoch: int) -> Future[Sampler]:
+        if self._process != os.getpid():  # forked or unpickled: the building threads are not here
+            self._forget()
+        with self._lock:
+            if (future := self._held.get(epoch)) is None:
+                future = self._held[epoch] = Future()
+                # A daemon, so that an epoch which nobody will read does not hold up the exit.
+                threading.Thread(target=self._build, args=(epoch, future), daemon=True).start()
+            self._held.move_to_end(epoch)
+            if len(self._held) > _HELD:
+                self._held.popitem(last=False)
+        return future
+
+    def _get(self, epoch: int) -> Sampler:
+        future = self._request(epoch)
+        if future.exception() is not None:
+            with self._lock:  # so that the next request tries again
+                self._held.pop(epoch, None)
+        return future.result()
+
+    def _each(self, numbers: Ints) -> Iterator[tuple[Sampler, Ints]]:
+        epochs = numbers // self.rows_per_epoch
+        for epoch in np.unique(epochs).tolist():
+            sampler = self._get(epoch)
+            self._request(epoch + 1)
+            yield sampler, np.flatnonzero(epochs == epoch)
+
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        numbers, out = check_fill(self.fields, row_numbers, out)
+        for sampler, where in self._each(numbers):
+            if len(where) == len(numbers):
+                sampler.fill(numbers, out)
+            else:
+                fill_scattered(sampler, numbers, where, out)
+
+    def announce(self, row_numbers: Ints) -> None:
+        for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist()[: _HELD - 1]:
+            self._get(epoch).announce(row_numbers[epochs == epoch])
+
+    def lengths(self, row_numbers: Ints) -> Ints:
+        return scattered_lengths(self._each(row_numbers), row_numbers)
+
+    def identity(self, n_rows: int) -> dict[str, Any]:
+        epoch, within = divmod(n_rows, self.rows_per_epoch)
+        epoch = epoch if within else 0  # between two epochs, neither need exist any more or yet
+        current = self._identities.get(epoch) or self._get(epoch).identity((epoch + 1) * self.rows_per_epoch)
+        return {"sampler": "PerEpoch", "first_epoch": self._identities[0], "current_epoch": current}
+
+    def spans(self, row_number: int) -> list[Span]:
+        epoch = check_int("row_number", row_number, 0) // self.rows_per_epoch
+        return self._get(epoch).spans(row_number)
+
+    def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
+        return self._get(check_int("epoch", epoch, 0)).find(document, epoch=epoch, source=source)

@@ -1,0 +1,96 @@
+"""Rows that continue each other, for truncated backpropagation through time."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus import Corpus
+from fastloader.errors import BadValueError, check_int
+from fastloader.samplers.base import Field, check_find
+from fastloader.samplers.pieces import PieceSampler
+from fastloader.samplers.windows import PairStats
+from fastloader_kernels import unpermute
+from fastloader_kernels.pieces import RESET, make_recipe
+from fastloader_kernels.windows import locate_streams
+
+
+class Streams(PieceSampler):
+    """Row `i` of a step continues row `i` of the step before.
+
+    The corpus is cut into streams of `stream_len + 1` tokens, the last perhaps shorter. Each epoch deals
+    them `lanes` at a time, padded to whole rows. `reset` is true where the model must first clear its state.
+    `stats.dropped` counts the pairs that would join one stream to the next.
+
+    Args:
+        stream_len: pairs in a stream. By default a stream is one document where the corpus has `doc_len`,
+            and otherwise an equal share of the corpus for each lane.
+        reset_at_documents: also reset at each document's first token.
+    """
+
+    lanes: int
+    _locator = locate_streams
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        lanes: int,
+        *,
+        stream_len: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        pad_id: int = 0,
+        reset_at_documents: bool = False,
+    ) -> None:
+        super().__init__(corpus, seq_len, seed, pad_id)
+        self.lanes, n_tokens = check_int("lanes", lanes), int(corpus.n_tokens)
+        if stream_len is None:
+            stream_len = max(1, (corpus.doc_len or -(-n_tokens // self.lanes)) - 1)
+        self.stream_len = check_int("stream_len", stream_len)
+        if n_tokens <= self.stream_len:
+            raise BadValueError(
+                f"{corpus._name} holds {n_tokens} tokens, but one stream of stream_len={stream_len} needs "
+                f"{stream_len + 1}. Lower stream_len."
+            )
+        self.shuffle, self.reset_at_documents = bool(shuffle), bool(reset_at_documents)
+        if self.reset_at_documents:
+            corpus._edges("reset_at_documents=True")
+        self._set_fields(segments=False, padded=True)
+        self.fields["reset"] = Field((self.seq_len,), bool)
+
+        whole, left = divmod(n_tokens, self.stream_len + 1)
+        self._n_streams = whole + (left > 1)
+        self._stream_rows = -(-self.stream_len // self.seq_len)
+        self.rows_per_epoch = -(-self._n_streams // self.lanes) * self.lanes * self._stream_rows
+        kept = whole * self.stream_len + max(0, left - 1)
+        self.stats = PairStats(kept, n_tokens - 1 - kept, self.rows_per_epoch * self.seq_len - kept)
+
+    def _recipe(self) -> NDArray[Any]:
+        edges = {"edge_flags": -1}
+        if self.reset_at_documents:
+            edges = {"edge_flags": RESET, "edges_at": self._edges.ctypes.data, "n_edges": len(self._edges)}
+        own = ("seed", "rows_per_epoch", "seq_len", "pad_id", "shuffle", "lanes", "stream_len")
+        settings = {name: getattr(self, name) for name in own}
+        return make_recipe(n_tokens=self.corpus.n_tokens, choices=self._n_streams, **settings, **edges)
+
+    def _settings(self) -> dict[str, Any]:
+        documents = self.corpus._document_identity if self.reset_at_documents else {}
+        own = ("lanes", "stream_len", "shuffle", "pad_id", "reset_at_documents")
+        return {"sampler": "Streams", **{name: getattr(self, name) for name in own}, **documents}
+
+    def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
+        document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
+        first, last = self._edges[document : document + 2].tolist()
+        size, rows = self.stream_len + 1, []
+        streams = np.arange(first // size, min(self._n_streams, (last - 1) // size + 1) if first < last else 0)
+        places = unpermute(streams, self._n_streams, seed=self.seed, epoch=epoch) if self.shuffle else streams
+        for stream, place in zip(streams.tolist(), places.tolist(), strict=True):
+            start = stream * size
+            n_rows = -(-min(self.stream_len, self.corpus.n_tokens - 1 - start) // self.seq_len)
+            parts = range(
+                max(0, first - start - 1) // self.seq_len, min(n_rows, (last - 1 - start) // self.seq_len + 1)
+            )
+            deal, lane = divmod(place, self.lanes)
+            rows += [(deal * self._stream_rows + part) * self.lanes + lane for part in parts]
+        return sorted(epoch * self.rows_per_epoch + row for row in rows)
