@@ -1,0 +1,6 @@
+"""Reading records and writing a corpus."""
+
+from fastloader.prepare.pipeline import prepare
+from fastloader.prepare.tokens import write_corpus
+
+__all__ = ["prepare", "write_corpus"]

@@ -1,0 +1,110 @@
+"""Opens an input file as bytes or text, whatever its compression and encoding, and says what is wrong with it."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from fastloader.errors import file_errors
+
+MAX_RECORD = 1 << 26  # characters
+MAX_DEPTH = 200
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+
+
+class Fault(Exception):
+    """A record that cannot be used. `reason` is what it is counted under.
+
+    A reader yields one to carry on with the next record, and raises one to give up the rest of its file.
+    """
+
+    def __init__(self, reason: str, detail: str, line: int | None = None) -> None:
+        super().__init__(reason, detail, line)
+        self.reason, self.detail, self.line = reason, detail, line
+
+
+Records = Iterator[tuple[int, Any]]  # each with its line, or its row in a table
+
+
+def too_large() -> Fault:
+    return Fault("record too large", f"a record may have {MAX_RECORD:,} characters at most. Split it")
+
+
+def has_surrogate(text: str) -> bool:
+    if not text.isascii():
+        try:
+            text.encode("utf-16-le")  # much faster than a search
+        except UnicodeEncodeError:
+            return True
+    return False
+
+
+def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
+    """Each of these reads every frame, and raises on a file that was cut short."""
+    head = raw.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.open(raw))
+    if _BZIP2.match(head):
+        return bz2.open(raw)
+    if head.startswith(b"\xfd7zXZ\0"):
+        return lzma.open(raw)
+    if _ZSTD.match(head):
+        import pyarrow
+
+        return cast(IO[bytes], pyarrow.CompressedInputStream(raw, "zstd"))
+    return raw
+
+
+class Source:
+    """An open input file. `line` is kept by its reader, and names the place of a fault in the stream."""
+
+    def __init__(self, raw: io.BufferedReader) -> None:
+        self.raw, self.line, self._escapes = raw, 1, False
+        stream = _decompressed(raw)
+        self.compressed = stream is not raw
+        self.bytes = io.BufferedReader(cast(Any, stream), 1 << 16) if self.compressed else raw
+
+    def text(self) -> io.TextIOWrapper:
+        """With no byte-order mark, and every line ending as `\\n`. Pass what is read to `invalid`."""
+        head = self.bytes.peek(4)
+        encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
+        self._escapes = encoding == "utf-8-sig"
+        if self._escapes and head[:256].count(0) * 3 > len(head[:256]) > 3:
+            raise Fault("invalid UTF-8", "it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8")
+        text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self._escapes else "surrogatepass")
+        text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
+        return text
+
+    def invalid(self, text: str, line: int) -> Fault | None:
+        """The fault of text that starts at `line`, if its bytes were not UTF-8."""
+        if not (self._escapes and has_surrogate(text) and (match := SURROGATE.search(text))):
+            return None
+        detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not UTF-8. Save the file as UTF-8"
+        return Fault("invalid UTF-8", detail, line + text.count("\n", 0, match.start()))
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Source]:
+    with file_errors(path), path.open("rb", buffering=1 << 16) as raw:
+        source = Source(cast(io.BufferedReader, raw))
+        try:
+            yield source
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None):  # the system failed, not the data
+                raise
+            reason = "truncated or damaged archive" if source.compressed else "damaged file"
+            raise Fault(reason, f"{error}. Copy the file again", source.line) from error
+        except UnicodeDecodeError as error:
+            raise Fault(f"invalid {error.encoding}", f"{error.reason}. Save the file as UTF-8", source.line) from error
