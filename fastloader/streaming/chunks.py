@@ -1,0 +1,141 @@
+"""Raw text files as a stream of byte chunks that never cut a UTF-8 character."""
+
+import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import NamedTuple
+
+import grain
+
+from fastloader.corpus.paths import Paths, resolve_shards
+from fastloader.corpus.storage import File
+from fastloader.errors import BadValueError, check_int
+from fastloader.streaming.base import StreamIterator
+from fastloader.streaming.state import State
+
+
+class Chunk(NamedTuple):
+    shard: int  # an index into `TextChunks.shards`
+    data: bytes
+    ends_shard: bool
+
+
+class _Position(NamedTuple):
+    epoch: int
+    shard: int
+    offset: int
+
+
+def _character_around(data: bytes, at: int) -> tuple[int, int]:
+    """The start and end of the character that a cut before `data[at]` would split, or else `(at, at)`."""
+    start = at
+    while 0 < start < len(data) and at - start < 3 and data[start] & 0xC0 == 0x80:
+        start -= 1
+    lead = data[start] if start < at else 0
+    size = 0 if not 0xC0 <= lead <= 0xF7 else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    if start + size <= at:
+        return at, at
+    end = at
+    while end < min(start + size, len(data)) and data[end] & 0xC0 == 0x80:
+        end += 1
+    return start, end
+
+
+def content_digest(files: list[File]) -> str:
+    """Knows files by their sizes and by samples, never by path or time."""
+    digest = hashlib.sha256(repr([file.size for file in files]).encode())
+    for file in files[:: max(1, len(files) // 16)]:
+        for quarter in range(5):
+            digest.update(file.read(max(0, file.size - 256) * quarter // 4, 256))
+    return digest.hexdigest()[:16]
+
+
+class TextChunks(grain.IterDataset):
+    """Yields `(shard, data, ends_shard)`. The chunks of a shard join to its exact bytes.
+
+    Args:
+        paths: as for `resolve_shards`.
+        chunk_bytes: the size of a chunk, exceeded only by a single character that is longer.
+        start_offset: where the first pass starts, in the bytes of all shards joined.
+        loop: start again from the beginning, for ever.
+        prefetch: read one chunk ahead on a thread.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        chunk_bytes: int = 1 << 20,
+        start_offset: int = 0,
+        loop: bool = False,
+        prefetch: bool = True,
+    ) -> None:
+        super().__init__()
+        self.shards = resolve_shards(paths)
+        self._files = [File.at(path) for path in self.shards]
+        self._chunk_bytes, self._loop, self._prefetch = check_int("chunk_bytes", chunk_bytes), loop, prefetch
+        total = sum(file.size for file in self._files)
+        self._start_offset = check_int(f"start_offset, in shards of {total} bytes,", start_offset, 0, total)
+        if loop and total == 0:
+            raise BadValueError(f"Every shard is empty ({self.shards[0]}, ...), so loop=True would never give text.")
+
+    def _start(self) -> _Position:
+        offset = self._start_offset
+        for shard, file in enumerate(self._files):
+            if offset < file.size or offset == 0:
+                before = min(offset, 3)
+                _, end = _character_around(file.read(offset - before, before + 4), before)
+                return _Position(0, shard, offset - before + end)
+            offset -= file.size
+        return _Position(1, 0, 0)
+
+    def _read(self, position: _Position) -> tuple[Chunk, _Position]:
+        epoch, shard, offset = position
+        data = self._files[shard].read(offset, self._chunk_bytes + 3)
+        start, end = _character_around(data, min(self._chunk_bytes, len(data)))
+        data = data[: start or end]
+        if offset + len(data) < self._files[shard].size:
+            return Chunk(shard, data, False), _Position(epoch, shard, offset + len(data))
+        passes, following = divmod(shard + 1, len(self._files))
+        return Chunk(shard, data, True), _Position(epoch + passes, following, 0)
+
+    @cached_property
+    def _identity(self) -> State:
+        settings = {"chunk_bytes": self._chunk_bytes, "start_offset": self._start_offset}
+        return {"stream": "TextChunks", "shards": content_digest(self._files), **settings}
+
+    def __iter__(self) -> "_ChunkIterator":
+        return _ChunkIterator(self)
+
+
+class _ChunkIterator(StreamIterator):
+    def __init__(self, chunks: TextChunks) -> None:
+        self._chunks, self._position = chunks, chunks._start()
+        self._pool = ThreadPoolExecutor(1, "fastloader-chunks") if chunks._prefetch else None
+        self._ahead: Future[tuple[Chunk, _Position]] | None = None
+        super().__init__()
+
+    def _has_more(self) -> bool:
+        return self._chunks._loop or self._position.epoch == 0
+
+    def _advance(self) -> Chunk:
+        if not self._has_more():
+            raise StopIteration
+        ahead, self._ahead = self._ahead, None
+        chunk, self._position = ahead.result() if ahead else self._chunks._read(self._position)
+        if self._pool and self._has_more():
+            self._ahead = self._pool.submit(self._chunks._read, self._position)
+        return chunk
+
+    def _settings(self) -> State:
+        return dict(self._chunks._identity)
+
+    def _encode(self, position: _Position) -> State:
+        return position._asdict()
+
+    def _restore(self, encoded: State) -> None:
+        self._position, self._ahead = _Position(**encoded), None
+
+    def _release(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)

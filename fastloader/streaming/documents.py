@@ -1,0 +1,135 @@
+"""Tokenizes raw files on the fly."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Generator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.paths import PathLike
+from fastloader.corpus.storage import File
+from fastloader.errors import BadValueError, check_int
+from fastloader.prepare.documents import DocumentReader
+from fastloader.prepare.encoding import Encoder
+from fastloader.prepare.fragments import Fragment
+from fastloader.prepare.inputs import Inputs
+from fastloader.streaming.base import StreamIterator
+from fastloader.streaming.chunks import content_digest
+from fastloader.streaming.state import State
+
+_AHEAD_CHARACTERS = 1 << 20  # tokenizers are fastest on many texts at once
+
+
+class _Position(NamedTuple):
+    """Counts the documents of all ranks."""
+
+    source: int = 0
+    in_source: int = 0
+    documents: int = 0
+
+
+class TokenizedDocuments(grain.IterDataset):
+    """Yields the int32 ids of each document of `prepare`'s inputs, with its end token.
+
+    Rank `r` gets documents `r`, `r + world_size` and so on: every rank reads all the text, and tokenizes
+    its share. Restoring a state reads the current file again up to that point. The iterator's `skipped`
+    counts, by reason, what it has passed over.
+    """
+
+    def __init__(
+        self,
+        inputs: Any,
+        *,
+        tokenizer: PathLike = "gpt2",
+        text_field: str | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        separator: str | None = None,
+        on_error: str = "raise",
+        config: str | None = None,
+        split: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._world_size = check_int("world_size", world_size)
+        self._rank = check_int("rank", rank, 0, self._world_size - 1)
+        self._inputs = Inputs(inputs, config=config, split=split)
+        self._options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
+        DocumentReader(**self._options)  # checks them now
+        self._encoder = Encoder.for_tokenizer(tokenizer)
+
+    @cached_property
+    def _identity(self) -> State:
+        files = [File.at(source) for source in self._inputs.sources if isinstance(source, Path)]
+        settings = {"tokenizer": self._encoder.digest, "rank": self._rank, "world_size": self._world_size}
+        return {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **self._options}
+
+    def __iter__(self) -> "_DocumentIterator":
+        return _DocumentIterator(self)
+
+
+class _DocumentIterator(StreamIterator):
+    def __init__(self, dataset: TokenizedDocuments) -> None:
+        self._dataset = dataset
+        self._begin(_Position())
+        super().__init__()
+
+    def _begin(self, position: _Position) -> None:
+        self._position, self._reader = position, DocumentReader(**self._dataset._options)
+        self._reader.skipped.update(self._dataset._inputs.skipped)
+        self._documents = _own_documents(self._dataset, self._reader, position)
+        self._ready: deque[tuple[NDArray[np.int32], _Position]] = deque()
+
+    @property
+    def skipped(self) -> Counter[str]:
+        return self._reader.skipped.copy()
+
+    def _advance(self) -> NDArray[np.int32]:
+        if not self._ready:
+            documents, size = [], 0
+            for fragments, position in self._documents:
+                documents.append((fragments, position))
+                if (size := size + sum(len(fragment.text) + 64 for fragment in fragments)) >= _AHEAD_CHARACTERS:
+                    break
+            if not documents:
+                raise StopIteration
+            everything = [fragment for fragments, _ in documents for fragment in fragments]
+            tokens, lengths, _ = self._dataset._encoder.encode(everything)
+            ends = np.cumsum(lengths)[[fragment.last for fragment in everything]]
+            self._ready.extend(
+                zip(np.split(tokens.astype(np.int32), ends[:-1]), (at for _, at in documents), strict=True)
+            )
+        ids, self._position = self._ready.popleft()
+        return ids
+
+    def _settings(self) -> State:
+        return dict(self._dataset._identity)
+
+    def _encode(self, position: _Position) -> State:
+        return position._asdict()
+
+    def _restore(self, encoded: State) -> None:
+        self._begin(_Position(**encoded))
+
+
+def _own_documents(
+    dataset: TokenizedDocuments, reader: DocumentReader, start: _Position
+) -> Generator[tuple[list[Fragment], _Position], None, None]:
+    """This rank's documents after `start`, each with the position that follows it."""
+    total = start.documents - start.in_source
+    for number, source in itertools.islice(enumerate(dataset._inputs.sources), start.source, None):
+        in_source, fragments = 0, []
+        for fragment in reader.read(source):
+            if total >= start.documents and total % dataset._world_size == dataset._rank:
+                fragments.append(fragment)
+            if fragment.last:
+                in_source, total = in_source + 1, total + 1
+                if fragments:
+                    yield fragments, _Position(number, in_source, total)
+                    fragments = []
+    if total < max(1, start.documents):
+        raise BadValueError(f"The inputs hold {total} documents, too few to start from. Check them and text_field.")

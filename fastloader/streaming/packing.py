@@ -1,0 +1,246 @@
+"""Packs a stream of documents into batches, by the rule of `PackBuffer`."""
+
+import base64
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import grain
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints, Mask, as_int32, mask_array, token_array
+from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, check_choice, check_int, check_optional_int
+from fastloader.samplers.base import Arrays
+from fastloader.samplers.packed import POLICIES, too_long
+from fastloader.samplers.planning import count_learned, cuts, list_pieces
+from fastloader.streaming.base import Cursor, Snapshot, StreamIterator, check_iterable
+from fastloader.streaming.state import State, damaged
+from fastloader_kernels.firstfit import take_rows
+from fastloader_kernels.pieces import PIECE
+from fastloader_kernels.rows import fill_rows, packed_fields, table_of
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamStats:
+    """Of the documents read so far, in pairs. What is in none of the last four counts waits in the buffer."""
+
+    documents: int = 0
+    short_documents: int = 0  # with fewer than two tokens
+    pairs: int = 0
+    kept: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    padding: int = 0
+
+
+class _Buffer(NamedTuple):
+    """The waiting pieces, oldest first."""
+
+    tokens: NDArray[np.int32]
+    mask: Mask | None
+    starts: Ints
+    lengths: Ints
+
+    def parts(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+        spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
+        return [array[:0], *(array[start : start + length + 1] for start, length in spans)]
+
+    def compact(self) -> "_Buffer":
+        mask = None if self.mask is None else np.concatenate(self.parts(self.mask))
+        return _Buffer(np.concatenate(self.parts(self.tokens)), mask, _starts(self.lengths), self.lengths)
+
+
+class _Position(NamedTuple):
+    samples: Snapshot
+    buffer: _Buffer
+    ended: bool
+    stats: StreamStats
+
+
+def _starts(lengths: Ints) -> Ints:
+    return np.cumsum(lengths + 1) - lengths - 1
+
+
+def _document(sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
+    """Copies, because a source may reuse its arrays."""
+    name = f"Sample {number}"
+    if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
+        return token_array(name, sample).copy(), None
+    if "input_ids" not in sample:
+        raise BadTypeError(f"{name} must be token ids or a dict with 'input_ids', but has the keys {list(sample)}.")
+    ids, mask = token_array(name, sample["input_ids"]), sample.get("loss_mask")
+    mask = None if mask is None else mask_array(f"loss_mask of sample {number}", mask, len(ids))
+    if (real := sample.get("attention_mask")) is not None:
+        real = mask_array(f"attention_mask of sample {number}", real, len(ids))
+        return ids[real], None if mask is None else mask[real]
+    return ids.copy(), None if mask is None else mask.copy()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    seq_len: int
+    batch_size: int
+    min_samples: int
+    overflow: str
+    max_segments: int | None
+    pad_id: int
+
+
+class _PackedStream(grain.IterDataset):
+    def __init__(self, samples: Any, settings: _Settings) -> None:
+        super().__init__()
+        self._samples, self._options = samples, settings
+
+    def __iter__(self) -> "_PackIterator":
+        return _PackIterator(self._samples, self._options)
+
+
+class _PackIterator(StreamIterator):
+    _position: _Position
+
+    def __init__(self, samples: Any, settings: _Settings) -> None:
+        self._cursor, self._options = Cursor(samples), settings
+        nothing = np.empty(0, np.int64)
+        buffer = _Buffer(np.empty(0, np.int32), None, nothing, nothing)
+        self._position = _Position(self._cursor.snapshot(), buffer, False, StreamStats())
+        super().__init__()
+
+    @property
+    def stats(self) -> StreamStats:
+        return self._position.stats
+
+    def _read(self) -> None:
+        """Reads about two batches ahead, which spreads the cost of compacting the buffer."""
+        options, (_, old, _, stats) = self._options, self._position
+        documents: list[tuple[NDArray[Any], Mask | None]] = []
+        n_tokens, ended = 0, True
+        for sample in self._cursor:
+            documents.append(_document(sample, stats.documents + len(documents)))
+            n_tokens += len(documents[-1][0]) + 1
+            if (
+                n_tokens > 2 * options.batch_size * options.seq_len
+                and len(old.lengths) + len(documents) >= options.min_samples
+            ):
+                ended = False
+                break
+
+        old, sizes = old.compact(), np.array([len(ids) for ids, _ in documents], np.int64)
+        if options.overflow == "error" and (long := sizes > options.seq_len + 1).any():
+            raise too_long(f"Sample {stats.documents + long.argmax()}", sizes[long.argmax()], options.seq_len)
+        new = as_int32("A sample", np.concatenate([ids for ids, _ in documents] or [old.tokens[:0]]))
+        edges = np.cumsum(np.append(len(old.tokens), sizes))
+        policy = "split" if options.overflow == "error" else options.overflow
+        full, remainders = cuts(edges, 0, len(sizes), options.seq_len, policy, False)
+        _, starts, lengths = list_pieces(full, remainders, edges, options.seq_len)
+        pairs, mask = int(np.maximum(sizes - 1, 0).sum()), None
+        truncated = pairs - int(lengths.sum()) if policy == "truncate" else 0
+        if old.mask is not None or any(own is not None for _, own in documents):
+            masks = [(old.tokens, old.mask), *documents]
+            mask = np.concatenate([np.ones(len(ids), bool) if own is None else own for ids, own in masks])
+            useful = count_learned(mask, starts, lengths) > 0
+            starts, lengths = starts[useful], lengths[useful]
+
+        buffer = _Buffer(
+            np.append(old.tokens, new), mask, np.append(old.starts, starts), np.append(old.lengths, lengths)
+        )
+        stats = dataclasses.replace(
+            stats,
+            documents=stats.documents + len(sizes),
+            short_documents=stats.short_documents + int(np.sum(sizes < 2)),
+            pairs=stats.pairs + pairs,
+            truncated=stats.truncated + truncated,
+            dropped=stats.dropped + pairs - truncated - int(lengths.sum()),
+        )
+        self._position = _Position(self._cursor.snapshot(), buffer, ended, stats)
+
+    def _advance(self) -> Arrays:
+        options = self._options
+        size, limit = options.batch_size, options.max_segments or options.seq_len
+        while True:
+            samples, buffer, ended, stats = self._position
+            taken, picks = np.zeros(len(buffer.lengths), bool), np.empty_like(buffer.lengths)
+            counts = np.zeros(size, np.int64)
+            n_rows = take_rows(buffer.lengths, options.seq_len, limit, options.min_samples, ended, taken, picks, counts)
+            if n_rows == size or ended:
+                break
+            self._read()
+        if n_rows == 0:
+            raise StopIteration
+
+        picks = picks[: counts.sum()]
+        pieces = np.zeros(len(picks) + size - n_rows, PIECE)  # each spare row gets an empty piece
+        pieces["row"], pieces["pad_id"] = np.repeat(np.arange(size), np.maximum(counts, 1)), options.pad_id
+        pieces["start"][: len(picks)], pieces["length"][: len(picks)] = buffer.starts[picks], buffer.lengths[picks]
+        fields = packed_fields(options.seq_len, options.max_segments)
+        batch = {name: np.empty((size, *shape), dtype) for name, (shape, dtype) in fields.items()}
+        fill_rows(buffer.tokens, table_of(buffer.tokens, buffer.mask), pieces, batch)
+
+        kept = int(pieces["length"].sum())
+        stats = dataclasses.replace(
+            stats, kept=stats.kept + kept, padding=stats.padding + size * options.seq_len - kept
+        )
+        left = buffer._replace(starts=buffer.starts[~taken], lengths=buffer.lengths[~taken])
+        self._position = _Position(samples, left, ended, stats)
+        return batch
+
+    def _settings(self) -> State:
+        return {"stream": "pack_stream", **dataclasses.asdict(self._options)}
+
+    def _encode(self, position: _Position) -> State:
+        buffer = position.buffer.compact()
+        mask = np.empty(0, bool) if buffer.mask is None else buffer.mask
+        arrays = {"tokens": buffer.tokens, "mask": mask, "lengths": buffer.lengths}
+        return {
+            "samples": position.samples(),
+            "ended": position.ended,
+            "stats": dataclasses.asdict(position.stats),
+            **{name: base64.b64encode(zlib.compress(array.tobytes(), 1)).decode() for name, array in arrays.items()},
+        }
+
+    def _restore(self, encoded: State) -> None:
+        try:
+            tokens, mask, lengths = (
+                np.frombuffer(zlib.decompress(base64.b64decode(encoded[name])), dtype)
+                for name, dtype in (("tokens", np.int32), ("mask", bool), ("lengths", np.int64))
+            )
+        except (ValueError, zlib.error):
+            raise damaged("pack_stream") from None
+        fits = np.all((lengths > 0) & (lengths <= self._options.seq_len))
+        if not fits or np.sum(lengths + 1) != len(tokens) or len(mask) not in (0, len(tokens)):
+            raise damaged("pack_stream")
+        self._cursor.restore(encoded["samples"])
+        buffer = _Buffer(tokens, mask if len(mask) else None, _starts(lengths), lengths)
+        self._position = _Position(self._cursor.snapshot(), buffer, encoded["ended"], StreamStats(**encoded["stats"]))
+
+    def _release(self) -> None:
+        self._cursor.close()
+
+
+def pack_stream(
+    samples: Any,
+    seq_len: int,
+    batch_size: int,
+    *,
+    min_samples: int = 500,
+    overflow: str = "split",
+    max_segments: int | None = None,
+    pad_id: int = 0,
+) -> Any:
+    """A Grain dataset of batches with the fields of `Packed`. The last is filled with rows of padding.
+
+    Args:
+        samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and perhaps
+            `loss_mask` and `attention_mask`.
+        min_samples: how many pieces wait before a row is taken. More fill the rows better.
+    """
+    settings = _Settings(
+        check_int("seq_len", seq_len, 1, INT32_MAX),
+        check_int("batch_size", batch_size),
+        check_int("min_samples", min_samples, 0),
+        check_choice("overflow", overflow, POLICIES),
+        check_optional_int("max_segments", max_segments, 1, INT32_MAX),
+        check_int("pad_id", pad_id, INT32_MIN, INT32_MAX),
+    )
+    return _PackedStream(check_iterable("samples", samples), settings)
