@@ -1,0 +1,94 @@
+"""A fast, deterministic data loader for training sequence models in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastloader.corpus import Corpus, Manifest, open_corpus
+from fastloader.corpus.paths import resolve_shards
+from fastloader.corpus.tracks import load_codes
+from fastloader.errors import FastloaderError
+from fastloader.loader.schedule import first_row
+from fastloader.prepare import prepare, write_corpus
+from fastloader.samplers import (
+    Field,
+    LatentWindows,
+    MarkPattern,
+    Mix,
+    Packed,
+    PerEpoch,
+    RandomWindows,
+    Sampler,
+    Span,
+    Streams,
+    Timeline,
+    Windows,
+)
+from fastloader.streaming.atomizer import SpanAtomizer
+from fastloader.streaming.buffer import PackBuffer
+
+if TYPE_CHECKING:
+    from fastloader.loader.device import to_device
+    from fastloader.loader.loader import Loader
+    from fastloader.loader.pooling import mean_pool
+    from fastloader.streaming.batches import PacketBatches
+    from fastloader.streaming.chunks import TextChunks
+    from fastloader.streaming.documents import TokenizedDocuments
+    from fastloader.streaming.packing import pack_stream
+    from fastloader.streaming.pairs import PacketPairs
+
+# These need JAX or Grain, which take seconds to import.
+_LAZY = {
+    "Loader": "loader.loader",
+    "PacketBatches": "streaming.batches",
+    "PacketPairs": "streaming.pairs",
+    "TextChunks": "streaming.chunks",
+    "TokenizedDocuments": "streaming.documents",
+    "mean_pool": "loader.pooling",
+    "pack_stream": "streaming.packing",
+    "to_device": "loader.device",
+}
+
+__all__ = [
+    "Corpus",
+    "FastloaderError",
+    "Field",
+    "LatentWindows",
+    "Loader",
+    "Manifest",
+    "MarkPattern",
+    "Mix",
+    "PackBuffer",
+    "Packed",
+    "PacketBatches",
+    "PacketPairs",
+    "PerEpoch",
+    "RandomWindows",
+    "Sampler",
+    "Span",
+    "SpanAtomizer",
+    "Streams",
+    "TextChunks",
+    "Timeline",
+    "TokenizedDocuments",
+    "Windows",
+    "first_row",
+    "load_codes",
+    "mean_pool",
+    "open_corpus",
+    "pack_stream",
+    "prepare",
+    "resolve_shards",
+    "to_device",
+    "write_corpus",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fastloader' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fastloader.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

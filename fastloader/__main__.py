@@ -1,0 +1,5 @@
+import sys
+
+from fastloader.cli import main
+
+sys.exit(main())

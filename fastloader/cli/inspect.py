@@ -1,0 +1,152 @@
+"""Show what token files hold, how they would pack, and any batch."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from fastloader.cli.report import render
+from fastloader.corpus import open_corpus
+from fastloader.corpus.arrays import SCAN_TOKENS, Ints
+from fastloader.corpus.files import FileCorpus
+from fastloader.corpus.manifest import TOKENS, read_manifest
+from fastloader.errors import INT32_MAX, BadValueError, check_int, file_errors
+from fastloader.loader.schedule import first_row
+from fastloader.samplers import Packed, Windows
+from fastloader.samplers.packed import POLICIES
+from fastloader.tokenizers import load_tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or whatever open_corpus takes")
+    add("--seq-len", type=int, metavar="N", help="show the fill and cuts of packing at this length")
+    add("--overflow", choices=POLICIES, default="split", help="for documents longer than a row (default: split)")
+    add("--max-segments", type=int, metavar="N", help="the most documents in a row")
+    add("--step", type=int, metavar="N", help="show this batch, decoded (needs --seq-len)")
+    add("--batch-size", type=int, default=4, metavar="N", help="for --step (default: 4)")
+    add("--seed", type=int, default=0, metavar="N", help="for --step (default: 0)")
+    add("--verify", action="store_true", help="check the checksums and the range of the ids")
+    add("--json", action="store_true", dest="as_json", help="print JSON")
+    add("--dtype", help="for files that do not record their width")
+    add("--eos-id", type=int, metavar="ID", help="the token that ends a document")
+    add("--bos-id", type=int, metavar="ID", help="the token that starts a document")
+    add("--doc-len", type=int, metavar="N", help="the length of every document")
+    add("--tokenizer", help="for decoding, where the files do not say")
+
+
+def _lengths(lengths: Ints) -> dict[str, Any]:
+    counts = np.bincount(np.frexp(lengths)[1])  # bin b holds [2 ** (b - 1), 2 ** b)
+    bins = [{"from": 2**b // 2, "to": 2**b - 1, "documents": int(n)} for b, n in enumerate(counts)]
+    return {
+        "min": int(lengths.min()),
+        "median": float(np.median(lengths)),
+        "mean": float(lengths.mean()),
+        "max": int(lengths.max()),
+        "histogram": bins[np.flatnonzero(counts)[0] :],
+    }
+
+
+def _verify(corpus: FileCorpus) -> dict[str, Any]:
+    checked, limit = [], INT32_MAX + 1
+    for shard in corpus.shards:
+        path = shard.file.path
+        if shard.format == "fastloader" and (manifest := read_manifest(path.parent)):
+            limit = manifest.vocab_size or limit
+            for name, expected in manifest.splits[path.stem].checksums.items():
+                with file_errors(path.parent / name), (path.parent / name).open("rb") as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                        raise BadValueError(f"{file.name} does not match its checksum. Copy or prepare it again.")
+                checked.append(name)
+    if corpus._options["tokenizer"]:
+        limit = load_tokenizer(corpus._options["tokenizer"]).vocab_size
+    low, high = limit, 0
+    for at in range(0, corpus.n_tokens, SCAN_TOKENS):
+        ids = corpus.tokens(at, min(at + SCAN_TOKENS, corpus.n_tokens))
+        low, high = min(low, int(ids.min())), max(high, int(ids.max()))
+        if low < 0 or high >= limit:
+            bad = int(ids.argmin() if low < 0 else ids.argmax())
+            raise BadValueError(
+                f"Token {at + bad} of {corpus._name} is {ids[bad]}, outside the ids 0 to {limit - 1}. "
+                "Check --dtype and --tokenizer."
+            )
+    return {"checksums": checked, "min_id": low, "max_id": high}
+
+
+def _batch(corpus: FileCorpus, sampler: Packed | Windows, step: int, batch_size: int) -> list[list[dict[str, Any]]]:
+    """For each row, its segments. A segment is its tokens, in runs that are learned or not."""
+    numbers = first_row(step, batch_size) + np.arange(batch_size)
+    batch = sampler.rows(numbers)
+    real = np.arange(sampler.seq_len) < sampler.lengths(numbers)[:, None]
+    rows: list[list[dict[str, Any]]] = []
+    for i, number in enumerate(numbers.tolist()):
+        rows.append([])
+        for segment, span in enumerate(sampler.spans(number), 1):
+            inside = batch.get("segment_ids", real)[i] == segment
+            ids = np.append(batch["inputs"][i][inside][:1], batch["targets"][i][inside])
+            shown = np.append(not corpus.has_loss_mask, batch["loss_mask"][i][inside])
+            cuts = np.flatnonzero(np.diff(shown)) + 1
+            runs = [
+                {
+                    "learned": bool(flags[0]),
+                    "text": corpus.decode(run) if corpus._tokenizer else " ".join(map(str, run)),
+                }
+                for run, flags in zip(np.split(ids, cuts), np.split(shown, cuts), strict=True)
+            ]
+            rows[-1].append({"document": span.document, "start": span.start, "ids": ids.tolist(), "runs": runs})
+    return rows
+
+
+def _report(corpus: FileCorpus, options: dict[str, Any]) -> dict[str, Any]:
+    report: dict[str, Any] = {
+        "path": corpus._name,
+        "format": ", ".join(dict.fromkeys(shard.format for shard in corpus.shards)),
+        "files": len(corpus.shards),
+        "dtype": corpus.dtype.name,
+        "tokenizer": corpus._tokenizer,
+        "eos_id": corpus.eos_id,
+        "has_loss_mask": corpus.has_loss_mask,
+        "n_tokens": corpus.n_tokens,
+        "n_documents": corpus.n_documents,
+    }
+    if options["verify"]:
+        report["verified"] = _verify(corpus)
+    if corpus.n_documents is not None:
+        report["lengths"] = _lengths(corpus.document_lengths)
+    if (seq_len := options["seq_len"]) is not None:
+        sampler: Packed | Windows
+        if corpus.n_documents is None and options["step"] is not None:
+            sampler = Windows(corpus, seq_len, seed=options["seed"], pad=True)
+        else:
+            sampler = Packed(corpus, seq_len, **{name: options[name] for name in ("seed", "overflow", "max_segments")})
+            report["packing"] = {"seq_len": seq_len, "overflow": options["overflow"], "rows": sampler.rows_per_epoch}
+            report["packing"] |= dataclasses.asdict(sampler.stats)
+        if options["step"] is not None:
+            report["batch"] = _batch(corpus, sampler, options["step"], check_int("--batch-size", options["batch_size"]))
+    return report
+
+
+def run(paths: list[str], as_json: bool, **options: Any) -> None:
+    if options["step"] is not None and options["seq_len"] is None:
+        raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
+    opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer")}
+
+    def report(given: Any, **changes: Any) -> dict[str, Any]:
+        return _report(cast(FileCorpus, open_corpus(given, **opening)), options | changes)
+
+    folder = Path(paths[0])
+    if len(paths) == 1 and (manifest := read_manifest(folder)):
+        # Rows are shown for the training split alone.
+        splits = {
+            name: report(folder / (name + TOKENS), **({} if name == "train" else {"step": None, "seq_len": None}))
+            for name, split in manifest.splits.items()
+            if split.n_tokens
+        }
+        result, reports = {"splits": splits, "skipped": manifest.skipped}, list(splits.values())
+    else:
+        reports = [result := report(paths)]
+    print(json.dumps(result, indent=2) if as_json else "\n\n".join(map(render, reports)))

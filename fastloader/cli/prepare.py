@@ -1,0 +1,81 @@
+"""Turn text into token files."""
+
+import argparse
+import contextlib
+import re
+import sys
+from typing import Any
+
+from fastloader.corpus import Manifest
+from fastloader.errors import StorageError, require
+from fastloader.prepare import prepare
+
+_ESCAPES = {"n": "\n", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([ntf0\\])", lambda match: _ESCAPES[match[1]], text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf://datasets/NAME")
+    add("--out", required=True, metavar="DIR", help="the folder to write")
+    add("--tokenizer", default="gpt2", help="bytes, a tiktoken or Hugging Face name, or a file (default: gpt2)")
+    add("--text-field", metavar="NAME", help="the field that holds a record's text")
+    add("--separator", type=_unescape, metavar="TEXT", help=r"what divides a text file into documents, such as '\n\n'")
+    add("--max-documents", type=int, metavar="N", help="stop reading after this many")
+    add("--val", type=float, default=0.01, metavar="SHARE", help="for validation (default: 0.01)")
+    add("--test", type=float, default=0.01, metavar="SHARE", help="for testing (default: 0.01)")
+    add("--split-by", choices=("order", "hash"), default="order", help="contiguous splits, or by content")
+    add("--chat", action="store_true", help="apply the chat template to 'messages', and store a loss mask")
+    add("--bos", action="store_true", help="put the start token before each document")
+    add("--eos-token", metavar="TOKEN", help="the end token, where the tokenizer names none")
+    add("--strip", action=argparse.BooleanOptionalAction, default=True, help="remove white space around documents")
+    add("--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad record, or count it")
+    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is whole")
+    add("--workers", type=int, metavar="N", help="parts in progress at once")
+    add("--dask", metavar="ADDRESS", help="run the parts on a Dask cluster that shares DIR")
+    add("--config", metavar="NAME", help="the configuration of a Hugging Face dataset")
+    add("--split", metavar="NAME", help="its split (default: train)")
+
+
+class _Bar:
+    """Counts input bytes where their total tells the time left, and otherwise documents."""
+
+    def __init__(self, stack: contextlib.ExitStack, max_documents: int | None) -> None:
+        self._stack, self._max_documents = stack, max_documents
+        self._bar: Any = None
+
+    def __call__(self, n_bytes: int, total_bytes: int | None, n_documents: int) -> None:
+        from tqdm import tqdm
+
+        by_bytes = bool(total_bytes) and self._max_documents is None
+        if self._bar is None:
+            total, unit = (total_bytes, "B") if by_bytes else (self._max_documents, " documents")
+            interval = 0.1 if sys.stderr.isatty() else 30
+            self._bar = self._stack.enter_context(tqdm(total=total, unit=unit, unit_scale=True, mininterval=interval))
+        self._bar.update((n_bytes if by_bytes else n_documents) - self._bar.n)
+
+
+def table(manifest: Manifest) -> str:
+    lines = [f"{'split':<6}{'documents':>14}{'tokens':>18}{'skipped':>12}"]
+    lines += [
+        f"{name:<6}{s.n_documents:>14,}{s.n_tokens:>18,}{s.n_skipped:>12,}" for name, s in manifest.splits.items()
+    ]
+    lines += [f"skipped {count:,}: {reason}" for reason, count in manifest.skipped.items()]
+    return "\n".join([*lines, f"{manifest.dtype} tokens of {manifest.tokenizer}, split by {manifest.split_by}"])
+
+
+def run(dask: str | None, **options: Any) -> None:
+    with contextlib.ExitStack() as stack:
+        if dask is not None:
+            distributed = require("distributed", "--dask", "'dask[distributed]'")
+            try:
+                client = stack.enter_context(distributed.Client(dask, timeout=10))
+            except (OSError, ValueError) as error:
+                raise StorageError(f"Cannot reach a Dask scheduler at {dask} ({error}). Check the address.") from None
+            options["executor"] = client.get_executor(pure=False)
+            options["workers"] = options["workers"] or 2 * max(1, sum(client.nthreads().values()))
+        manifest = prepare(**options, progress=_Bar(stack, options["max_documents"]))
+    print(table(manifest))

@@ -1,0 +1,1 @@
+"""From rows to batches on devices. Modules here import JAX and Grain, except `schedule`."""

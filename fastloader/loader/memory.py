@@ -1,0 +1,49 @@
+"""Recycles the memory of batches, but only once nothing refers to it.
+
+Filling fresh pages costs more than the kernels do. JAX on CPU aliases host arrays, and users keep views,
+so a block goes back to the pool when the non-array object that owns it dies. A finalizer on an array
+would not do: NumPy points the `base` of a view past it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastloader.samplers.base import Arrays, Field
+
+_ALIGNMENT = 64  # JAX copies anything less aligned
+
+
+class _Lease:
+    __slots__ = ("__array_interface__", "_block", "_free")
+
+    def __init__(self, block: tuple[Any, dict[str, Any]], free: deque[Any]) -> None:
+        self._block, self._free, self.__array_interface__ = block, free, block[1]
+
+    def __del__(self) -> None:
+        self._free.append(self._block)
+
+
+class Pool:
+    """Hands out the fields of a number of rows. Thread-safe, and never waits: if it is empty, it allocates."""
+
+    def __init__(self, fields: Mapping[str, Field], n_rows: int, spare: int) -> None:
+        self.n_rows, self._layout, self._size = n_rows, [], 0
+        for name, field in fields.items():
+            self._layout.append((name, (n_rows, *field.shape), field.dtype, self._size))
+            self._size += n_rows * math.prod(field.shape) * field.dtype.itemsize
+            self._size += -self._size % _ALIGNMENT
+        self._free: deque[Any] = deque(maxlen=spare)
+
+    def take(self) -> Arrays:
+        try:
+            block = self._free.pop()  # the latest is the likeliest to be in the processor's cache
+        except IndexError:
+            memory = np.empty(self._size + _ALIGNMENT, np.uint8)
+            data = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, False
+            block = memory, {"version": 3, "shape": (self._size,), "typestr": "|u1", "data": data}
+        whole = np.asarray(_Lease(block, self._free))
+        return {name: np.ndarray(shape, dtype, whole, offset) for name, shape, dtype, offset in self._layout}

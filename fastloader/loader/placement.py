@@ -1,0 +1,142 @@
+"""Turns this process's rows into global JAX arrays, with no communication."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from numpy.typing import NDArray
+
+from fastloader.errors import BadTypeError, BadValueError
+from fastloader.samplers.base import Arrays, Ints
+
+Put = Callable[[NDArray[Any]], jax.Array]
+
+
+def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> Put | None:
+    """A way to make arrays like `model` at a fifth of the cost, or None if this jaxlib has none.
+
+    JAX's public functions work out the same shapes and shardings on every call, holding the GIL, and then
+    call jaxlib's `batched_device_put`. That has no stability promise, so it is used only after it has
+    reproduced `model`, which they made from `host`.
+    """
+    try:
+        from jaxlib.xla_client import batched_device_put
+
+        kind, sharding, committed = jax.typeof(model), model.sharding, model.committed
+        devices = [shard.device for shard in model.addressable_shards]
+        indices = [parts[device] for device in devices]
+
+        def put(array: NDArray[Any]) -> jax.Array:
+            result: jax.Array = batched_device_put(kind, sharding, [array[i] for i in indices], devices, committed)
+            return result
+
+        def facts(array: jax.Array) -> tuple[Any, ...]:
+            shards = [(s.device, s.index, jax.device_get(s.data).tobytes()) for s in array.addressable_shards]
+            return jax.typeof(array), array.sharding, array.committed, shards
+
+        return put if facts(put(host)) == facts(model) else None
+    except Exception:
+        return None
+
+
+class Placement:
+    """Captures JAX's thread-local defaults when it is made, because workers do not see them."""
+
+    def __init__(self, sharding: Any) -> None:
+        self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        self._committed = True
+        self._puts: dict[Any, list[tuple[str, Put]]] = {}
+        if sharding is None:
+            if jax.process_count() > 1:
+                raise BadValueError(
+                    f"There are {jax.process_count()} JAX processes but no sharding, so all would get the same "
+                    "rows. Pass sharding=NamedSharding(mesh, P('data'))."
+                )
+            probe = jax.device_put(np.zeros((), np.int32))
+            sharding, self._committed = probe.sharding, probe.committed or len(probe.devices()) > 1
+        elif isinstance(sharding, PartitionSpec):
+            if (mesh := jax.sharding.get_mesh()).empty:
+                raise BadValueError(f"sharding={sharding} needs a mesh. Pass NamedSharding(mesh, {sharding}).")
+            sharding = NamedSharding(mesh, sharding)
+        elif isinstance(sharding, jax.Device):
+            sharding = SingleDeviceSharding(sharding)
+        if not isinstance(sharding, Sharding):
+            raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
+        self._whole = self._by_rows = sharding
+        if isinstance(sharding, NamedSharding):
+            self._by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+
+    def _indices(self, sharding: Sharding, shape: tuple[int, ...], what: str) -> Mapping[Any, Any]:
+        try:
+            sharding.shard_shape(shape)
+            return sharding.addressable_devices_indices_map(shape)
+        except (ValueError, IndexError, AssertionError):
+            raise BadValueError(
+                f"{what} is not divisible among the devices of {sharding}. Choose a multiple of the size of the "
+                "mesh axes that split it."
+            ) from None
+
+    def slots(self, batch_size: int) -> Ints:
+        """The places in a global batch that this process's devices hold, sorted."""
+        indices = self._indices(self._by_rows, (batch_size,), f"batch_size={batch_size}").values()
+        return np.unique(np.concatenate([np.arange(*index[0].indices(batch_size)) for index in indices]))
+
+    def global_size(self, n_local: int) -> int:
+        """The size of the batch of which this process holds `n_local` rows."""
+        n_devices = len(self._by_rows.device_set)
+        size, extra = divmod(n_local * n_devices, len(self.slots(n_devices)))
+        if extra:
+            raise BadValueError(f"{n_local} rows are not divisible among this process's devices in {self._by_rows}.")
+        return size
+
+    def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:
+        """The whole sharding applies to fields shaped like `inputs`, and its batch axis to the others."""
+        tokens = batch["inputs"].shape if "inputs" in batch and batch["inputs"].ndim == 2 else None
+        specs = {}
+        for name, array in batch.items():
+            sharding = self._whole if array.shape == tokens and name != "cu_seqlens" else self._by_rows
+            shape = (batch_size, *array.shape[1:])
+            self._indices(sharding, shape, f"Field {name!r} of shape {shape}")
+            with jax.enable_x64(self._x64):
+                specs[name] = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=sharding)
+        return specs
+
+    def _make_put(self, name: str, batch: Arrays, batch_size: int) -> Put:
+        spec, slots = self.spec(batch, batch_size)[name], self.slots(batch_size)
+        parts: dict[Any, Any] = {}
+        for device, index in self._indices(spec.sharding, spec.shape, name).items():
+            start, stop, _ = index[0].indices(batch_size)
+            first = int(np.searchsorted(slots, start))
+            parts[device] = (slice(first, first + stop - start), *index[1:2])
+
+        def public(host: NDArray[Any]) -> jax.Array:
+            with jax.enable_x64(self._x64):
+                if not self._committed:  # so that jit may move it, as it may what `jax.device_put(x)` gives
+                    with jax.default_device(next(iter(parts))):
+                        return jax.device_put(host)  # type: ignore[no-any-return]
+                shards = [jax.device_put(host[part], device) for device, part in parts.items()]
+                return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+
+        host = _narrowed(name, batch[name], spec.dtype)
+        put = _direct_put(public(host), parts, host) or public
+        return put if spec.dtype == batch[name].dtype else lambda array: put(_narrowed(name, array, spec.dtype))
+
+    def place(self, batches: list[Arrays], batch_size: int) -> list[dict[str, Any]]:
+        """`batches` are alike in fields and shapes."""
+        key = batch_size, *((name, array.shape, array.dtype) for name, array in batches[0].items())
+        if (puts := self._puts.get(key)) is None:
+            puts = self._puts[key] = [(name, self._make_put(name, batches[0], batch_size)) for name in batches[0]]
+        return [{name: put(batch[name]) for name, put in puts} for batch in batches]
+
+
+def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """JAX would narrow 64-bit integers with no warning, whatever their values."""
+    narrow = array.astype(dtype, copy=False)
+    if narrow is not array and array.dtype.kind in "iu" and not np.array_equal(narrow, array):
+        raise BadValueError(
+            f"Field {name!r} holds {array[narrow != array].flat[0]}, which does not fit JAX's {narrow.dtype}. "
+            "Give it smaller values, or turn on jax_enable_x64."
+        )
+    return narrow

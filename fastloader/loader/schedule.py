@@ -1,0 +1,102 @@
+"""Which rows each step takes.
+
+Steps take consecutive *positions*. A position is a row number, but for the skipped ranges before it.
+"""
+
+import bisect
+import sys
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
+from fastloader.samplers.base import Ints
+
+BatchSize = int | Mapping[int, int]
+Ranges = Iterable[tuple[int, int]]
+
+
+def _ramp(batch_size: BatchSize) -> tuple[list[int], list[int]]:
+    """The steps at which the size changes, and the sizes."""
+    if not isinstance(batch_size, Mapping):
+        return [0], [check_int("batch_size", batch_size)]
+    given = {check_int("A step in batch_size", s, 0): check_int("batch_size", n) for s, n in batch_size.items()}
+    if 0 not in given:
+        raise BadValueError(f"batch_size must give a size from step 0, but is {batch_size}.")
+    steps = [0]
+    for step in sorted(given):
+        if given[step] != given[steps[-1]]:
+            steps.append(step)
+    return steps, [given[step] for step in steps]
+
+
+def _merged(skip_rows: Ranges) -> list[tuple[int, int]]:
+    try:
+        given = [(start, stop) for start, stop in skip_rows]
+    except (TypeError, ValueError):
+        raise BadTypeError(f"skip_rows must be a list of (start, stop) pairs, but is {skip_rows!r}.") from None
+    checked = [(check_int("A start in skip_rows", a, 0), check_int("Its stop in skip_rows", b, a)) for a, b in given]
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(checked):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        elif start < stop:
+            merged.append((start, stop))
+    return merged
+
+
+class Schedule:
+    """`end_row` is where a finite pass ends."""
+
+    def __init__(self, batch_size: BatchSize, skip_rows: Ranges, end_row: int | None = None) -> None:
+        self._steps, self.sizes = _ramp(batch_size)
+        self._positions = [0]
+        for step, following, size in zip(self._steps, self._steps[1:], self.sizes, strict=False):
+            self._positions.append(self._positions[-1] + (following - step) * size)
+        self.skips = _merged(skip_rows)
+        self._skipped = np.cumsum([0] + [stop - start for start, stop in self.skips])
+        self._gaps = np.array([start for start, _ in self.skips], np.int64) - self._skipped[:-1]
+        self.n_positions = MAX_COUNT if end_row is None else self._positions_before(end_row)
+
+    def _positions_before(self, row: int) -> int:
+        return row - sum(min(stop, row) - start for start, stop in self.skips if start < row)
+
+    def run(self, step: int) -> tuple[int, int]:
+        """The size of a step's batch, and the next step at which that changes."""
+        i = bisect.bisect_right(self._steps, step)
+        return self.sizes[i - 1], self._steps[i] if i < len(self._steps) else sys.maxsize
+
+    def position(self, step: int) -> int:
+        i = bisect.bisect_right(self._steps, step) - 1
+        return self._positions[i] + (step - self._steps[i]) * self.sizes[i]
+
+    def place(self, position: int) -> tuple[int, int]:
+        """The step that takes a position, and its index among that step's."""
+        i = bisect.bisect_right(self._positions, position) - 1
+        steps, index = divmod(position - self._positions[i], self.sizes[i])
+        return self._steps[i] + steps, index
+
+    def rows(self, positions: Ints) -> Ints:
+        return positions + self._skipped[np.searchsorted(self._gaps, positions, "right")] if self.skips else positions
+
+    def row(self, position: int) -> int:
+        return position + int(self._skipped[bisect.bisect_right(self._gaps, position)])
+
+    def position_of(self, row: int) -> int | None:
+        """None for a row that no step takes."""
+        position = self._positions_before(row)
+        return position if self.row(position) == row and position < self.n_positions else None
+
+    def past(self, step: int, next_row: int) -> dict[str, str]:
+        """The settings that decided the steps before `step`, which end at `next_row`."""
+        sizes = (
+            f"{size} from step {first}" for first, size in zip(self._steps, self.sizes, strict=True) if first < step
+        )
+        skips = (f"{start}:{stop}" for start, stop in self.skips if start < next_row)
+        return {"batch_size": ", ".join(sizes), "skip_rows": ", ".join(skips)}
+
+
+def first_row(step: int, batch_size: BatchSize, *, skip_rows: Ranges = ()) -> int:
+    """The number of the first row of a step, as the phases of a `Mix` and `skip_rows` take it."""
+    schedule = Schedule(batch_size, skip_rows)
+    return schedule.row(schedule.position(check_int("step", step, 0)))
