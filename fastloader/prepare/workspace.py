@@ -31,10 +31,11 @@ class Workspace:
     def __init__(self, out: Path, overwrite: bool) -> None:
         self._out, self._overwrite, self._work = out, overwrite, out / layout.WORK
         self.parts, self.staged, self._marker = self._work / "parts", self._work / "new", self._work / layout.REPLACING
-        if not self._marker.exists():
-            self._refuse_to_replace([layout.MANIFEST, *_FILES])
+        if not self._work.exists():  # else the files may be a killed run's own, which only `commit` can tell
+            self._refuse_to_replace()
 
-    def _refuse_to_replace(self, names: list[str]) -> None:
+    def _refuse_to_replace(self) -> None:
+        names = [layout.MANIFEST] if self._marker.exists() else [layout.MANIFEST, *_FILES]
         if not self._overwrite and (present := [name for name in names if (self._out / name).exists()]):
             raise ExistsError(
                 f"{self._out} already holds {present[0]}. Choose another folder, or pass overwrite=True (--overwrite)."
@@ -61,7 +62,6 @@ class Workspace:
                 keep = self._marker.exists() or any(self.parts.iterdir())
                 shutil.rmtree(self.staged if keep else self._work, ignore_errors=True)
                 raise
-        shutil.rmtree(self.parts, ignore_errors=True)
         shutil.rmtree(self._work, ignore_errors=True)
 
     def commit(self, manifest: layout.Manifest) -> None:
@@ -69,7 +69,7 @@ class Workspace:
         new.write_text(manifest.to_json())
         _sync(new)
         if not (current.exists() and current.read_bytes() == new.read_bytes()):  # equal: killed while tidying up
-            self._refuse_to_replace([layout.MANIFEST])
+            self._refuse_to_replace()
         self._marker.touch()
         current.unlink(missing_ok=True)
         _sync(self._out)

@@ -2,7 +2,6 @@
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from typing import NamedTuple
 
 import grain
@@ -78,6 +77,8 @@ class TextChunks(grain.IterDataset):
         self._start_offset = check_int(f"start_offset, in shards of {total} bytes,", start_offset, 0, total)
         if loop and total == 0:
             raise BadValueError(f"Every shard is empty ({self.shards[0]}, ...), so loop=True would never give text.")
+        settings = {"chunk_bytes": self._chunk_bytes, "start_offset": self._start_offset}
+        self._identity = {"stream": "TextChunks", "shards": content_digest(self._files), **settings}
 
     def _start(self) -> _Position:
         offset = self._start_offset
@@ -98,11 +99,6 @@ class TextChunks(grain.IterDataset):
             return Chunk(shard, data, False), _Position(epoch, shard, offset + len(data))
         passes, following = divmod(shard + 1, len(self._files))
         return Chunk(shard, data, True), _Position(epoch + passes, following, 0)
-
-    @cached_property
-    def _identity(self) -> State:
-        settings = {"chunk_bytes": self._chunk_bytes, "start_offset": self._start_offset}
-        return {"stream": "TextChunks", "shards": content_digest(self._files), **settings}
 
     def __iter__(self) -> "_ChunkIterator":
         return _ChunkIterator(self)

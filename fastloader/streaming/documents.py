@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Generator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,12 +60,9 @@ class TokenizedDocuments(grain.IterDataset):
         self._options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
         DocumentReader(**self._options)  # checks them now
         self._encoder = Encoder.for_tokenizer(tokenizer)
-
-    @cached_property
-    def _identity(self) -> State:
         files = [File.at(source) for source in self._inputs.sources if isinstance(source, Path)]
         settings = {"tokenizer": self._encoder.digest, "rank": self._rank, "world_size": self._world_size}
-        return {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **self._options}
+        self._identity = {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **self._options}
 
     def __iter__(self) -> "_DocumentIterator":
         return _DocumentIterator(self)
@@ -81,7 +77,7 @@ class _DocumentIterator(StreamIterator):
     def _begin(self, position: _Position) -> None:
         self._position, self._reader = position, DocumentReader(**self._dataset._options)
         self._reader.skipped.update(self._dataset._inputs.skipped)
-        self._documents = _own_documents(self._dataset, self._reader, position)
+        self._documents: Any = _own_documents(self._dataset, self._reader, position)
         self._ready: deque[tuple[NDArray[np.int32], _Position]] = deque()
 
     @property
@@ -114,6 +110,9 @@ class _DocumentIterator(StreamIterator):
 
     def _restore(self, encoded: State) -> None:
         self._begin(_Position(**encoded))
+
+    def _release(self) -> None:
+        self._documents = None
 
 
 def _own_documents(

@@ -83,9 +83,10 @@ class Source:
         self._escapes = encoding == "utf-8-sig"
         if self._escapes and head[:256].count(0) * 3 > len(head[:256]) > 3:
             raise Fault("invalid UTF-8", "it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8")
-        text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self._escapes else "surrogatepass")
-        text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
-        return text
+        # Kept, because a wrapper that is dropped closes its file.
+        self._text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self._escapes else "surrogatepass")
+        self._text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
+        return self._text
 
     def invalid(self, text: str, line: int) -> Fault | None:
         """The fault of text that starts at `line`, if its bytes were not UTF-8."""

@@ -1,0 +1,136 @@
+"""Slow and obvious versions of the kernels, in plain Python, written from docs/order.md and the other pages."""
+
+import math
+import string
+from fractions import Fraction
+
+WORD = 2**64
+GOLDEN = 0x9E3779B97F4A7C15
+
+
+def mix(x):
+    x %= WORD
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % WORD
+    return x ^ x >> 31
+
+
+def hash_(key, counter):
+    return mix(key + (counter + 1) * GOLDEN)
+
+
+def key_of(seed, number):
+    return hash_(mix(seed + GOLDEN), number)
+
+
+def permute(index, n, key):
+    bits = max(6, (n - 1).bit_length())
+    low_size, high_size = 2 ** (bits // 2), 2 ** (bits - bits // 2)
+    while True:
+        high, low = divmod(index, low_size)
+        for r in range(12):
+            if r % 2 == 0:
+                high = (high + hash_(key, r * 2**32 + low)) % high_size
+            else:
+                low = (low + hash_(key, r * 2**32 + high)) % low_size
+        index = high * low_size + low
+        if index < n:
+            return index
+
+
+def draw(bound, counter, key):
+    x = hash_(key, counter)
+    while x * bound % WORD < WORD % bound:
+        x = mix(x + GOLDEN)
+    return x * bound // WORD
+
+
+def best_fit_rows(lengths, seq_len, max_segments=None):
+    rows = []
+    for length in sorted(lengths, reverse=True):
+        fitting = [row for row in rows if sum(row) + length <= seq_len and len(row) != max_segments]
+        if fitting:
+            max(fitting, key=sum).append(length)
+        else:
+            rows.append([length])
+    return len(rows)
+
+
+def pieces(document, mask, seq_len, overflow):
+    """Lists of (input, target, learned), without those that have nothing to learn."""
+    pairs = list(zip(document, document[1:], mask[1:], strict=False))
+    if len(pairs) > seq_len and overflow != "split":
+        pairs = pairs[:seq_len] if overflow == "truncate" else []
+    cut = [pairs[at : at + seq_len] for at in range(0, len(pairs), seq_len)]
+    return [piece for piece in cut if any(learned for _, _, learned in piece)]
+
+
+def segments(batch, row):
+    """The segments of a packed row in the form of `pieces`, checking the fields that describe them."""
+    ids, found = batch["segment_ids"][row].tolist(), []
+    used = sum(map(bool, ids))
+    assert ids[:used] == sorted(ids[:used]) and not any(ids[used:])
+    assert not batch["loss_mask"][row, used:].any() and not batch["positions"][row, used:].any()
+    for segment in range(1, max(ids) + 1):
+        where = [t for t, i in enumerate(ids) if i == segment]
+        assert where and batch["positions"][row, where].tolist() == list(range(len(where)))
+        found.append(
+            list(zip(*(batch[name][row, where].tolist() for name in ("inputs", "targets", "loss_mask")), strict=True))
+        )
+    if "cu_seqlens" in batch:
+        width = batch["cu_seqlens"].shape[1]
+        assert len(found) < width
+        assert batch["cu_seqlens"][row].tolist() == [sum(map(len, found[:i])) for i in range(width)]
+    return found
+
+
+def matches(row, pattern, segment_ids):
+    n = len(pattern)
+    return [
+        t + 1 >= n
+        and row[t + 1 - n : t + 1] == pattern
+        and set(segment_ids[t + 1 - n : t + 1]) == {segment_ids[t]} != {0}
+        for t in range(len(row))
+    ]
+
+
+def boundaries(n):
+    chunks, result = max(1, (n - 1) // 100), []
+    for t in range(n + 1):
+        k = min(max((t - 25) // 100, 0), chunks - 1)
+        frames = min(200, n - 100 * k)
+        result.append(345 * k + math.ceil(Fraction((t - 100 * k) * (frames * 441 // 128), frames)))
+    return result
+
+
+def spans(text, limit):
+    """Of valid text, a character at a time."""
+    found, span = [], ""
+    for character in text:
+        if len((span + character).encode()) > limit:
+            found, span = [*found, span], ""
+        ends = character in "\n" + string.punctuation or (character in " \t" and span.strip(" \t"))
+        span += character
+        if ends or len(span.encode()) == limit:
+            found, span = [*found, span], ""
+    return [span.encode() for span in [*found, span] if span]
+
+
+def buffered_rows(items, budget, min_samples, limit=None):
+    """Rows of sized items, taken whenever the buffer is ready and then until it is empty."""
+    rows, held = [], []
+
+    def pop():
+        row, kept = [], []
+        for item in held:
+            (row if sum(map(len, row)) + len(item) <= budget and len(row) != limit else kept).append(item)
+        rows.append(row)
+        held[:] = kept
+
+    for item in items:
+        held.append(item)
+        while len(held) >= min_samples and sum(map(len, held)) >= budget:
+            pop()
+    while held:
+        pop()
+    return rows
