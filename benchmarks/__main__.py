@@ -1,0 +1,35 @@
+"""Runs the benchmarks, each in a process of its own, and prints their tables. Linux only."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.harness import in_new_process
+from benchmarks.suite import NAMES, measure
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; the default is all")
+parser.add_argument("--corpus", metavar="FILE", help="your own file of bare uint16 tokens")
+parser.add_argument("--text", metavar="FILE", help="your own JSON Lines with a 'text' field, in place of Debian's docs")
+parser.add_argument(
+    "--scratch",
+    metavar="DIR",
+    default=Path(tempfile.gettempdir(), "fastloader-benchmarks"),
+    type=Path,
+    help="for 6 GB of data, on a real disk",
+)
+parser.add_argument("--publish", action="store_true", help="write the latest results of all to the docs and the README")
+options = parser.parse_args()
+if unknown := set(options.names) - set(NAMES):
+    parser.error(f"there is no benchmark {unknown.pop()!r}")
+
+os.environ["FASTLOADER_CACHE_DIR"] = str(options.scratch / "cache")
+for name in options.names or NAMES:
+    items = in_new_process(measure, name, options.scratch, options.corpus, options.text)
+    (options.scratch / f"{name}.json").write_text(json.dumps(items))
+    print(report.tables(items), report.targets(items), sep="\n\n", end="\n\n", flush=True)
+if options.publish:
+    report.publish([item for name in NAMES for item in json.loads((options.scratch / f"{name}.json").read_text())])

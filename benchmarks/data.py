@@ -1,0 +1,92 @@
+"""The inputs of the benchmarks, made once in a scratch folder."""
+
+import functools
+import gzip
+import json
+import re
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+import fastloader as fl
+
+CORPUS_TOKENS = 1 << 29  # 1 GiB
+
+
+class Data:
+    def __init__(self, folder, corpus=None, text=None):
+        self.folder, self._corpus, self._text = Path(folder), corpus, text
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def _debian_docs(self):
+        names = subprocess.run(["apt-cache", "pkgnames"], capture_output=True, text=True, check=True).stdout.split()
+        packages = [
+            max((name for name in names if re.fullmatch(pattern, name)), key=lambda name: (len(name), name))
+            for pattern in (r"linux-doc-[\d.]+", r"python3\.\d+-doc")
+        ]
+        (folder := self.folder / "debian").mkdir(exist_ok=True)
+        subprocess.run(["apt-get", "download", *packages], cwd=folder, check=True, capture_output=True)
+        for package in folder.glob("*.deb"):
+            subprocess.run(["dpkg", "-x", package, folder], check=True)
+        return folder
+
+    @functools.cached_property
+    def text(self):
+        """JSON Lines of real documents, no two alike."""
+        if self._text:
+            return Path(self._text)
+        if not (path := self.folder / "text.jsonl").exists():
+            documents, folder = {}, self._debian_docs()
+            for file in sorted(folder.rglob("*")):
+                if file.is_file() and file.name.endswith((".txt", ".txt.gz", ".rst.gz", ".yaml.gz")):
+                    raw = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+                    documents[raw.decode(errors="replace").strip()] = None
+            lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents if text]
+            path.write_text("".join(lines[i] for i in np.random.default_rng(0).permutation(len(lines))))
+            shutil.rmtree(folder)
+        return path
+
+    @functools.cached_property
+    def real(self):
+        """That text in GPT-2 tokens."""
+        if not (self.folder / "real" / "manifest.json").exists() or self._text:
+            fl.prepare(self.text, self.folder / "real", val=0, test=0, overwrite=True)
+        return fl.open_corpus(self.folder / "real")
+
+    @functools.cached_property
+    def path(self):
+        """A file of bare uint16 tokens: the user's, or the real tokens repeated, with a Megatron index."""
+        if self._corpus:
+            return Path(self._corpus)
+        if not (self.folder / "corpus.idx").exists():
+            repeats = -(-CORPUS_TOKENS // self.real.n_tokens)
+            np.tile(self.real.tokens(0, self.real.n_tokens), repeats).tofile(self.folder / "corpus.bin")
+            write_megatron_index(self.folder / "corpus.idx", np.tile(self.real.document_lengths, repeats))
+        return self.folder / "corpus.bin"
+
+    def tokens(self):
+        return np.asarray(np.memmap(self.path, np.uint16, "r"))
+
+    def warm(self):
+        with self.path.open("rb") as file:
+            while file.read(1 << 24):
+                pass
+
+    def corpus(self, **options):
+        self.warm()
+        return fl.open_corpus(self.path, dtype="uint16", eos_id=50256, **options)
+
+    def sparse(self, name, n_tokens):
+        with (path := self.folder / name).open("wb") as file:
+            file.truncate(2 * n_tokens)
+        return path
+
+
+def write_megatron_index(path, lengths):
+    with path.open("wb") as file:
+        file.write(struct.pack("<9sQBQQ", b"MMIDIDX\0\0", 1, 8, len(lengths), len(lengths) + 1))
+        for array in lengths.astype(np.int32), 2 * (np.cumsum(lengths) - lengths), np.arange(len(lengths) + 1):
+            file.write(array.tobytes())

@@ -1,0 +1,80 @@
+"""Turns results into Markdown and a chart, and puts them in the docs."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.harness import duration
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = "jax grain numba numpy tokenizers tiktoken gigatoken torch torchdata megatron-core litdata lightbinpack"
+HEADLINES = (
+    "Windows 12",
+    "Windows 256 x 2,048, against the best of PyTorch, Grain",
+    "Windows 256 x 2,048, against tuned",
+    "Packed, against",
+    "prepare, against",
+    "Cold cache, against",
+)
+
+
+def machine():
+    import jax
+
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    installed = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES.split() if name in installed)
+    hardware = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}"
+    return f"{hardware}, with JAX on {jax.devices()[0].device_kind}", f"Python {platform.python_version()}, {versions}"
+
+
+def markdown(header, rows):
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def targets(items):
+    rows = [[t["what"], t["goal"], t["measured"], "met" if t["met"] else "**missed**"] for t in items if "goal" in t]
+    return markdown(["measure", "target", "measured", ""], rows)
+
+
+def tables(items):
+    return "\n\n".join(f"### {t['title']}\n\n{markdown(t['header'], t['rows'])}" for t in items if "title" in t)
+
+
+def draw(chart, hardware, path):
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fastloader", "font.size": 9})
+    figure, panels = pyplot.subplots(1, len(chart), figsize=(10, 3), sharey=True, layout="constrained")
+    names = sorted(last := list(chart.values())[-1], key=last.get, reverse=True)
+    for panel, (title, seconds) in zip(panels, chart.items(), strict=True):
+        colours = ["#1a66cc" if name == "fastloader" else "#b4bac2" for name in names]
+        bars = panel.barh(names, [1 / seconds[name] for name in names], color=colours)
+        panel.bar_label(bars, [duration(seconds[name]) for name in names], padding=3)
+        panel.set(title=title, xticks=[], xlim=(0, 1.25 / min(seconds.values())))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+        panel.tick_params(length=0)
+    figure.supxlabel(f"Batches a second (longer is faster), labelled with the time for one. {hardware}.", size=9)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def _replace(path, text):
+    start, end = "<!-- benchmarks -->\n", "\n<!-- /benchmarks -->"
+    before, _, rest = path.read_text().partition(start)
+    path.write_text(before + start + text + end + rest.partition(end)[2])
+
+
+def publish(items):
+    hardware, versions = machine()
+    draw(next(item["chart"] for item in items if item.get("chart")), hardware, ROOT / "docs" / "performance.svg")
+    _replace(
+        ROOT / "docs" / "performance.md",
+        f"Measured on {hardware}.\n{versions}.\n\n### Targets\n\n{targets(items)}\n\n{tables(items)}",
+    )
+    rows = [[item["what"], item["measured"]] for item in items if item.get("what", "").startswith(HEADLINES)]
+    _replace(ROOT / "README.md", markdown([f"On {hardware}", "speed"], rows))

@@ -1,0 +1,13 @@
+"""The list of benchmarks. Each is a module whose `run(data)` yields tables and targets."""
+
+import dataclasses
+import importlib
+
+from benchmarks.data import Data
+
+NAMES = ("windows", "training", "kernel", "startup", "packing", "mixing", "preparing", "streams")
+
+
+def measure(name, scratch, corpus, text):
+    results = importlib.import_module(f"benchmarks.{name}").run(Data(scratch, corpus, text))
+    return [dataclasses.asdict(result) for result in results]

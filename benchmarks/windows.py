@@ -1,0 +1,51 @@
+"""Random windows, until `inputs` and `targets` are ready JAX arrays."""
+
+import mmap
+
+import jax
+import numpy as np
+
+import fastloader as fl
+from benchmarks import peers
+from benchmarks.harness import Table, at_least, interleave, ready, tuned
+
+SIZES = {(12, 1024): 5, (64, 1024): 6, (256, 2048): 15}
+
+
+def check_same_work(name, take, data, shape):
+    """Shuffled windows of this corpus, with the targets one token on, as int32 on the device."""
+    batch = take()
+    assert all(isinstance(a, jax.Array) and (a.shape, a.dtype) == (shape, np.int32) for a in batch.values()), name
+    inputs, targets = np.asarray(batch["inputs"]), np.asarray(batch["targets"])
+    assert np.array_equal(inputs[:, 1:], targets[:, :-1]) and not np.array_equal(inputs[1:, 0], targets[:-1, -1]), name
+    with data.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
+        # Megatron joins documents in another order, so only a short stretch need be contiguous.
+        assert any(whole.find(row[:32].astype(np.uint16).tobytes()) >= 0 for row in inputs[:4]), name
+
+
+def run(data):
+    corpus, results, workers = data.corpus(), {}, {}
+    for shape in SIZES:
+        contenders = {"fastloader": ready(fl.Loader(fl.Windows(corpus, shape[1]), shape[0]))}
+        for name, (make, counts) in peers.available(data).items():
+            workers[shape, name], contenders[name] = tuned(lambda n: ready(make(data, *shape, n)), counts)  # noqa: B023
+        for name, take in contenders.items():
+            check_same_work(name, take, data, shape)
+        results[shape] = interleave(contenders)
+
+    labels = {shape: "{} x {:,}".format(*shape) for shape in SIZES}
+    table = Table("Windows: time a batch, with the best worker count in brackets", ["loader", *labels.values()])
+    for name in contenders:
+        counts = [
+            f" [{workers[s, name]}]" if len(peers.available(data).get(name, (0, ()))[1]) > 1 else "" for s in SIZES
+        ]
+        table.rows.append([name, *(f"{results[shape][name]}{n}" for shape, n in zip(SIZES, counts, strict=True))])
+    table.chart = {labels[shape]: {name: t.median for name, t in results[shape].items()} for shape in SIZES}
+    yield table
+    for shape, goal in SIZES.items():
+        ratios = {name: timing.median / results[shape]["fastloader"].median for name, timing in results[shape].items()}
+        usual = min(ratios[name] for name in peers.USUAL)
+        yield at_least(f"Windows {labels[shape]}, against the best of PyTorch, Grain and nanoGPT", goal, usual)
+        yield at_least(f"Windows {labels[shape]}, against tuned NumPy", 2, ratios["tuned NumPy"])
+    stretch = min(ratios["PyTorch DataLoader"], ratios["Grain"])
+    yield at_least(f"Windows {labels[shape]}, against the best of PyTorch and Grain (a stretch goal)", 30, stretch)
