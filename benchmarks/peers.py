@@ -56,7 +56,19 @@ def _endless(loader):
     return (place(batch.numpy().view(np.uint16)) for _ in itertools.count() for batch in loader)
 
 
+class Pairs(Windows):
+    def __getitem__(self, i):
+        window = torch.from_numpy(super().__getitem__(i).astype(np.int32))
+        return window[:-1], window[1:]
+
+
 def pytorch(data, batch_size, seq_len, workers):
+    """As it is usually written: a pair of tensors for each sample, and the default `collate_fn`."""
+    loader = torch_loader(Pairs(data.tokens(), seq_len), batch_size, workers, collate=None)
+    return (jax.device_put({"inputs": x.numpy(), "targets": y.numpy()}) for _ in itertools.count() for x, y in loader)
+
+
+def tuned_pytorch(data, batch_size, seq_len, workers):
     return _endless(torch_loader(Windows(data.tokens(), seq_len), batch_size, workers))
 
 
@@ -83,8 +95,8 @@ def nanogpt(data, batch_size, seq_len, _):
     tokens, random = np.memmap(data.path, np.uint16, "r"), np.random.default_rng(0)
     while True:
         starts = random.integers(len(tokens) - seq_len, size=batch_size).tolist()
-        inputs = np.stack([tokens[i : i + seq_len] for i in starts], dtype=np.int32)
-        targets = np.stack([tokens[i + 1 : i + 1 + seq_len] for i in starts], dtype=np.int32)
+        inputs = np.stack([tokens[i : i + seq_len].astype(np.int32) for i in starts])
+        targets = np.stack([tokens[i + 1 : i + 1 + seq_len].astype(np.int32) for i in starts])
         yield jax.device_put({"inputs": inputs, "targets": targets})
 
 
@@ -145,7 +157,7 @@ USUAL = {
 
 def available(data):
     """Name: a function of (data, batch_size, seq_len, workers), and the worker counts to try."""
-    found = {**USUAL, "tuned NumPy": (tuned_numpy, [0])}
+    found = {**USUAL, "tuned NumPy": (tuned_numpy, [0]), "DataLoader, tuned collate_fn": (tuned_pytorch, WORKERS)}
     if importlib.util.find_spec("torchdata"):
         found["StatefulDataLoader"] = torchdata, WORKERS
     if importlib.util.find_spec("megatron") and data.path.with_suffix(".idx").exists():

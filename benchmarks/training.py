@@ -38,7 +38,7 @@ def training(data):
     weights = {"embed": jax.random.normal(jax.random.key(0), (CLASSES, WIDTH)), "out": jnp.zeros((WIDTH, CLASSES))}
     shares = {take: Timing() for take in contenders.values()}
 
-    def measure(take, n_steps=128):
+    def measure(take, n_steps=24):
         nonlocal weights
         started, waited = time.perf_counter(), 0
         for _ in range(n_steps):

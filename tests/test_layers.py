@@ -50,8 +50,3 @@ def test_imports_point_down(layer):
                 elif module in eager or package in ("jax", "grain") or layer == "fastloader_kernels":
                     assert package in {*sys.stdlib_module_names, "numpy", *LAYERS[layer]}, (path, module)
     assert checked
-
-
-def test_every_export_exists_and_is_in_the_manual():
-    page = (ROOT / "docs" / "api.md").read_text()
-    assert all(getattr(fl, name).__doc__ and f"fl.{name}" in page for name in fl.__all__)

@@ -111,10 +111,13 @@ class LoaderIterator(ClosingIterator):
         loader, first = self._loader, self._step
         if self._tasks is None and first < loader._stop:
             group, stop = loader._steps_per_task, loader._stop
-            tasks = Indexed(
-                lambda i: _run(loader, first + i * group, min(first + (i + 1) * group, stop)),
-                -(-(stop - first) // group),
-            )
+            singles = min(loader._tasks_ahead + 1, stop - first)  # so that the first batch comes at once
+
+            def start(task: int) -> int:
+                return min(first + task + max(0, task - singles) * (group - 1), stop)
+
+            n_tasks = singles + -(-(stop - first - singles) // group)
+            tasks = Indexed(lambda task: _run(loader, start(task), start(task + 1)), n_tasks)
             options = grain.ReadOptions(num_threads=loader._threads, prefetch_buffer_size=loader._tasks_ahead)
             self._tasks = iter(tasks.to_iter_dataset(options))
             self._tasks.start_prefetch()

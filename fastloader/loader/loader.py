@@ -28,8 +28,8 @@ from fastloader.samplers.base import Arrays, Ints, Sampler, Span, allocate, chec
 from fastloader_kernels import unpermute
 from fastloader_kernels.order import STEP_SEED
 
-# A task costs about 100 microseconds to hand over, so one builds as many steps as fill this.
-_TASK_BYTES, _MAX_TASK_STEPS = 4 << 20, 64
+# A task costs a few hundred microseconds under the GIL, so one builds as many steps as fill this.
+_TASK_BYTES, _MAX_TASK_STEPS = 32 << 20, 64
 _MAX_WORKERS = 4
 
 

@@ -17,6 +17,13 @@ def _multiply_high(_: Any, a: Any, b: Any) -> Any:
     return types.uint64(types.uint64, types.uint64), generate
 
 
+def _leading_zeros(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], cgutils.false_bit)
+
+    return types.int64(types.int64), generate
+
+
 def _pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
@@ -37,5 +44,6 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 128-bit product
+leading_zeros = intrinsic(_leading_zeros)
 pointer = intrinsic(_pointer)  # an integer address as `void *`, for `numba.carray`
 prefetch = intrinsic(_prefetch)  # asks for the cache line at an address; never faults

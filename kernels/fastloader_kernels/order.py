@@ -4,10 +4,12 @@ Saved states rest on these results, so they are a format: docs/order.md defines 
 mix of signed and unsigned integers into floats, hence the casts.
 """
 
+from typing import Any
+
 import numpy as np
 
 from fastloader_kernels._compile import Ints, IntsOut, TableOut, Word, helper, kernel
-from fastloader_kernels._machine import multiply_high
+from fastloader_kernels._machine import leading_zeros, multiply_high
 
 MAX_SIZE = 1 << 62
 
@@ -40,9 +42,7 @@ def derive_key(seed: Word, number: int) -> Word:
 @helper
 def _halves(n: int) -> tuple[Word, Word, Word]:
     """The low half's width, and the masks of both halves, of the smallest domain that holds `n`."""
-    bits = _MIN_BITS
-    while (1 << bits) < n:
-        bits += 1
+    bits = max(_MIN_BITS, 64 - leading_zeros(n - 1))
     low_bits = np.uint64(bits // 2)
     return low_bits, (_ONE << low_bits) - _ONE, (_ONE << np.uint64(bits - bits // 2)) - _ONE
 
@@ -88,6 +88,35 @@ def draw_below(bound: int, counter: int, key: Word) -> int:
     while x * limit < limit and x * limit < (np.uint64(0) - limit) % limit:
         x = _mix(x + _GOLDEN)
     return np.int64(multiply_high(x, limit))  # type: ignore[return-value]
+
+
+@helper
+def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
+    """`permute_index` of each index whose size is above 1, in place.
+
+    One index is a long chain of dependent multiplications. Taking all through each round together lets the
+    processor overlap them.
+    """
+    work = np.empty((6, len(indices)), np.uint64)
+    waiting, high, low, high_mask, low_mask, key = work[0], work[1], work[2], work[3], work[4], work[5]
+    n = 0
+    for i in range(len(indices)):
+        waiting[n] = i
+        n += sizes[i] > 1
+    while n:
+        for j in range(n):
+            low_bits, low_mask[j], high_mask[j] = _halves(sizes[waiting[j]])
+            x, key[j] = np.uint64(indices[waiting[j]]), keys[waiting[j]]
+            high[j], low[j] = x >> low_bits, x & low_mask[j]
+        for r in range(_ROUNDS):
+            changed, mask, other = (low, low_mask, high) if r & 1 else (high, high_mask, low)
+            for j in range(n):
+                changed[j] = (changed[j] + _hash(key[j], np.uint64(r << 32) + other[j])) & mask[j]
+        n, count = 0, n
+        for j in range(count):
+            waiting[n] = at = waiting[j]
+            indices[at] = high[j] * (low_mask[j] + _ONE) + low[j]
+            n += indices[at] >= sizes[at]
 
 
 @kernel

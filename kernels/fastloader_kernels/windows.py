@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from fastloader_kernels._compile import Ints, helper, kernel
-from fastloader_kernels.order import derive_key, draw_below, permute_index
+from fastloader_kernels.order import derive_key, draw_below, permute_each, permute_index
 from fastloader_kernels.pieces import CUT, RESET, PiecesOut, Recipes, emit, ints_at, last_at_most
 
 
@@ -30,24 +32,26 @@ def _emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, 
 @kernel
 def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
     """Windows drawn from `choices` starts or, where that is 0, laid back to back. Returns the count."""
+    indices, sizes, keys = np.empty_like(rows), np.empty_like(rows), np.empty(len(rows), np.uint64)
+    for i in range(len(rows)):
+        recipe = recipes[max(0, sources[i])]
+        epoch = rows[i] // recipe["rows_per_epoch"]
+        indices[i], keys[i] = rows[i] - epoch * recipe["rows_per_epoch"], derive_key(recipe["seed"], epoch)
+        sizes[i] = recipe["rows_per_epoch"] if recipe["shuffle"] and sources[i] >= 0 else 1
+    permute_each(indices, sizes, keys)
+
     n = 0
     for i in range(len(rows)):
         if sources[i] < 0:
             continue
         recipe = recipes[sources[i]]
-        epoch = rows[i] // recipe["rows_per_epoch"]
-        index = rows[i] - epoch * recipe["rows_per_epoch"]
-        key = derive_key(recipe["seed"], epoch)
+        start = indices[i] * recipe["seq_len"]
         if recipe["choices"]:
-            start = draw_below(recipe["choices"], index, key)
+            start = draw_below(recipe["choices"], indices[i], keys[i])
             if recipe["cumulative_at"]:  # only windows inside documents were counted
                 cumulative = ints_at(recipe["cumulative_at"], recipe["n_edges"])
                 document = last_at_most(cumulative, start)
                 start += ints_at(recipe["edges_at"], recipe["n_edges"])[document] - cumulative[document]
-        else:
-            if recipe["shuffle"]:
-                index = permute_index(index, recipe["rows_per_epoch"], key)
-            start = index * recipe["seq_len"]
         length = min(recipe["seq_len"], recipe["n_tokens"] - 1 - start)
         n = _emit_stretch(pieces, n, recipe, i, start, length, 0)
     return n

@@ -1,0 +1,98 @@
+"""What users have stored must keep working. The files in tests/data are never made again: only added to."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+from helpers import DATA, take, write_track
+
+import fastloader as fl
+from fastloader.cli import main
+
+V1 = DATA / "v1"
+
+
+def digest(batches):
+    arrays = [(name, np.asarray(batch[name])) for batch in batches for name in sorted(batch)]
+    described = b"".join(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes() for name, array in arrays)
+    return hashlib.sha256(described).hexdigest()[:16]
+
+
+def samplers(folder):
+    lengths = [(i * i * 7 + i) % 61 for i in range(400)]
+    tokens, offsets = np.arange(sum(lengths)), np.cumsum([0, *lengths])
+    corpus, masked = fl.Corpus.from_arrays(tokens, offsets), fl.Corpus.from_arrays(tokens, offsets, tokens % 53 < 20)
+    for i, n_frames in enumerate([300, 751, 129]):
+        write_track(folder, f"t{i}", n_frames, first=1000 * i)
+    parts = {name: fl.Windows(corpus, 16, seed=i) for i, name in enumerate("cadbe")}
+    return {
+        "Windows": fl.Windows(corpus, 16, seed=1),
+        "Windows, padded with segments": fl.Windows(masked, 17, pad=True, pad_id=3, segments=True, seed=2**64 - 1),
+        "RandomWindows": fl.RandomWindows(corpus, 16, seed=1),
+        "RandomWindows, within documents": fl.RandomWindows(corpus, 16, within_documents=True),
+        "Packed": fl.Packed(corpus, 48, seed=1),
+        "Packed, masked": fl.Packed(masked, 16, overflow="split"),
+        "Packed, truncated": fl.Packed(corpus, 32, overflow="truncate"),
+        "Packed, dropped": fl.Packed(corpus, 32, overflow="drop"),
+        "Packed, leading": fl.Packed(fl.Corpus.from_arrays(tokens * tokens % 37, bos_id=1), 32),
+        **{f"Packed, {n} segments": fl.Packed(corpus, 200, max_segments=n) for n in (3, 7, 12)},
+        "Streams": fl.Streams(corpus, 16, 8, stream_len=40, seed=1, reset_at_documents=True),
+        "Streams, equal shares": fl.Streams(corpus, 16, 8),
+        "Mix": fl.Mix(parts, {0: {"a": 0.7, "b": 0.2, "c": 0.1}, 37: {"d": 3, "a": 1, "e": 2}, 90: dict.fromkeys(parts, 1)}),
+        "MarkPattern": fl.MarkPattern(fl.Windows(fl.Corpus.from_arrays(tokens * tokens % 5), 16), [4, 4]),
+        "PerEpoch": fl.PerEpoch(lambda e: fl.Windows(fl.Corpus.from_arrays(tokens + e), 16)),
+        "LatentWindows": fl.LatentWindows(folder, seed=1),
+        "LatentWindows, cropped": fl.LatentWindows(folder, random_crop=True, pool="bounds"),
+    }
+
+
+def loaders(folder):
+    return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in samplers(folder).items()}
+
+
+def row_digests(folder):
+    steps = [*range(30), 10**9]
+    return {name: digest(map(loader.batch_at, steps)) for name, loader in loaders(folder).items()}
+
+
+def stateful(folder):
+    chunks = fl.TextChunks(V1 / "text.jsonl", chunk_bytes=50)
+    stored = fl.Packed(fl.open_corpus(V1 / "prepared" / "train"), 16)
+    documents = fl.TokenizedDocuments(V1 / "text.jsonl", tokenizer="bytes")
+    return {
+        **loaders(folder),
+        "a ramp with skips": fl.Loader(stored, {0: 2, 2: 3}, skip_rows=[(1, 3)]),
+        "PacketPairs": fl.PacketPairs(chunks, fl.SpanAtomizer()).map(lambda pair: {"pair": np.array(list(repr(list(map(tuple, pair))).encode()))}),
+        "PacketBatches": fl.PacketBatches(chunks, 4),
+        "raw files": fl.to_device(fl.pack_stream(documents, 16, 2, min_samples=3)),
+    }
+
+
+def test_every_sampler_gives_the_rows_that_it_always_gave(tmp_path):
+    assert row_digests(tmp_path) == json.loads((DATA / "row-digests.json").read_text())
+
+
+def test_states_of_version_1_resume(tmp_path):
+    datasets, saved = stateful(tmp_path), json.loads((V1 / "states.json").read_text())
+    assert saved.keys() == datasets.keys()
+    for name, sample in saved.items():
+        iterator = iter(datasets[name])
+        iterator.set_state(sample["state"])
+        assert digest(take(iterator, 2)) == sample["next"], name
+
+
+@pytest.mark.parametrize("read", ["mmap", "pread"])
+def test_corpora_of_version_1_open_whole(read):
+    texts = [json.loads(line)["text"] for line in (V1 / "text.jsonl").read_text("utf-8").splitlines()]
+    splits = [fl.open_corpus(V1 / "prepared" / name, read=read) for name in ("train", "val", "test")]
+    assert [c.decode(c.document(i)) for c in splits for i in range(c.n_documents)] == [f"{t}<|endoftext|>" for t in texts]
+    masked = fl.open_corpus(V1 / "masked", read=read)
+    assert masked.tokens(0, 5).tolist() == [1, 70_000, 3, 4, 5] and masked.document_lengths.tolist() == [3, 2]
+    assert masked.loss_mask(0, 5).tolist() == [False, True, True, True, True]
+    assert main(["inspect", str(V1 / "prepared"), "--verify"]) == 0
+
+
+def test_prepare_writes_what_it_always_wrote(tmp_path):
+    fl.prepare(V1 / "text.jsonl", tmp_path, tokenizer="bytes")
+    assert (tmp_path / "manifest.json").read_text() == (V1 / "prepared" / "manifest.json").read_text()
