@@ -33,7 +33,9 @@ def at_least(what, goal, value, unit="x"):
 
 
 def at_most(what, goal, value, unit):
-    show = (lambda v: f"{v:.1%}") if unit == "%" else (lambda v: f"{v:,.{0 if v >= 100 else 2 if v < 10 else 1}f}{unit}")
+    show = (
+        (lambda v: f"{v:.1%}") if unit == "%" else (lambda v: f"{v:,.{0 if v >= 100 else 2 if v < 10 else 1}f}{unit}")
+    )
     return Target(what, f"at most {show(goal)}", show(value), bool(value <= goal))
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fastloader as fl
 import reference
-from fastloader.corpus.storage import File
+from fastloader.corpus import storage
 from fastloader.samplers import latents
 from helpers import assert_resumes, assert_same, epoch, refuses, write_track
 
@@ -97,10 +97,16 @@ def test_shuffled_and_cropped_rows_are_what_explain_says(folder, random_crop):
 
 
 def test_only_the_windows_bytes_are_read(folder, monkeypatch):
-    sampler, sizes, read = fl.LatentWindows(folder, shuffle=False), [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda self, out, at: sizes.append(out.nbytes) or read(self, out, at))
+    sampler, sizes, read = fl.LatentWindows(folder, shuffle=False), [], storage.read_ranges
+    monkeypatch.setattr(storage, "read_ranges", lambda *args: sizes.extend(args[2]) or read(*args))
     sampler.rows([4])
     assert sizes == [442 * 512]
+
+
+def test_more_tracks_than_are_opened_at_once(folder, monkeypatch):
+    expected = epoch(fl.LatentWindows(folder))
+    monkeypatch.setattr(storage, "_MAX_OPEN", 1)
+    assert_same(epoch(fl.LatentWindows(folder)), expected)
 
 
 def test_mean_pool_equals_the_matrix_under_jit_and_grad(folder):

@@ -71,6 +71,12 @@ def test_inspect_escapes_control_characters_and_marks_masks(folder, tmp_path, ru
     assert "--seq-len" in run("inspect", folder, "--step", 0, status=1)
 
 
+def test_inspect_survives_an_ascii_terminal(tmp_path, monkeypatch):
+    fl.prepare(iter(["naïve"]), tmp_path, tokenizer="bytes", val=0, test=0)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"na\xefve" in command("inspect", tmp_path, "--seq-len", 8, "--step", 0).stdout
+
+
 def test_verify_checks_checksums_and_ids(folder, tmp_path, run):
     assert run("inspect", folder, "--verify").count("2 checksums match") == 3
     (folder / "val.bin").write_bytes(b"\1" + (folder / "val.bin").read_bytes()[1:])

@@ -5,10 +5,10 @@ import json
 
 import numpy as np
 import pytest
-from helpers import DATA, take, write_track
 
 import fastloader as fl
 from fastloader.cli import main
+from helpers import DATA, take, write_track
 
 V1 = DATA / "v1"
 
@@ -39,7 +39,9 @@ def samplers(folder):
         **{f"Packed, {n} segments": fl.Packed(corpus, 200, max_segments=n) for n in (3, 7, 12)},
         "Streams": fl.Streams(corpus, 16, 8, stream_len=40, seed=1, reset_at_documents=True),
         "Streams, equal shares": fl.Streams(corpus, 16, 8),
-        "Mix": fl.Mix(parts, {0: {"a": 0.7, "b": 0.2, "c": 0.1}, 37: {"d": 3, "a": 1, "e": 2}, 90: dict.fromkeys(parts, 1)}),
+        "Mix": fl.Mix(
+            parts, {0: {"a": 0.7, "b": 0.2, "c": 0.1}, 37: {"d": 3, "a": 1, "e": 2}, 90: dict.fromkeys(parts, 1)}
+        ),
         "MarkPattern": fl.MarkPattern(fl.Windows(fl.Corpus.from_arrays(tokens * tokens % 5), 16), [4, 4]),
         "PerEpoch": fl.PerEpoch(lambda e: fl.Windows(fl.Corpus.from_arrays(tokens + e), 16)),
         "LatentWindows": fl.LatentWindows(folder, seed=1),
@@ -63,7 +65,9 @@ def stateful(folder):
     return {
         **loaders(folder),
         "a ramp with skips": fl.Loader(stored, {0: 2, 2: 3}, skip_rows=[(1, 3)]),
-        "PacketPairs": fl.PacketPairs(chunks, fl.SpanAtomizer()).map(lambda pair: {"pair": np.array(list(repr(list(map(tuple, pair))).encode()))}),
+        "PacketPairs": fl.PacketPairs(chunks, fl.SpanAtomizer()).map(
+            lambda pair: {"pair": np.array(list(repr(list(map(tuple, pair))).encode()))}
+        ),
         "PacketBatches": fl.PacketBatches(chunks, 4),
         "raw files": fl.to_device(fl.pack_stream(documents, 16, 2, min_samples=3)),
     }
@@ -86,7 +90,9 @@ def test_states_of_version_1_resume(tmp_path):
 def test_corpora_of_version_1_open_whole(read):
     texts = [json.loads(line)["text"] for line in (V1 / "text.jsonl").read_text("utf-8").splitlines()]
     splits = [fl.open_corpus(V1 / "prepared" / name, read=read) for name in ("train", "val", "test")]
-    assert [c.decode(c.document(i)) for c in splits for i in range(c.n_documents)] == [f"{t}<|endoftext|>" for t in texts]
+    assert [c.decode(c.document(i)) for c in splits for i in range(c.n_documents)] == [
+        f"{t}<|endoftext|>" for t in texts
+    ]
     masked = fl.open_corpus(V1 / "masked", read=read)
     assert masked.tokens(0, 5).tolist() == [1, 70_000, 3, 4, 5] and masked.document_lengths.tolist() == [3, 2]
     assert masked.loss_mask(0, 5).tolist() == [False, True, True, True, True]

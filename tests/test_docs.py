@@ -11,9 +11,9 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, finish, free_port, run_python, write_jsonl, write_track
 
 import fastloader as fl
+from helpers import ROOT, command, finish, free_port, write_jsonl, write_track
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = r"```(python|sh)\n(.*?)```"
@@ -29,7 +29,9 @@ def files(tmp_path_factory):
         (folder / name).mkdir(parents=True)
     write_jsonl(folder / "texts" / "a.jsonl", texts)
     write_jsonl(folder / "HuggingFaceTB/cosmopedia/a.jsonl", texts)  # stands in for the dataset of that name
-    (folder / "HuggingFaceTB/cosmopedia/README.md").write_text("---\nconfigs:\n- config_name: stories\n  data_files: a.jsonl\n---\n")
+    (folder / "HuggingFaceTB/cosmopedia/README.md").write_text(
+        "---\nconfigs:\n- config_name: stories\n  data_files: a.jsonl\n---\n"
+    )
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     write_jsonl(folder / "chats.jsonl", [{"messages": turns}] * 9)
     shutil.copy(paths[0], folder / "logs" / "a.txt")
@@ -41,7 +43,9 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search(RUNNABLE, page.read_text(), re.S)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search(RUNNABLE, page.read_text(), re.S)], ids=lambda page: page.name
+)
 def test_snippets(page, files, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -53,15 +57,20 @@ def test_snippets(page, files, tmp_path, monkeypatch):
             exec(compile(text, page.name, "exec"), namespace)
         elif "venv" not in text:  # .ci/run runs the commands that install
             for line in text.splitlines():
-                offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")} if "hf://" in line else {}
+                offline = (
+                    {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")} if "hf://" in line else {}
+                )
                 result = command(*shlex.split(line.removeprefix("fastloader ")), env={**os.environ, **offline})
                 assert result.returncode == 0, result.stderr
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)):
-            assert (target := page.parent / path).exists(), (page.name, path)
+        for path, anchor in re.findall(
+            r"\]\(([^)#]+)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        ):
+            target = page.parent / path
+            assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
@@ -70,7 +79,8 @@ def test_links_lead_somewhere():
 def test_the_api_page_has_every_export_with_its_real_signature():
     page = " ".join((ROOT / "docs" / "api.md").read_text().split()).replace("=Timeline()", f"={fl.Timeline()}")
     for name in fl.__all__:
-        assert (value := getattr(fl, name)).__doc__
+        value = getattr(fl, name)
+        assert value.__doc__
         if name in ("Corpus", "FastloaderError", "Manifest", "Sampler"):
             assert f"`fl.{name}`" in page
         else:
@@ -80,14 +90,18 @@ def test_the_api_page_has_every_export_with_its_real_signature():
 
 def start(name, *args, **env):
     arguments = [sys.executable, ROOT / "docs" / "examples" / name, *map(str, args)]
-    return subprocess.Popen(arguments, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        arguments, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def losses(process):
     return [float(loss) for loss in re.findall(r"loss (\S+)", finish(process))]
 
 
-@pytest.mark.parametrize("name, data", [("packed_attention.py", "data/web"), ("recurrent.py", "data/web"), ("raw_files.py", "texts")])
+@pytest.mark.parametrize(
+    "name, data", [("packed_attention.py", "data/web"), ("recurrent.py", "data/web"), ("raw_files.py", "texts")]
+)
 def test_examples_learn(files, name, data):
     first, *_, last = losses(start(name, files / data))
     assert last < 0.7 * first

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-import fastloader as fl
 from helpers import ROOT
 
 # Top first: each layer, and the libraries that it may import when it is loaded.
@@ -13,7 +12,7 @@ LAYERS = {
     "fastloader.cli": {"jax"},
     "fastloader.loader": {"grain", "jax"},
     "fastloader.streaming": {"grain"},
-    "fastloader.prepare": set(),
+    "fastloader.prepare": {"orjson"},
     "fastloader.samplers": set(),
     "fastloader.corpus": set(),
     "fastloader.tokenizers": set(),

@@ -1,5 +1,6 @@
 import os
 import pickle
+import weakref
 
 import jax
 import numpy as np
@@ -83,6 +84,14 @@ def test_the_mask_is_scanned_in_stretches(monkeypatch):
     whole = epoch(fl.Packed(corpus, 4, overflow="split"))
     monkeypatch.setattr(planning, "SCAN_TOKENS", 16)
     assert_same(epoch(fl.Packed(corpus, 4, overflow="split")), whole)
+
+
+def test_a_reader_keeps_alive_the_plan_that_it_points_to():
+    sampler = fl.Packed(documents_of([3, 4, 5] * 50), 9)
+    expected, order = epoch(sampler), weakref.ref(sampler._plan.order)
+    del sampler._planned  # as when two threads compute it at once, and the other's result is kept
+    assert order() is not None
+    assert_same(epoch(sampler), expected)
 
 
 def test_rows_and_companions_change_with_seed_and_epoch():

@@ -36,6 +36,7 @@ CLEAN = {
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS) + "\n",
     "comma.csv": as_csv(","),
     "semicolon.csv": as_csv(";"),
+    "capitals.csv": as_csv(",").replace("id,text", "ID, Text"),
     "tab.tsv": as_csv("\t"),
     "a.txt": "\n===\n".join(TEXTS) + "\n",
 }
@@ -70,6 +71,12 @@ def test_a_text_file_is_one_document(tmp_path):
     (tmp_path / "notes").write_bytes(b"\xef\xbb\xbf one\r\n\r\ntwo \r\n")
     assert read(tmp_path / "notes", tmp_path / "out")[0] == ["one\n\ntwo"]
     assert read(tmp_path / "notes", tmp_path / "out", strip=False)[0] == [" one\n\ntwo \n"]
+
+
+def test_an_input_with_no_records_is_counted(tmp_path):
+    for name, data in {"a.jsonl": "", "b.json": "[]", "c.csv": "id,text\n", "d.txt": "kept"}.items():
+        (tmp_path / name).write_text(data)
+    assert read(tmp_path, tmp_path / "out") == (["kept"], {"input with no records": 3})
 
 
 def test_parquet_and_arrow(tmp_path):
@@ -165,7 +172,7 @@ def test_faults_of_other_formats_are_placed(tmp_path, name, data, place):
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
-@pytest.mark.parametrize("lost", [1, 9, 40])
+@pytest.mark.parametrize("lost", [1, 9, 40, -1, 10**6])
 def test_a_truncated_archive(tmp_path, suffix, lost):
     (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(COMPRESSORS[suffix](CLEAN["a.jsonl"].encode())[:-lost])
     with refuses(ValueError, path.name, "line", "truncated"):

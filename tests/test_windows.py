@@ -62,6 +62,13 @@ def test_a_leading_separator_is_the_last_target_of_the_document_before():
     assert rows["segment_ids"].tolist() == [[1, 1, 2, 2]] and rows["loss_mask"].all()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32", "int64"])
+def test_outputs_large_enough_to_be_streamed_are_right_at_every_alignment(dtype):
+    tokens = (np.arange(1031 * 2100 + 1) * 7919 % 60_001 - 200 * ("u" not in dtype)).astype(dtype)
+    rows = epoch(fl.Windows(fl.Corpus.from_arrays(tokens), 1031, shuffle=False))
+    assert_same(rows, {"inputs": tokens[:-1].reshape(-1, 1031), "targets": tokens[1:].reshape(-1, 1031)})
+
+
 def test_bad_arguments_are_named():
     corpus = counting(100)
     for name, value in [("seq_len", 0), ("seq_len", -4), ("seq_len", 8.0), ("seed", -1), ("pad_id", 2**31)]:

@@ -7,7 +7,12 @@ VOCABULARY, WIDTH, HEADS, SEQ_LEN = 257, 32, 2, 64  # for tokenizer="bytes"
 
 
 def init(seed=0):
-    shapes = {"embed": (VOCABULARY, WIDTH), "place": (SEQ_LEN, WIDTH), "qkv": (WIDTH, 3 * WIDTH), "out": (WIDTH, VOCABULARY)}
+    shapes = {
+        "embed": (VOCABULARY, WIDTH),
+        "place": (SEQ_LEN, WIDTH),
+        "qkv": (WIDTH, 3 * WIDTH),
+        "out": (WIDTH, VOCABULARY),
+    }
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     return {name: 0.2 * jax.random.normal(key, shape) for key, (name, shape) in zip(keys, shapes.items(), strict=True)}
 

@@ -1,6 +1,7 @@
 """The `fastloader` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a corpus may hold characters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = vars(parser.parse_args(argv))
     try:
         options.pop("run")(**options)

@@ -11,7 +11,7 @@ from fastloader.corpus.arrays import Ints, Mask, check_offsets
 from fastloader.corpus.base import Corpus
 from fastloader.corpus.formats import open_shard
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File, copy_mapped
+from fastloader.corpus.storage import File, copy_mapped, read_scattered
 from fastloader.errors import BadValueError, StorageError
 from fastloader_kernels.rows import FIRST, MASK, TOKENS
 
@@ -121,14 +121,14 @@ class FileCorpus(Corpus):
         out, width = np.empty(counts.sum(), self.dtype), self.dtype.itemsize
         for i, begin, n, at in self._overlaps(starts, counts):
             shard = self.shards[i]
-            shard.file.read_ranges(shard.header_bytes + begin * width, n * width, at * width, out)
+            read_scattered([shard.file], 0 * n, shard.header_bytes + begin * width, n * width, at * width, out)
         return out
 
     def _read_mask(self, starts: Ints, counts: Ints) -> Mask:
         out = np.ones(counts.sum(), np.uint8)
         for i, begin, n, at in self._overlaps(starts, counts):
             if mask := self.shards[i].mask:
-                mask.read_ranges(begin, n, at, out)
+                read_scattered([mask], 0 * n, begin, n, at, out)
         return np.not_equal(out, 0)
 
     def _read(self, starts: Ints, counts: Ints) -> tuple[NDArray[Any], Mask | None]:

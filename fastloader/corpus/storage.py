@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import resource
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.corpus.arrays import Ints
 from fastloader.errors import StorageError, file_errors
 from fastloader_kernels.files import read_ranges
 
@@ -22,6 +24,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+_MAX_OPEN = 32  # files that one thread reads at once
 _MAX_READ = 1 << 30  # one `pread` moves less than 2 GiB
 _MAX_ADVICE = 1 << 17  # Linux cuts a request down to the device's read-ahead, which is at least this
 
@@ -61,16 +64,7 @@ class File:
                     raise self.changed()
                 left, offset = left[n:], offset + n
 
-    def read_ranges(
-        self, offsets: NDArray[np.int64], sizes: NDArray[np.int64], at: NDArray[np.int64], out: NDArray[Any]
-    ) -> None:
-        """Reads each byte range to byte `at[i]` of `out`."""
-        opened, raw = _open(self), out.reshape(-1).view(np.uint8)
-        if (failed := read_ranges(opened.descriptor, offsets, sizes, at, raw)) >= 0:
-            for i in range(failed, len(offsets)):  # a short read is retried, and a real error named
-                self.read_into(raw[at[i] : at[i] + sizes[i]], int(offsets[i]))
-
-    def announce(self, offsets: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+    def announce(self, offsets: Ints, sizes: Ints) -> None:
         """Has the system start reading byte ranges, where it can be told to."""
         if hasattr(os, "posix_fadvise"):
             opened = _open(self)
@@ -107,6 +101,20 @@ _recently_opened = functools.lru_cache(maxsize=64)(_Opened)
 
 def _open(file: File) -> _Opened:
     return _recently_opened(file).check(file)
+
+
+def read_scattered(files: Sequence[File], which: Ints, offsets: Ints, sizes: Ints, at: Ints, out: NDArray[Any]) -> None:
+    """Reads `sizes[i]` bytes at `offsets[i]` of `files[which[i]]` to byte `at[i]` of `out`."""
+    raw = out.reshape(-1).view(np.uint8)
+    if len(numbers := set(which.tolist())) > _MAX_OPEN:
+        for half in slice(len(which) // 2), slice(len(which) // 2, None):
+            read_scattered(files, which[half], offsets[half], sizes[half], at[half], out)
+        return
+    opened = {number: _open(files[number]) for number in numbers}
+    descriptors = np.array([opened[number].descriptor for number in which.tolist()], np.int64)
+    if (failed := read_ranges(descriptors, offsets, sizes, at, raw)) >= 0:
+        for i in range(failed, len(offsets)):  # a short read is retried, and a real error named
+            files[which[i]].read_into(raw[at[i] : at[i] + sizes[i]], int(offsets[i]))
 
 
 class _Map:

@@ -27,9 +27,11 @@ def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> 
         kind, sharding, committed = jax.typeof(model), model.sharding, model.committed
         devices = [shard.device for shard in model.addressable_shards]
         indices = [parts[device] for device in devices]
+        whole = len(indices) == 1 and host[indices[0]].shape == host.shape
 
         def put(array: NDArray[Any]) -> jax.Array:
-            result: jax.Array = batched_device_put(kind, sharding, [array[i] for i in indices], devices, committed)
+            shards = [array] if whole else [array[index] for index in indices]
+            result: jax.Array = batched_device_put(kind, sharding, shards, devices, committed)
             return result
 
         def facts(array: jax.Array) -> tuple[Any, ...]:

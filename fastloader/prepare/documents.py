@@ -93,6 +93,7 @@ class DocumentReader:
         return list(fragments((text[at : at + plain.BLOCK] for at in range(0, len(text), plain.BLOCK)), self._strip))
 
     def _records(self, records: Records, where: str) -> Iterator[Fragment]:
+        line = 0
         for line, record in records:
             if isinstance(record, os.PathLike):
                 yield from self._file(Path(record))
@@ -105,6 +106,8 @@ class DocumentReader:
             if not document:
                 self._skip("blank")
             yield from document
+        if line == 0:
+            self._skip("input with no records")
 
     def _whole_text(self, source: Source, path: Path) -> Iterator[Fragment]:
         if self._chat is not None:

@@ -55,8 +55,7 @@ class Encoder:
         """A digest of all that decides their tokens."""
         shape = [(len(text), context, last, turns) for text, context, last, turns in fragments]
         digest = hashlib.sha256(repr((self.digest, self.eos_id, self.bos_id, shape)).encode())
-        for fragment in fragments:
-            digest.update(fragment.text.encode())
+        digest.update(b"".join([fragment.text.encode() for fragment in fragments]))
         return digest.hexdigest()
 
     def encode(self, fragments: list[Fragment]) -> tuple[NDArray[Any], Ints, Mask | None]:
@@ -66,9 +65,9 @@ class Encoder:
             ids, masks = zip(*(self._conversation(cast(HuggingFace, tokenizer), f) for f in fragments), strict=True)
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
             return tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks)
+        encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
         start, end = (np.array([] if token is None else [token], np.int64) for token in (self.bos_id, self.eos_id))
         parts, lengths = [], []
-        encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
         for fragment, body in zip(fragments, encoded, strict=True):
             if fragment.context:
                 own = [self._without_context(tokenizer, fragment.context, body)]

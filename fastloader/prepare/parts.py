@@ -18,7 +18,7 @@ from fastloader.prepare.documents import DocumentReader
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.fragments import Fragment
 
-PART_CHARACTERS = 1 << 22
+PART_CHARACTERS = 1 << 21
 UNFINISHED = -1  # the label of a fragment that does not end its document
 DISK_REMEDY = "Free some space or check the permissions, then run it again: finished parts are kept."
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -64,10 +65,13 @@ class _SplitWriter:
     def finish(self) -> layout.Split:
         self._write_header()
         checksums = {}
-        for suffix, file in self._files.items():
-            file.seek(0)
-            checksums[self._name + suffix] = hashlib.file_digest(file, "sha256").hexdigest()
-            os.fsync(file.fileno())
+        with ThreadPoolExecutor(1) as disk:
+            for suffix, file in self._files.items():
+                file.flush()
+                stored = disk.submit(os.fsync, file.fileno())
+                file.seek(0)
+                checksums[self._name + suffix] = hashlib.file_digest(file, "sha256").hexdigest()
+                stored.result()
         return layout.Split(self.n_documents, self.n_tokens, self.n_skipped, checksums)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fastloader.corpus.arrays import sample_digest
 from fastloader.corpus.cache import cached
 from fastloader.corpus.paths import PathLike, as_path
-from fastloader.corpus.storage import DiskWatch, File
+from fastloader.corpus.storage import DiskWatch, File, read_scattered
 from fastloader.corpus.tracks import load_codes, track_names
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill, check_find
@@ -139,10 +139,11 @@ class LatentWindows(Sampler):
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         places, bounds = self._locate(numbers)
-        for latents, (track, _, first), n in zip(out["latents"], places.tolist(), bounds[:, -1].tolist(), strict=True):
-            self._files[track].read_into(latents[:n], first * self._latent_bytes)
-            latents[n:] = 0
-        first_codes = self._codes["firsts"][places[:, 0]] + places[:, 1] + 1
+        tracks, counts, latents = places[:, 0], bounds[:, -1].astype(np.int64), out["latents"]
+        latents[:, counts.min(initial=latents.shape[1]) :] = 0
+        size, rows = self._latent_bytes, np.arange(len(numbers)) * latents.shape[1]
+        read_scattered(self._files, tracks, places[:, 2] * size, counts * size, rows * size, latents)
+        first_codes = self._codes["firsts"][tracks] + places[:, 1] + 1
         wanted = first_codes[:, None] + np.arange(self.timeline.window_frames)
         np.take(self._codes["rows"], wanted, 0, out["targets"], "clip")  # in range; the default mode copies twice
         if self.pool == "dense":

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastloader.corpus import Corpus
 from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_optional_int
@@ -110,8 +109,8 @@ class Packed(PieceSampler):
     def _plan(self) -> Plan:
         return self._planned[0]
 
-    def _recipe(self) -> NDArray[Any]:
-        return self._plan.recipe(self.seed, self.pad_id)
+    def _recipe(self) -> dict[str, Any]:
+        return self._plan.settings()
 
     @cached_property
     def _lengths_digest(self) -> str:

@@ -14,8 +14,10 @@ from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, BadValueError,
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill
 from fastloader_kernels.files import announce_pieces
 from fastloader_kernels.order import derive_key
-from fastloader_kernels.pieces import locate
+from fastloader_kernels.pieces import locate, make_recipe
 from fastloader_kernels.rows import FIRST, fill_rows, packed_fields, table_of
+
+_COMMON = ("seed", "pad_id", "seq_len", "rows_per_epoch")
 
 
 class PieceSampler(Sampler):
@@ -40,8 +42,8 @@ class PieceSampler(Sampler):
         self._built_in = corpus._built_in
 
     @abc.abstractmethod
-    def _recipe(self) -> NDArray[Any]:
-        """The kernel's settings. The sampler keeps the arrays that they point to alive."""
+    def _recipe(self) -> dict[str, Any]:
+        """The settings of the locating kernel, beyond those that every sampler has."""
 
     @abc.abstractmethod
     def _settings(self) -> dict[str, Any]:
@@ -121,7 +123,9 @@ class PieceReader:
         self._like = np.empty(0, np.dtype(self._corpora[0].dtype).newbyteorder("="))
         self._pieces_per_row = 1.0
         self.watch = DiskWatch()
-        self._recipes = np.concatenate([sampler._recipe() for sampler in samplers])
+        # Held here, because recipes point into their arrays, which a sampler's racing threads may compute twice.
+        self._settings = [{**{name: getattr(s, name) for name in _COMMON}, **s._recipe()} for s in samplers]
+        self._recipes = np.concatenate([make_recipe(settings) for settings in self._settings])
         self._bases = np.cumsum([0] + [corpus.n_tokens for corpus in self._corpora])
         self._recipes["base"] = self._bases[:-1]
         self._table = None

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError, check_int
@@ -11,7 +10,7 @@ from fastloader.samplers.base import Field, check_find
 from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.windows import PairStats
 from fastloader_kernels import unpermute
-from fastloader_kernels.pieces import RESET, make_recipe
+from fastloader_kernels.pieces import RESET
 from fastloader_kernels.windows import locate_streams
 
 
@@ -66,13 +65,10 @@ class Streams(PieceSampler):
         kept = whole * self.stream_len + max(0, left - 1)
         self.stats = PairStats(kept, n_tokens - 1 - kept, self.rows_per_epoch * self.seq_len - kept)
 
-    def _recipe(self) -> NDArray[Any]:
-        edges = {"edge_flags": -1}
-        if self.reset_at_documents:
-            edges = {"edge_flags": RESET, "edges_at": self._edges.ctypes.data, "n_edges": len(self._edges)}
-        own = ("seed", "rows_per_epoch", "seq_len", "pad_id", "shuffle", "lanes", "stream_len")
-        settings = {name: getattr(self, name) for name in own}
-        return make_recipe(n_tokens=self.corpus.n_tokens, choices=self._n_streams, **settings, **edges)
+    def _recipe(self) -> dict[str, Any]:
+        edges = {"edge_flags": RESET, "edges": self._edges} if self.reset_at_documents else {"edge_flags": -1}
+        own = {name: getattr(self, name) for name in ("shuffle", "lanes", "stream_len")}
+        return {"n_tokens": self.corpus.n_tokens, "choices": self._n_streams, **own, **edges}
 
     def _settings(self) -> dict[str, Any]:
         documents = self.corpus._document_identity if self.reset_at_documents else {}

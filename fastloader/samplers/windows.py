@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError
 from fastloader.samplers.base import Ints, check_find
 from fastloader.samplers.pieces import PieceSampler
 from fastloader_kernels import unpermute
-from fastloader_kernels.pieces import CUT, make_recipe
+from fastloader_kernels.pieces import CUT
 from fastloader_kernels.windows import locate_windows
 
 _FIND_ROWS = 1 << 18
@@ -44,18 +43,14 @@ class _Windows(PieceSampler):
                 f"seq_len={self.seq_len} needs {needed}. {remedy}"
             )
 
-    def _window_recipe(self, with_edges: bool, **settings: int) -> NDArray[Any]:
-        if with_edges:
-            settings |= {"edges_at": self._edges.ctypes.data, "n_edges": len(self._edges)}
-        return make_recipe(
-            seed=self.seed,
-            rows_per_epoch=self.rows_per_epoch,
-            seq_len=self.seq_len,
-            n_tokens=self.corpus.n_tokens,
-            pad_id=self.pad_id,
-            edge_flags=-1 if not self.segments else 0 if self.corpus._leading else CUT,
-            **settings,
-        )
+    def _recipe(self) -> dict[str, Any]:
+        if not self.segments:
+            return {"n_tokens": self.corpus.n_tokens, "edge_flags": -1}
+        return {
+            "n_tokens": self.corpus.n_tokens,
+            "edge_flags": 0 if self.corpus._leading else CUT,
+            "edges": self._edges,
+        }
 
 
 class RandomWindows(_Windows):
@@ -86,10 +81,11 @@ class RandomWindows(_Windows):
         counts -= self.seq_len
         return np.cumsum(np.maximum(counts, 0, out=counts), out=counts)
 
-    def _recipe(self) -> NDArray[Any]:
+    def _recipe(self) -> dict[str, Any]:
         if self.within_documents:
-            return self._window_recipe(True, choices=self._cumulative[-1], cumulative_at=self._cumulative.ctypes.data)
-        return self._window_recipe(self.segments, choices=self.corpus.n_tokens - self.seq_len)
+            inside = {"choices": self._cumulative[-1], "cumulative": self._cumulative, "edges": self._edges}
+            return {**super()._recipe(), **inside}
+        return {**super()._recipe(), "choices": self.corpus.n_tokens - self.seq_len}
 
     def _settings(self) -> dict[str, Any]:
         documents = self.corpus._document_identity if self.segments or self.within_documents else {}
@@ -140,8 +136,8 @@ class Windows(_Windows):
         slots = self.rows_per_epoch * self.seq_len
         self.stats = PairStats(min(pairs, slots), max(0, pairs - slots), max(0, slots - pairs))
 
-    def _recipe(self) -> NDArray[Any]:
-        return self._window_recipe(self.segments, shuffle=self.shuffle)
+    def _recipe(self) -> dict[str, Any]:
+        return {**super()._recipe(), "shuffle": self.shuffle}
 
     def _settings(self) -> dict[str, Any]:
         documents = self.corpus._document_identity if self.segments else {}

@@ -13,13 +13,24 @@ OFFLINE_REMEDY = (
 
 def fetch(repository: str, filename: str) -> Path | None:
     """The file's place in the Hugging Face cache, or None if the repository lacks it."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The cache's layout is documented, and importing the client takes longer than tokenizing 20 MB.
+    folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    with contextlib.suppress(OSError):
+        revision = (folder / "refs" / "main").read_text()
+        if (path := folder / "snapshots" / revision / filename).is_file():
+            return path
+        if (folder / ".no_exist" / revision / filename).is_file():
+            return None
+    return _download(repository, filename)
+
+
+def _download(repository: str, filename: str) -> Path | None:
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        known = hub.try_to_load_from_cache(repository, filename)
-        if known is not None:
-            return Path(known) if isinstance(known, str) else None
         # A download would retry an unreachable host for half a minute. It still runs for a file that is
         # not there, to record that in the cache.
         with contextlib.suppress(EntryNotFoundError):

@@ -99,15 +99,18 @@ class Gpt2(Tiktoken):
         self._pattern, self._specials = _R50K, {_END: 50256}
         self.eos_id = self.bos_id = 50256
         self.vocab_size = 50257
-        merges, self._vocab = (self._file(name) for name in _GPT2_FILES)
-        self._engine = None
+        self._merges, self._vocab = (self._file(name) for name in _GPT2_FILES)
+
+    @cached_property
+    def _engine(self) -> engine.Engine | None:
         if engine.is_compiled():
             level = '{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true}'
-            pairs = json.dumps(merges.split("\n")[1:-1], ensure_ascii=False)
+            pairs = json.dumps(self._merges.split("\n")[1:-1], ensure_ascii=False)
             model = f'{{"type": "BPE", "vocab": {self._vocab}, "merges": {pairs}}}'
-            self._engine = engine.Engine(
+            return engine.Engine(
                 f'{{"version": "1.0", "added_tokens": [], "pre_tokenizer": {level}, "model": {model}}}'
             )
+        return None
 
     @staticmethod
     def _file(name: str) -> str:

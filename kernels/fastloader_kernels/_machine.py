@@ -7,6 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+LINE = 16  # int32 values in a cache line
+
 
 def _multiply_high(_: Any, a: Any, b: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -43,7 +45,42 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+def _widen_line(streaming: bool) -> Any:
+    def widen(_: Any, out: Any, out_index: Any, tokens: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            def line_at(kind: Any, array: Any, at: Any) -> Any:
+                first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
+                return builder.bitcast(first, ir.VectorType(ir.IntType(kind.dtype.bitwidth), LINE).as_pointer())
+
+            narrow = tokens.dtype.bitwidth <= 32
+            convert = builder.trunc if not narrow else builder.sext if tokens.dtype.signed else builder.zext
+            ids = builder.load(line_at(tokens, args[2], args[3]), align=tokens.dtype.bitwidth // 8)
+            ids = convert(ids, ir.VectorType(ir.IntType(32), LINE))
+            store = builder.store(ids, line_at(out, args[0], args[1]), align=4 * LINE if streaming else 4)
+            if streaming:
+                store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+            return context.get_dummy_value()
+
+        return types.void(out, types.int64, tokens, types.int64), generate
+
+    return intrinsic(widen)
+
+
+def _fence(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if builder.module.triple.startswith("x86"):  # where an ordinary fence need not order streaming stores
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.sfence"), [])
+        builder.fence("release")
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
 multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 128-bit product
 leading_zeros = intrinsic(_leading_zeros)
 pointer = intrinsic(_pointer)  # an integer address as `void *`, for `numba.carray`
 prefetch = intrinsic(_prefetch)  # asks for the cache line at an address; never faults
+widen_line = _widen_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions
+stream_line = _widen_line(True)  # the same, past the cache; `out[i]` must start a cache line
+fence = intrinsic(_fence)  # lets other threads see what was streamed

@@ -35,10 +35,10 @@ def announce_pieces(table: Table, itemsize: int, pieces: Pieces) -> None:
 
 
 @kernel
-def read_ranges(descriptor: int, offsets: Ints, sizes: Ints, destinations: Ints, out: BytesOut) -> int:
-    """Reads byte ranges of a file into `out`. Returns the first that was not read whole, or -1."""
+def read_ranges(descriptors: Ints, offsets: Ints, sizes: Ints, destinations: Ints, out: BytesOut) -> int:
+    """Reads byte ranges of open files into `out`. Returns the first that was not read whole, or -1."""
     for i in range(len(offsets)):
         address = np.int64(out.ctypes.data) + destinations[i]
-        if _pread(np.int32(descriptor), address, sizes[i], offsets[i]) != sizes[i]:
+        if _pread(np.int32(descriptors[i]), address, sizes[i], offsets[i]) != sizes[i]:
             return i
     return -1

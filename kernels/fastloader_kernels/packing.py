@@ -93,7 +93,7 @@ def _sort(edges: Ints, overflow: int, leading: int, keep: Flags, cursors: IntsOu
 
 @dataclass(frozen=True)
 class Plan:
-    """Which pieces share each row of an epoch. Only `n_rows` and `fill` are public."""
+    """Which pieces share each row of an epoch. Only `n_rows`, `fill` and `recipe` are public."""
 
     edges: NDArray[np.int64]
     seq_len: int
@@ -121,19 +121,15 @@ class Plan:
         """The share of an epoch's slots that hold a pair."""
         return self.kept / max(1, self.n_rows * self.seq_len)
 
-    def recipe(self, seed: int, pad_id: int) -> NDArray[Any]:
+    def settings(self) -> dict[str, Any]:
         arrays = ("edges", "patterns", "runs", "classes", "order", "blocks", "holes")
-        return make_recipe(
-            seed=seed,
-            pad_id=pad_id,
-            rows_per_epoch=self.n_rows,
-            seq_len=self.seq_len,
-            overflow=OVERFLOWS.index(self.overflow),
-            leading=self.leading,
-            order_width=self.order.itemsize,
-            **{f"{name}_at": getattr(self, name).ctypes.data for name in arrays},
-            **{f"n_{name}": len(getattr(self, name)) for name in arrays if name not in ("classes", "order")},
-        )
+        own = {name: getattr(self, name) for name in ("seq_len", "leading", *arrays)}
+        policy = OVERFLOWS.index(self.overflow)
+        return {"rows_per_epoch": self.n_rows, "overflow": policy, "order_width": self.order.itemsize, **own}
+
+    def recipe(self, seed: int, pad_id: int) -> NDArray[Any]:
+        """For `locate_packed`, valid while this plan lives."""
+        return make_recipe({"seed": seed, "pad_id": pad_id, **self.settings()})
 
 
 def build_index(

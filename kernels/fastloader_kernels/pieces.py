@@ -19,25 +19,26 @@ PIECE = np.dtype([(name, np.int64) for name in ("row", "start", "length", "flags
 CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
 
-_COMMON = ("rows_per_epoch", "seq_len", "n_tokens", "pad_id", "shuffle", "edges_at", "n_edges")
-_WINDOWS = ("edge_flags", "choices", "cumulative_at", "lanes", "stream_len")
-_PACKING = ("overflow", "leading", "patterns_at", "n_patterns", "runs_at", "n_runs", "classes_at")
-_INDEX = ("order_at", "order_width", "blocks_at", "n_blocks", "holes_at", "n_holes")
-# `base` is added to every start: where the sampler's corpus lies in a table of several.
-RECIPE = np.dtype(
-    [("seed", np.uint64)] + [(name, np.int64) for name in ("base", *_COMMON, *_WINDOWS, *_PACKING, *_INDEX)]
-)
+_COMMON = ("base", "rows_per_epoch", "seq_len", "pad_id")  # `base`: where the corpus lies in a table of several
+_WINDOWS = ("n_tokens", "shuffle", "edge_flags", "choices", "lanes", "stream_len")
+_PACKING = ("overflow", "leading", "order_width")
+_ARRAYS = ("edges", "cumulative", "patterns", "runs", "classes", "order", "blocks", "holes")
+_PLACES = [field for name in _ARRAYS for field in (f"{name}_at", f"n_{name}")]
+RECIPE = np.dtype([("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_PACKING, *_PLACES)])
 
 Pieces = Annotated[NDArray[Any], array(PIECE)]
 PiecesOut = Annotated[NDArray[Any], array(PIECE, writable=True)]
 Recipes = Annotated[NDArray[Any], array(RECIPE)]
 
 
-def make_recipe(**settings: int) -> NDArray[Any]:
-    """One recipe, zero where not given. The caller keeps the arrays that it points to alive."""
+def make_recipe(settings: dict[str, Any]) -> NDArray[Any]:
+    """One recipe, zero where not given. An array gives its address and size, so keep `settings` alive."""
     recipe = np.zeros(1, RECIPE)
     for name, value in settings.items():
-        recipe[name] = value
+        if isinstance(value, np.ndarray):
+            recipe[f"{name}_at"], recipe[f"n_{name}"] = value.ctypes.data, len(value)
+        else:
+            recipe[name] = value
     return recipe
 
 

@@ -14,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, kernel
-from fastloader_kernels._machine import pointer, prefetch
+from fastloader_kernels._machine import LINE, fence, pointer, prefetch, stream_line, widen_line
 from fastloader_kernels.pieces import CUT, RESET, Pieces, last_at_most
 
 FIRST, TOKENS, MASK = range(3)
 
-_BLOCK = 256  # tokens copied between two bursts of prefetches
-_CACHE_LINE = 64
+_STREAM_BYTES = 8 << 20  # targets this large will not stay in the cache anyway
 
 
 def table_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> NDArray[np.int64]:
@@ -30,23 +29,33 @@ def table_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> NDArray[
 
 
 @helper
-def _copy_pairs(tokens: Any, inputs: Any, targets: Any, upcoming: int) -> bool:
+def _copy_pairs(tokens: Any, inputs: Any, targets: Any, upcoming: int, stream: bool) -> bool:
     """Widens `tokens[:-1]` and `tokens[1:]`, and says whether every id fitted int32.
 
-    The processor cannot guess where the next piece lies, so that memory, at address `upcoming`, is
-    fetched while this piece is written.
+    The processor cannot guess where the next piece lies, so that memory, at address `upcoming`, is fetched
+    meanwhile. With `stream`, targets go straight to memory, which saves reading what they overwrite.
+    Streaming the inputs too measures slower.
     """
     n = len(inputs)
-    lost = tokens[n] != np.int32(tokens[n])
-    for at in range(0, n, _BLOCK):
-        for line in range(0, _BLOCK * tokens.itemsize, _CACHE_LINE):
-            prefetch(upcoming + at * tokens.itemsize + line)
-        now, following, x, y = tokens[at:], tokens[at + 1 :], inputs[at:], targets[at:]
-        for j in range(min(_BLOCK, n - at)):
-            token = now[j]
-            lost |= token != np.int32(token)
-            x[j] = token
-            y[j] = following[j]
+    y_at: Any = np.int64(targets.ctypes.data)
+    head = min(n, -y_at // 4 % LINE)
+    tail = n - (n - head) % LINE
+    if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
+        for j in range(head, tail, LINE):
+            prefetch(upcoming + j * tokens.itemsize)
+            widen_line(inputs, j, tokens, j)
+            stream_line(targets, j, tokens, j + 1)
+    else:
+        for j in range(head, tail, LINE):
+            prefetch(upcoming + j * tokens.itemsize)
+            widen_line(inputs, j, tokens, j)
+            widen_line(targets, j, tokens, j + 1)
+    for j in range(head + n - tail):
+        at = j if j < head else j - head + tail
+        inputs[at], targets[at] = tokens[at], tokens[at + 1]
+    lost = False
+    for j in range(n + 1):  # compiled away for narrow dtypes
+        lost |= tokens[j] != np.int32(tokens[j])
     return not lost
 
 
@@ -59,7 +68,7 @@ def gather_windows_into(tokens: AnyInts, starts: Ints, inputs: RowsOut, targets:
     """
     for i in range(len(starts)):
         upcoming = np.int64(tokens.ctypes.data) + starts[min(i + 1, len(starts) - 1)] * tokens.itemsize
-        if not _copy_pairs(tokens[starts[i] :], inputs[i], targets[i], upcoming):
+        if not _copy_pairs(tokens[starts[i] :], inputs[i], targets[i], upcoming, False):
             return i
     return -1
 
@@ -82,7 +91,7 @@ def copy_pieces(like: AnyInts, table: Table, pieces: Pieces, inputs: RowsOut, ta
     Needs `start + length` below the table's total, and the pieces of a row to fit it.
     Returns the first piece with an id beyond int32, or -1.
     """
-    firsts = table[:-1, FIRST]
+    firsts, stream = table[:-1, FIRST], targets.nbytes >= _STREAM_BYTES
     at = 0
     for i in range(len(pieces)):
         row, start, left = pieces[i]["row"], pieces[i]["start"], pieces[i]["length"]
@@ -95,7 +104,7 @@ def copy_pieces(like: AnyInts, table: Table, pieces: Pieces, inputs: RowsOut, ta
             address = table[shard, TOKENS] + (start - firsts[shard]) * like.itemsize
             tokens = numba.carray(pointer(address), held, like.dtype)
             n = min(left, held - 1)
-            if not _copy_pairs(tokens, inputs[row, at : at + n], targets[row, at : at + n], upcoming):
+            if not _copy_pairs(tokens, inputs[row, at : at + n], targets[row, at : at + n], upcoming, stream):
                 return i
             if n < left:  # this pair has its input in one shard and its target in the next
                 shard += 1
@@ -110,6 +119,7 @@ def copy_pieces(like: AnyInts, table: Table, pieces: Pieces, inputs: RowsOut, ta
             _set(inputs[row, at:], pieces[i]["pad_id"])
             _set(targets[row, at:], pieces[i]["pad_id"])
             at = 0
+    fence()
     return -1
 
 

@@ -101,11 +101,15 @@ def opened(path: Path) -> Iterator[Source]:
     with file_errors(path), path.open("rb", buffering=1 << 16) as raw:
         source = Source(cast(io.BufferedReader, raw))
         try:
+            if path.suffix.lower() in COMPRESSED_SUFFIXES and not source.compressed and len(source.raw.peek(10)) < 10:
+                raise EOFError("It is too short for an archive")
             yield source
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
             if getattr(error, "errno", None):  # the system failed, not the data
                 raise
-            reason = "truncated or damaged archive" if source.compressed else "damaged file"
+            reason = (
+                "truncated or damaged archive" if source.compressed or isinstance(error, EOFError) else "damaged file"
+            )
             raise Fault(reason, f"{error}. Copy the file again", source.line) from error
         except UnicodeDecodeError as error:
             raise Fault(f"invalid {error.encoding}", f"{error.reason}. Save the file as UTF-8", source.line) from error

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import orjson
+
 from fastloader.prepare.readers.base import MAX_DEPTH, MAX_RECORD, Fault, Records, Source, too_large
 from fastloader.prepare.readers.text import BLOCK, lines
 
@@ -20,7 +22,7 @@ def _too_deep() -> Fault:
 def _checked(value: Any) -> Any:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if isinstance(item, dict | list)]):
+        if not (level := [item for item in level if type(item) in (dict, list)]):
             return value
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return _too_deep()
@@ -30,7 +32,12 @@ def _broken(error: ValueError) -> str:
     return f"{getattr(error, 'msg', error)}. Mend it"
 
 
-def _parse_line(line: str) -> Any:
+def _parse_line(source: Source, line: str) -> Any:
+    try:
+        return _checked(orjson.loads(line))
+    except ValueError:  # it is the quicker, but refuses NaN and lone surrogates too
+        if fault := source.invalid(line, source.line):
+            return fault
     try:
         return _checked(_DECODER.decode(line.lstrip("\ufeff")))
     except RecursionError:
@@ -44,7 +51,7 @@ def _from_lines(source: Source, given: Iterable[str | None]) -> Records:
         if line is None:
             yield source.line, too_large()
         elif not line.isspace():
-            yield source.line, source.invalid(line, source.line) or _parse_line(line)
+            yield source.line, _parse_line(source, line)
 
 
 class _Values:
@@ -122,7 +129,7 @@ def json_file(source: Source) -> Records:
     text = source.text()
     while (first := text.readline(BLOCK)).isspace():
         source.line += first.endswith("\n")
-    if first.lstrip().startswith("{") and first.endswith("\n") and not isinstance(_parse_line(first), Fault):
+    if first.lstrip().startswith("{") and first.endswith("\n") and not isinstance(_parse_line(source, first), Fault):
         yield from _from_lines(source, [first])
         source.line += 1
         yield from _from_lines(source, lines(source, text))

@@ -18,6 +18,13 @@ def unknown_schema(columns: Any, wanted: Sequence[str]) -> Fault:
     )
 
 
+def _header(line: str, delimiter: str, wanted: Sequence[str]) -> list[str]:
+    """Spreadsheets capitalise names, so a wanted one that is missing is matched in any case."""
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+    missing = {name.lower(): name for name in wanted if name not in names}
+    return [missing.get(name.lower(), name) for name in names]
+
+
 def csv_file(source: Source, wanted: Sequence[str]) -> Records:
     """The delimiter is whichever makes one of `wanted` a column of the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # it has no other setting than this global one
@@ -32,7 +39,7 @@ def csv_file(source: Source, wanted: Sequence[str]) -> Records:
     first = next((line for line in given if line.strip(_DELIMITERS + " \n") and not line.startswith("sep=")), None)
     if first is None:
         return
-    headers = {mark: [name.strip() for name in next(csv.reader([first], delimiter=mark))] for mark in _DELIMITERS}
+    headers = {mark: _header(first, mark, wanted) for mark in _DELIMITERS}
     usable = [mark for mark, header in headers.items() if set(header) & set(wanted)]
     delimiter = max(usable or _DELIMITERS, key=lambda mark: len(headers[mark]))
     header = headers[delimiter]
