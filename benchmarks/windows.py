@@ -47,5 +47,10 @@ def run(data):
         usual = min(ratios[name] for name in peers.USUAL)
         yield at_least(f"Windows {labels[shape]}, against the best of PyTorch, Grain and nanoGPT", goal, usual)
         yield at_least(f"Windows {labels[shape]}, against tuned NumPy", 2, ratios["tuned NumPy"])
+    yield at_least(
+        f"Windows {labels[shape]}, against a DataLoader with a tuned collate_fn",
+        15,
+        ratios["DataLoader, tuned collate_fn"],
+    )
     stretch = min(ratios["PyTorch DataLoader"], ratios["Grain"])
     yield at_least(f"Windows {labels[shape]}, against the best of PyTorch and Grain (a stretch goal)", 30, stretch)

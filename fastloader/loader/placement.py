@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
@@ -63,7 +63,7 @@ class Placement:
                 raise BadValueError(f"sharding={sharding} needs a mesh. Pass NamedSharding(mesh, {sharding}).")
             sharding = NamedSharding(mesh, sharding)
         elif isinstance(sharding, jax.Device):
-            sharding = SingleDeviceSharding(sharding)
+            sharding = jax.device_put(np.zeros((), np.int32), sharding).sharding
         if not isinstance(sharding, Sharding):
             raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
         self._whole = self._by_rows = sharding

@@ -46,7 +46,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 def _widen_line(streaming: bool) -> Any:
-    def widen(_: Any, out: Any, out_index: Any, tokens: Any, index: Any) -> Any:
+    def widen(_: Any, out: Any, _i: Any, tokens: Any, _j: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def line_at(kind: Any, array: Any, at: Any) -> Any:
                 first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
