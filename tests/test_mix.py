@@ -156,5 +156,9 @@ def test_fields_must_agree_and_there_are_no_epochs():
     for other in fl.Windows(corpus, 9), fl.Packed(corpus, 8):
         with refuses(ValueError, "'a'", "'b'"):
             fl.Mix({"a": fl.Windows(corpus, 8), "b": other}, {"a": 1})
+    odd = Numbers()
+    odd.fields = {**fl.Windows(corpus, 8).fields, "loss_mask": fl.Field((3,), bool)}
+    with refuses(ValueError, "loss_mask"):
+        fl.Mix({"a": fl.Windows(corpus, 8), "b": odd}, {"a": 1})
     with refuses(ValueError, "stop_step"):
         fl.Loader(numbers("a", {"a": 1}), 4, epochs=1)

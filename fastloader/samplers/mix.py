@@ -41,7 +41,10 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
         raise BadValueError(f"Source {owners['source']!r} has a field 'source', which Mix adds itself. Rename it.")
     for source, sampler in sources.items():
         for name, field in fields.items():
-            if (own := sampler.fields.get(name)) != field and (own is not None or name != "loss_mask"):
+            own = sampler.fields.get(name)
+            if own is None and name == "loss_mask":  # it is filled with true
+                own = Field(sampler.fields.get("targets", field).shape, bool)
+            if own != field:
                 raise BadValueError(
                     f"Field {name!r} is {field} in source {owners[name]!r}, but {own or 'missing'} in {source!r}. "
                     "Give all sources one seq_len and max_segments; segments=True gives windows the fields of Packed."

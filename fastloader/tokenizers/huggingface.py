@@ -89,11 +89,14 @@ class HuggingFace(Tokenizer):
         return Engine(self._definition, controls=True)
 
     def chat_template(self) -> str | None:
-        if self._folder is not None and (path := self._find("chat_template.jinja")):
-            return _read(path)
+        """`chat_template.jinja` comes before the configuration, as it does in `transformers`."""
         template = self._config.get("chat_template")
+        try:
+            if path := self._find("chat_template.jinja"):
+                return _read(path)
+        except MissingFileError:  # offline, and the cache does not know
+            if template is None:
+                raise
         if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if template is None and (path := self._find("chat_template.jinja")):
-            return _read(path)
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
