@@ -87,7 +87,7 @@ def run(data):
         assert len(digests) == 1, f"{name} gives other tokens"
         return seconds
 
-    timings = interleave(names, measure, 5)
+    timings = interleave(names, measure)
     rows = [[name, str(timing), f"{size / timing.median / 1e6:.1f}"] for name, timing in timings.items()]
     yield Table(f"Preparing {size / 1e6:.0f} MB of real text with GPT-2's tokenizer", ["", "time", "MB a second"], rows)
     mine, theirs, *_ = timings.values()

@@ -14,6 +14,7 @@ HEADLINES = (
     "Windows 12",
     "Windows 256 x 2,048, against the best of PyTorch, Grain",
     "Windows 256 x 2,048, against tuned",
+    "Windows 256 x 2,048, against a DataLoader",
     "Packed, against",
     "prepare, against",
     "Cold cache, against",

@@ -89,6 +89,8 @@ def test_kernels_run_on_eight_threads():
 
 
 GATHER = """
+    import os
+    os.nice(10)  # eight of these must not starve the tests that run beside them
     import sys, numpy as np, fastloader_kernels as kernels
     print(kernels.gather_windows(np.arange(9, dtype=sys.argv[1]), [2], 2)[1].tolist())
 """

@@ -58,6 +58,7 @@ def test_files_as_people_save_them_give_the_same_documents(tmp_path, name):
         f"utf16-{name}": clean.encode("utf-16"),
         f"utf16be-{name}": ("\ufeff" + clean).encode("utf-16-be"),
         f"crlf-{name}": data.replace(b"\n", b"\r\n"),
+        f"cr-{name}": data.replace(b"\n", b"\r"),
         f"blank-{name}": b"\n \n" + data + b"\n\n",
         f"unended-{name}": data.rstrip(),
         **{f"{name}.{suffix.upper()}": pack(data[:half]) + pack(data[half:]) for suffix, pack in COMPRESSORS.items()},

@@ -39,7 +39,9 @@ Records = Iterator[tuple[int, Any]]  # each with its line, or its row in a table
 
 
 def too_large() -> Fault:
-    return Fault("record too large", f"a record may have {MAX_RECORD:,} characters at most. Split it")
+    return Fault(
+        "record too large", f"a record may have {MAX_RECORD:,} characters, or bytes of JSON Lines, at most. Split it"
+    )
 
 
 def has_surrogate(text: str) -> bool:
@@ -71,7 +73,7 @@ class Source:
     """An open input file. `line` is kept by its reader, and names the place of a fault in the stream."""
 
     def __init__(self, raw: io.BufferedReader) -> None:
-        self.raw, self.line, self._escapes = raw, 1, False
+        self.raw, self.line, self.is_utf8 = raw, 1, False
         stream = _decompressed(raw)
         self.compressed = stream is not raw
         self.bytes = io.BufferedReader(cast(Any, stream), 1 << 16) if self.compressed else raw
@@ -80,17 +82,17 @@ class Source:
         """With no byte-order mark, and every line ending as `\\n`. Pass what is read to `invalid`."""
         head = self.bytes.peek(4)
         encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
-        self._escapes = encoding == "utf-8-sig"
-        if self._escapes and head[:256].count(0) * 3 > len(head[:256]) > 3:
+        self.is_utf8 = encoding == "utf-8-sig"
+        if self.is_utf8 and head[:256].count(0) * 3 > len(head[:256]) > 3:
             raise Fault("invalid UTF-8", "it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8")
         # Kept, because a wrapper that is dropped closes its file.
-        self._text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self._escapes else "surrogatepass")
+        self._text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self.is_utf8 else "surrogatepass")
         self._text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
         return self._text
 
     def invalid(self, text: str, line: int) -> Fault | None:
         """The fault of text that starts at `line`, if its bytes were not UTF-8."""
-        if not (self._escapes and has_surrogate(text) and (match := SURROGATE.search(text))):
+        if not (self.is_utf8 and has_surrogate(text) and (match := SURROGATE.search(text))):
             return None
         detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not UTF-8. Save the file as UTF-8"
         return Fault("invalid UTF-8", detail, line + text.count("\n", 0, match.start()))

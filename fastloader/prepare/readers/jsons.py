@@ -43,14 +43,14 @@ def _parse_line(source: Source, line: str) -> Any:
     except RecursionError:
         return _too_deep()
     except ValueError as error:
-        return Fault("broken JSON", _broken(error)) if line.lstrip("\ufeff").strip() else None
+        return Fault("broken JSON", _broken(error))
 
 
 def _from_lines(source: Source, given: Iterable[str | None]) -> Records:
     for line in given:
         if line is None:
             yield source.line, too_large()
-        elif not line.isspace():
+        elif line.lstrip("\ufeff").strip():
             yield source.line, _parse_line(source, line)
 
 
@@ -121,7 +121,18 @@ def _from_values(values: _Values) -> Records:
 
 
 def json_lines(source: Source) -> Records:
-    return _from_lines(source, lines(source, source.text()))
+    text = source.text()
+    if not source.is_utf8:
+        yield from _from_lines(source, lines(source, text))
+        return
+    for line in lines(source, source.bytes):  # parsing bytes spares decoding each line twice
+        try:
+            record = too_large() if line is None else _checked(orjson.loads(line))
+        except ValueError:  # the careful way; a lone carriage return ends a line too
+            parts = (line or b"").splitlines(keepends=True)
+            yield from _from_lines(source, [part.decode(errors="surrogateescape") for part in parts])
+        else:
+            yield source.line, record
 
 
 def json_file(source: Source) -> Records:

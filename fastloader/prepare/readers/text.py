@@ -1,7 +1,7 @@
 """Plain text: a whole file in blocks, or records between separators."""
 
-import io
 from collections.abc import Iterator
+from typing import IO, AnyStr
 
 from fastloader.prepare.readers.base import MAX_RECORD, Records, Source, too_large
 
@@ -17,13 +17,13 @@ def blocks(source: Source) -> Iterator[str]:
         source.line += block.count("\n")
 
 
-def lines(source: Source, text: io.TextIOWrapper) -> Iterator[str | None]:
+def lines(source: Source, stream: IO[AnyStr]) -> Iterator[AnyStr | None]:
     """Each line, or None for one that is too large. Keeps `source.line`."""
-    while line := text.readline(MAX_RECORD + 1):
+    while line := stream.readline(MAX_RECORD + 1):
         if len(line) > MAX_RECORD:
             yield None
-            while line and not line.endswith("\n"):
-                line = text.readline(BLOCK)
+            while line and line[-1:] not in ("\n", b"\n"):
+                line = stream.readline(BLOCK)
         else:
             yield line
         source.line += 1
