@@ -173,6 +173,20 @@ def test_training_from_raw_files_resumes_exactly(files, prefetch):
     assert isinstance(take(make(), 1)[0]["inputs"], jax.Array)
 
 
+def test_documents_from_a_generator_resume_on_a_new_one_and_never_on_a_used_one():
+    def make():
+        return iter(fl.TokenizedDocuments((f"{i} " + "word " * 20_000 for i in range(40)), tokenizer="bytes"))
+
+    used, fresh = make(), make()
+    take(used, 2)
+    state = used.get_state()
+    fresh.set_state(state)
+    assert bytes(next(fresh)[:2].tolist()) == b"2 "
+    used.set_state(state)
+    with refuses(ValueError, "cannot go back"):
+        next(used)
+
+
 def test_to_device_shards_trees_and_passes_errors_on():
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",)), jax.P("data"))
     good = {"x": np.arange(4), "pair": (np.ones((4, 3)), np.zeros(4, bool))}

@@ -117,6 +117,13 @@ def check_iterable(name: str, source: Any) -> Any:
     return source
 
 
+def cannot_go_back() -> BadValueError:
+    return BadValueError(
+        "The input is an iterator, which cannot go back. Restore the state on a new one, or pass a list or a Grain "
+        "dataset."
+    )
+
+
 class Cursor:
     """Iterates anything, with a state: a Grain iterator's own, or else the number of items taken."""
 
@@ -159,10 +166,7 @@ class Cursor:
             if self.iterator is not self._source:
                 self.iterator, self._taken = iter(self._source), 0
             elif taken < self._taken or getattr(self.iterator, "gi_frame", True) is None:
-                raise BadValueError(
-                    "The input is an iterator, which cannot go back. Restore the state on a new one, or pass a "
-                    "list or a Grain dataset."
-                )
+                raise cannot_go_back()
             self._taken += sum(1 for _ in itertools.islice(self.iterator, taken - self._taken))
         if taken > (len(self._source) if self._indexed else self._taken):
             raise BadValueError(f"The state is {taken} items in, but the input has fewer. Pass the same input.")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from fastloader.prepare.documents import DocumentReader
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.inputs import Inputs
-from fastloader.streaming.base import StreamIterator
+from fastloader.streaming.base import StreamIterator, cannot_go_back
 from fastloader.streaming.chunks import content_digest
 from fastloader.streaming.state import State
 
@@ -57,6 +57,7 @@ class TokenizedDocuments(grain.IterDataset):
         self._world_size = check_int("world_size", world_size)
         self._rank = check_int("rank", rank, 0, self._world_size - 1)
         self._inputs = Inputs(inputs, config=config, split=split)
+        self._started: set[int] = set()  # the sources that an iterator has begun to read
         self._options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
         DocumentReader(**self._options)  # checks them now
         self._encoder = Encoder.for_tokenizer(tokenizer)
@@ -121,6 +122,9 @@ def _own_documents(
     """This rank's documents after `start`, each with the position that follows it."""
     total = start.documents - start.in_source
     for number, source in itertools.islice(enumerate(dataset._inputs.sources), start.source, None):
+        if isinstance(source, Iterator) and number in dataset._started:
+            raise cannot_go_back()
+        dataset._started.add(number)
         in_source, fragments = 0, []
         for fragment in reader.read(source):
             if total >= start.documents and total % dataset._world_size == dataset._rank:
