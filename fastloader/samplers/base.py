@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,6 +156,12 @@ def check_find(document: int, n_documents: int, epoch: int, source: str | None) 
     if source is not None:
         raise BadValueError(f"source={source!r} was given, but only a Mix has sources. Leave it out.")
     return check_int("document", document, 0, n_documents - 1), check_int("epoch", epoch, 0)
+
+
+def without_cached(sampler: Sampler) -> dict[str, Any]:
+    """What to pickle. Cached properties hold addresses, or arrays as large as an index, and are made again."""
+    kind = type(sampler)
+    return {k: value for k, value in vars(sampler).items() if not isinstance(getattr(kind, k, None), cached_property)}
 
 
 def is_built_in(sampler: Sampler) -> bool:

@@ -15,7 +15,17 @@ from fastloader.corpus.paths import PathLike, as_path
 from fastloader.corpus.storage import DiskWatch, File, read_scattered
 from fastloader.corpus.tracks import load_codes, track_names
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill, check_find
+from fastloader.samplers.base import (
+    Arrays,
+    Field,
+    Ints,
+    Sampler,
+    Span,
+    as_row_numbers,
+    check_fill,
+    check_find,
+    without_cached,
+)
 from fastloader.samplers.timeline import Timeline
 from fastloader_kernels import unpermute
 from fastloader_kernels.audio import locate_frames, pool_matrix_into
@@ -125,7 +135,7 @@ class LatentWindows(Sampler):
         return cached("codes", self._code_files, self.timeline.codebooks, build)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_codes"}
+        return without_cached(self)
 
     def _locate(self, numbers: Ints) -> tuple[Ints, NDArray[np.int32]]:
         """Each row's track, first frame and first latent, and its window-relative bounds."""

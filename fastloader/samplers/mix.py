@@ -20,6 +20,7 @@ from fastloader.samplers.base import (
     fill_scattered,
     is_built_in,
     scattered_lengths,
+    without_cached,
 )
 from fastloader.samplers.dealing import Dealer
 from fastloader.samplers.pieces import PieceReader, PieceSampler
@@ -94,7 +95,7 @@ class Mix(Sampler):
         return readers, alone if alone.max() >= 0 else alone[:0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_fused"}
+        return without_cached(self)
 
     def _each(self, sources: Ints) -> Iterator[tuple[Sampler, Ints]]:
         for source in np.unique(sources[sources >= 0]).tolist():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastloader.corpus import Corpus
 from fastloader.corpus.storage import DiskWatch
 from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, BadValueError, check_int, check_seed
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill
+from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill, without_cached
 from fastloader_kernels.files import announce_pieces
 from fastloader_kernels.order import derive_key
 from fastloader_kernels.pieces import locate, make_recipe
@@ -65,9 +65,7 @@ class PieceSampler(Sampler):
         return PieceReader([self])
 
     def __getstate__(self) -> dict[str, Any]:
-        # Cached properties hold addresses, or arrays as large as an index.
-        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
-        return {name: value for name, value in vars(self).items() if name not in cached}
+        return without_cached(self)
 
     def _pieces(self, row_numbers: Any) -> NDArray[Any]:
         numbers = as_row_numbers(row_numbers)

@@ -93,7 +93,7 @@ class RandomWindows(_Windows):
         return {"sampler": "RandomWindows", **options, **documents}
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        """Draws have no inverse, so this replays the epoch's, at about ten million a second."""
+        """Draws have no inverse, so this replays all of the epoch's."""
         document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
         first, last = self._edges[document : document + 2]
         found: set[int] = set()
