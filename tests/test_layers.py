@@ -10,8 +10,9 @@ from helpers import ROOT
 # Top first: each layer, and the libraries that it may import when it is loaded.
 LAYERS = {
     "fastloader.cli": {"jax"},
-    "fastloader.loader": {"grain", "jax"},
     "fastloader.streaming": {"grain"},
+    "fastloader.loader": {"grain", "jax"},
+    "fastloader.iterators": {"grain"},
     "fastloader.prepare": {"orjson"},
     "fastloader.samplers": set(),
     "fastloader.corpus": set(),

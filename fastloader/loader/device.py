@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from fastloader.errors import BadValueError, check_int
+from fastloader.iterators.cursor import Cursor, check_iterable
+from fastloader.iterators.state import State
+from fastloader.iterators.stream import Snapshot, StreamIterator
 from fastloader.loader.placement import Placement
-from fastloader.streaming.base import Cursor, Snapshot, StreamIterator, check_iterable
-from fastloader.streaming.state import State
 
 
 class _Producer:

@@ -13,9 +13,9 @@ import grain
 import jax
 
 from fastloader.errors import file_errors
+from fastloader.iterators.closing import ClosingIterator
+from fastloader.iterators.state import State
 from fastloader.loader.resuming import state_at, step_of
-from fastloader.streaming.base import ClosingIterator
-from fastloader.streaming.state import State
 
 if TYPE_CHECKING:
     from fastloader.loader.loader import Loader

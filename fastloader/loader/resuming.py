@@ -1,9 +1,9 @@
 """A loader's state: the step, and the settings that decided the batches before it."""
 
 from fastloader.errors import BadValueError, check_int
+from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
-from fastloader.streaming.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain
 
 
 def _past(sampler: Sampler, schedule: Schedule, step: int, n_taken: int) -> State:

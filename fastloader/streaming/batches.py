@@ -6,10 +6,11 @@ import grain
 import numpy as np
 
 from fastloader.errors import check_int
+from fastloader.iterators.cursor import Cursor, check_iterable
+from fastloader.iterators.state import State, damaged
+from fastloader.iterators.stream import Snapshot, StreamIterator
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.streaming.atomizer import span_edges
-from fastloader.streaming.base import Cursor, Snapshot, StreamIterator, check_iterable
-from fastloader.streaming.state import State, damaged
 from fastloader_kernels.spans import pad_spans
 
 

@@ -9,8 +9,8 @@ import grain
 from fastloader.corpus.paths import Paths, resolve_shards
 from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError, check_int
-from fastloader.streaming.base import StreamIterator
-from fastloader.streaming.state import State
+from fastloader.iterators.state import State
+from fastloader.iterators.stream import StreamIterator
 
 
 class Chunk(NamedTuple):

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from fastloader.corpus.paths import PathLike
 from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError, check_int
+from fastloader.iterators.cursor import cannot_go_back
+from fastloader.iterators.state import State
+from fastloader.iterators.stream import StreamIterator
 from fastloader.prepare.documents import DocumentReader
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.inputs import Inputs
-from fastloader.streaming.base import StreamIterator, cannot_go_back
 from fastloader.streaming.chunks import content_digest
-from fastloader.streaming.state import State
 
 _AHEAD_CHARACTERS = 1 << 20  # tokenizers are fastest on many texts at once
 

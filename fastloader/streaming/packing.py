@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints, Mask, as_int32, mask_array, token_array
 from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, check_choice, check_int, check_optional_int
+from fastloader.iterators.cursor import Cursor, check_iterable
+from fastloader.iterators.state import State, damaged
+from fastloader.iterators.stream import Snapshot, StreamIterator
 from fastloader.samplers.base import Arrays
 from fastloader.samplers.packed import POLICIES, too_long
 from fastloader.samplers.planning import count_learned, cuts, list_pieces
-from fastloader.streaming.base import Cursor, Snapshot, StreamIterator, check_iterable
-from fastloader.streaming.state import State, damaged
 from fastloader_kernels.firstfit import take_rows
 from fastloader_kernels.pieces import PIECE
 from fastloader_kernels.rows import fill_rows, packed_fields, table_of

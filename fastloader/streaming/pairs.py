@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import grain
 
 from fastloader.errors import BadTypeError, BadValueError, check_int
-from fastloader.streaming.base import Cursor, Snapshot, StreamIterator, check_iterable
-from fastloader.streaming.state import State
+from fastloader.iterators.cursor import Cursor, check_iterable
+from fastloader.iterators.state import State
+from fastloader.iterators.stream import Snapshot, StreamIterator
 
 
 class _Counts(NamedTuple):

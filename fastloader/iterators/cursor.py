@@ -1,0 +1,77 @@
+"""Gives any iterable a state that can be saved and restored."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from fastloader.errors import BadTypeError, BadValueError
+from fastloader.iterators.stream import Snapshot, StreamIterator
+
+
+def check_iterable(name: str, source: Any) -> Any:
+    if isinstance(source, str | bytes | dict) or not isinstance(source, Iterable):
+        raise BadTypeError(f"{name} must be an iterable or a Grain dataset, but is a {type(source).__name__}.")
+    return source
+
+
+def cannot_go_back() -> BadValueError:
+    return BadValueError(
+        "The input is an iterator, which cannot go back. Restore the state on a new one, or pass a list or a Grain "
+        "dataset."
+    )
+
+
+class Cursor:
+    """Iterates anything, with a state: a Grain iterator's own, or else the number of items taken."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._taken = source, 0
+        self._indexed = isinstance(source, Sequence | np.ndarray | grain.MapDataset)
+        self.iterator: Any = None if self._indexed else iter(source)
+        self._stateful = isinstance(self.iterator, grain.DatasetIterator)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._indexed:
+            item = next(self.iterator)
+            self._taken += 1
+            return item
+        while self._taken < len(self._source):
+            item = self._source[self._taken]
+            self._taken += 1
+            if item is not None or not isinstance(self._source, grain.MapDataset):  # None: Grain filtered it out
+                return item
+        raise StopIteration
+
+    def snapshot(self) -> Snapshot:
+        if isinstance(self.iterator, StreamIterator):
+            return self.iterator.snapshot()
+        state = self.iterator.get_state() if self._stateful else {"taken": self._taken}
+        return lambda: state
+
+    def restore(self, state: Any) -> None:
+        if self._stateful:
+            self.iterator.set_state(state)
+            return
+        if not isinstance(state, dict) or not isinstance(taken := state.get("taken"), int):
+            raise BadValueError(
+                "The state comes from a Grain dataset, but the input is a plain iterable. Pass the same."
+            )
+        if not self._indexed:
+            if self.iterator is not self._source:
+                self.iterator, self._taken = iter(self._source), 0
+            elif taken < self._taken or getattr(self.iterator, "gi_frame", True) is None:
+                raise cannot_go_back()
+            self._taken += sum(1 for _ in itertools.islice(self.iterator, taken - self._taken))
+        if taken > (len(self._source) if self._indexed else self._taken):
+            raise BadValueError(f"The state is {taken} items in, but the input has fewer. Pass the same input.")
+        self._taken = taken
+
+    def close(self) -> None:
+        if self._stateful and self.iterator is not self._source:
+            self.iterator.close()
