@@ -1,9 +1,11 @@
 import errno
+import fcntl
 import hashlib
 import itertools
 import multiprocessing
 import os
 import shutil
+import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -243,3 +245,37 @@ def test_a_dask_cluster_gives_the_same_bytes(tmp_path):
 def test_bad_options_are_named(tmp_path, options):
     with refuses(Exception, *options):
         prepare(TEXTS, tmp_path, **options)
+
+
+def test_a_forked_worker_that_outlives_a_killed_run_does_not_hold_the_lock(tmp_path):
+    run = start_python(
+        """
+        import os, sys
+        import fastloader as fl
+        def texts():
+            if os.fork() == 0:
+                print("forked", flush=True)
+                sys.stdin.read()  # stays alive until the test closes the pipe
+                os._exit(0)
+            os.kill(os.getpid(), 9)
+            yield "never reached"
+        fl.prepare(texts(), sys.argv[1], tokenizer="bytes")
+        """,
+        tmp_path,
+        stdin=subprocess.PIPE,
+    )
+    with run:
+        assert run.stdout.readline() == "forked\n" and run.wait(60) == -9
+        prepare(TEXTS, tmp_path)
+    assert texts_in(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_works(tmp_path, monkeypatch, code):
+    def unsupported(*args):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(fcntl, "lockf", unsupported)
+    prepare(TEXTS, tmp_path)
+    assert texts_in(tmp_path) == TEXTS

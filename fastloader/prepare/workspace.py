@@ -6,7 +6,6 @@ says it is unfinished, with all its parts, and the same command finishes it.
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -31,6 +30,7 @@ class Workspace:
     def __init__(self, out: Path, overwrite: bool) -> None:
         self._out, self._overwrite, self._work = out, overwrite, out / layout.WORK
         self.parts, self.staged, self._marker = self._work / "parts", self._work / "new", self._work / layout.REPLACING
+        self._lock = self._work / "lock"
         if not self._work.exists():  # else the files may be a killed run's own, which only `commit` can tell
             self._refuse_to_replace()
 
@@ -43,13 +43,17 @@ class Workspace:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        import filelock
+
         with file_errors(self._out, "Check that it is a folder that you may write to."):
             self.parts.mkdir(parents=True, exist_ok=True)
-            lock = (self._work / "lock").open("w")
-        with lock:
-            try:  # unlike `flock`, this is not inherited by forked workers, which may outlive a killed run
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+            self._lock.touch()  # so that a permission error is not mistaken for a file system without locks
+        with contextlib.ExitStack() as stack:
+            try:
+                # Forked workers can outlive a killed run. filelock closes the lock in them, so they do not hold it.
+                # A soft lock is only a marker file, which a killed run would leave behind.
+                stack.enter_context(filelock.FileLock(self._lock, blocking=False, fallback_to_soft=False))
+            except filelock.Timeout:
                 raise StorageError(f"Another run is writing to {self._out}. Wait for it, or stop it.") from None
             except OSError:
                 pass  # this file system has no locks
