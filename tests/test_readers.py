@@ -57,6 +57,8 @@ def test_files_as_people_save_them_give_the_same_documents(tmp_path, name):
         f"bom-{name}": clean.encode("utf-8-sig"),
         f"utf16-{name}": clean.encode("utf-16"),
         f"utf16be-{name}": ("\ufeff" + clean).encode("utf-16-be"),
+        f"utf32-{name}": clean.encode("utf-32"),
+        f"utf32be-{name}": ("\ufeff" + clean).encode("utf-32-be"),
         f"crlf-{name}": data.replace(b"\n", b"\r\n"),
         f"cr-{name}": data.replace(b"\n", b"\r"),
         f"blank-{name}": b"\n \n" + data + b"\n\n",
@@ -72,6 +74,11 @@ def test_a_text_file_is_one_document(tmp_path):
     (tmp_path / "notes").write_bytes(b"\xef\xbb\xbf one\r\n\r\ntwo \r\n")
     assert read(tmp_path / "notes", tmp_path / "out")[0] == ["one\n\ntwo"]
     assert read(tmp_path / "notes", tmp_path / "out", strip=False)[0] == [" one\n\ntwo \n"]
+
+
+def test_an_early_nul_does_not_make_a_file_utf16(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a\0bcdefgh")
+    assert read(tmp_path / "a.txt", tmp_path / "out")[0] == ["a\0bcdefgh"]
 
 
 def test_an_input_with_no_records_is_counted(tmp_path):

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -21,7 +22,6 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_MARKS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
 
 class Fault(Exception):
@@ -81,8 +81,9 @@ class Source:
     def text(self) -> io.TextIOWrapper:
         """With no byte-order mark, and every line ending as `\\n`. Pass what is read to `invalid`."""
         head = self.bytes.peek(4)
-        encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
-        self.is_utf8 = encoding == "utf-8-sig"
+        detected = json.detect_encoding(head)
+        self.is_utf8 = detected not in ("utf-16", "utf-32")  # it returns these two only for a byte-order mark
+        encoding = "utf-8-sig" if self.is_utf8 else detected
         if self.is_utf8 and head[:256].count(0) * 3 > len(head[:256]) > 3:
             raise Fault("invalid UTF-8", "it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8")
         # Kept, because a wrapper that is dropped closes its file.
