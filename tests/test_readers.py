@@ -191,6 +191,30 @@ def test_a_truncated_archive(tmp_path, suffix, lost):
     }
 
 
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+@pytest.mark.parametrize("padding", [4, 20_000])
+def test_zero_padding_between_streams_loses_nothing(tmp_path, suffix, padding):
+    (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(
+        (COMPRESSORS[suffix](CLEAN["a.jsonl"].encode()) + bytes(padding)) * 2
+    )
+    assert read(path, tmp_path / "out") == (TEXTS * 2, {})
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_damaged_or_truncated_second_stream_is_an_error(tmp_path, suffix):
+    stream = COMPRESSORS[suffix](CLEAN["a.jsonl"].encode())
+    for second in stream[:2], stream[:-1], stream[:8] + b"\xff" * 30 + stream[38:]:
+        (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(stream + second)
+        with refuses(ValueError, path.name, "truncated or damaged"):
+            read(path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("suffix", ["bz2", "xz"])
+def test_other_bytes_after_the_last_stream_are_ignored(tmp_path, suffix):
+    (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(COMPRESSORS[suffix](CLEAN["a.jsonl"].encode()) + b"a trailer")
+    assert read(path, tmp_path / "out") == (TEXTS, {})
+
+
 def test_a_long_text_file_with_a_late_fault_is_skipped_whole(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_bytes(b"word " * 500_000 + b"\xff")
     (tmp_path / "b.txt").write_text("good")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastloader.prepare.readers import jsons, tables
-from fastloader.prepare.readers.base import COMPRESSED_SUFFIXES, Records, Source
+from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES
+from fastloader.prepare.readers.base import Records, Source
 
 _KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),

@@ -1,8 +1,6 @@
 """Opens an input file as bytes or text, whatever its compression and encoding, and says what is wrong with it."""
 
-import bz2
 import contextlib
-import gzip
 import io
 import json
 import lzma
@@ -10,18 +8,15 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 from fastloader.errors import file_errors
+from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES, decompressed
 
 MAX_RECORD = 1 << 26  # characters
 MAX_DEPTH = 200
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 SURROGATE = re.compile("[\ud800-\udfff]")
-
-_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 
 class Fault(Exception):
@@ -53,28 +48,12 @@ def has_surrogate(text: str) -> bool:
     return False
 
 
-def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
-    """Each of these reads every frame, and raises on a file that was cut short."""
-    head = raw.peek(10)
-    if head.startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], gzip.open(raw))
-    if _BZIP2.match(head):
-        return bz2.open(raw)
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(raw)
-    if _ZSTD.match(head):
-        import pyarrow
-
-        return cast(IO[bytes], pyarrow.CompressedInputStream(raw, "zstd"))
-    return raw
-
-
 class Source:
     """An open input file. `line` is kept by its reader, and names the place of a fault in the stream."""
 
     def __init__(self, raw: io.BufferedReader) -> None:
         self.raw, self.line, self.is_utf8 = raw, 1, False
-        stream = _decompressed(raw)
+        stream = decompressed(raw)
         self.compressed = stream is not raw
         self.bytes = io.BufferedReader(cast(Any, stream), 1 << 16) if self.compressed else raw
 
