@@ -71,8 +71,8 @@ def test_prefetch_reads_one_ahead_passes_errors_on_and_closes_at_once(tmp_path, 
     assert chunks.get_state() == state
 
     dataset, release, reads = fl.TextChunks(shards(tmp_path, ["0123456789"]), chunk_bytes=2), threading.Event(), []
-    read = dataset._read
-    monkeypatch.setattr(dataset, "_read", lambda at: (at.offset and reads.append(release.wait(60)), read(at))[1])
+    read = dataset._reader.read
+    monkeypatch.setattr(dataset._reader, "read", lambda at: (at.offset and reads.append(release.wait(60)), read(at))[1])
     with iter(dataset) as chunks:
         next(chunks)
     assert reads == []  # closed while the read still hangs

@@ -2,6 +2,7 @@
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import grain
@@ -49,6 +50,35 @@ def content_digest(files: list[File]) -> str:
     return digest.hexdigest()[:16]
 
 
+@dataclass
+class _ChunkReader:
+    """Reads the chunk at any position. It has no position of its own, so all iterators of a dataset share it."""
+
+    files: list[File]
+    chunk_bytes: int
+    start_offset: int
+
+    def start(self) -> _Position:
+        offset = self.start_offset
+        for shard, file in enumerate(self.files):
+            if offset < file.size or offset == 0:
+                before = min(offset, 3)
+                _, end = _character_around(file.read(offset - before, before + 4), before)
+                return _Position(0, shard, offset - before + end)
+            offset -= file.size
+        return _Position(1, 0, 0)
+
+    def read(self, position: _Position) -> tuple[Chunk, _Position]:
+        epoch, shard, offset = position
+        data = self.files[shard].read(offset, self.chunk_bytes + 3)
+        start, end = _character_around(data, min(self.chunk_bytes, len(data)))
+        data = data[: start or end]
+        if offset + len(data) < self.files[shard].size:
+            return Chunk(shard, data, False), _Position(epoch, shard, offset + len(data))
+        passes, following = divmod(shard + 1, len(self.files))
+        return Chunk(shard, data, True), _Position(epoch + passes, following, 0)
+
+
 class TextChunks(grain.IterDataset):
     """Yields `(shard, data, ends_shard)`. The chunks of a shard join to its exact bytes.
 
@@ -71,60 +101,41 @@ class TextChunks(grain.IterDataset):
     ) -> None:
         super().__init__()
         self.shards = resolve_shards(paths)
-        self._files = [File.at(path) for path in self.shards]
-        self._chunk_bytes, self._loop, self._prefetch = check_int("chunk_bytes", chunk_bytes), loop, prefetch
-        total = sum(file.size for file in self._files)
-        self._start_offset = check_int(f"start_offset, in shards of {total} bytes,", start_offset, 0, total)
+        files = [File.at(path) for path in self.shards]
+        chunk_bytes = check_int("chunk_bytes", chunk_bytes)
+        total = sum(file.size for file in files)
+        start_offset = check_int(f"start_offset, in shards of {total} bytes,", start_offset, 0, total)
         if loop and total == 0:
             raise BadValueError(f"Every shard is empty ({self.shards[0]}, ...), so loop=True would never give text.")
-        settings = {"chunk_bytes": self._chunk_bytes, "start_offset": self._start_offset}
-        self._identity = {"stream": "TextChunks", "shards": content_digest(self._files), **settings}
-
-    def _start(self) -> _Position:
-        offset = self._start_offset
-        for shard, file in enumerate(self._files):
-            if offset < file.size or offset == 0:
-                before = min(offset, 3)
-                _, end = _character_around(file.read(offset - before, before + 4), before)
-                return _Position(0, shard, offset - before + end)
-            offset -= file.size
-        return _Position(1, 0, 0)
-
-    def _read(self, position: _Position) -> tuple[Chunk, _Position]:
-        epoch, shard, offset = position
-        data = self._files[shard].read(offset, self._chunk_bytes + 3)
-        start, end = _character_around(data, min(self._chunk_bytes, len(data)))
-        data = data[: start or end]
-        if offset + len(data) < self._files[shard].size:
-            return Chunk(shard, data, False), _Position(epoch, shard, offset + len(data))
-        passes, following = divmod(shard + 1, len(self._files))
-        return Chunk(shard, data, True), _Position(epoch + passes, following, 0)
+        self._reader, self._loop, self._prefetch = _ChunkReader(files, chunk_bytes, start_offset), loop, prefetch
+        settings = {"chunk_bytes": chunk_bytes, "start_offset": start_offset}
+        self._identity = {"stream": "TextChunks", "shards": content_digest(files), **settings}
 
     def __iter__(self) -> "_ChunkIterator":
-        return _ChunkIterator(self)
+        return _ChunkIterator(self._reader, self._identity, loop=self._loop, prefetch=self._prefetch)
 
 
 class _ChunkIterator(StreamIterator):
-    def __init__(self, chunks: TextChunks) -> None:
-        self._chunks, self._position = chunks, chunks._start()
-        self._pool = ThreadPoolExecutor(1, "fastloader-chunks") if chunks._prefetch else None
+    def __init__(self, reader: _ChunkReader, identity: State, *, loop: bool, prefetch: bool) -> None:
+        self._reader, self._identity, self._loop, self._position = reader, identity, loop, reader.start()
+        self._pool = ThreadPoolExecutor(1, "fastloader-chunks") if prefetch else None
         self._ahead: Future[tuple[Chunk, _Position]] | None = None
         super().__init__()
 
     def _has_more(self) -> bool:
-        return self._chunks._loop or self._position.epoch == 0
+        return self._loop or self._position.epoch == 0
 
     def _advance(self) -> Chunk:
         if not self._has_more():
             raise StopIteration
         ahead, self._ahead = self._ahead, None
-        chunk, self._position = ahead.result() if ahead else self._chunks._read(self._position)
+        chunk, self._position = ahead.result() if ahead else self._reader.read(self._position)
         if self._pool and self._has_more():
-            self._ahead = self._pool.submit(self._chunks._read, self._position)
+            self._ahead = self._pool.submit(self._reader.read, self._position)
         return chunk
 
     def _settings(self) -> State:
-        return dict(self._chunks._identity)
+        return dict(self._identity)
 
     def _encode(self, position: _Position) -> State:
         return position._asdict()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,38 @@ class _Position(NamedTuple):
     documents: int = 0
 
 
+class _RankInputs:
+    """One rank's share of the inputs. All iterators of a dataset use the same instance."""
+
+    def __init__(self, inputs: Inputs, reader_options: dict[str, Any], rank: int, world_size: int) -> None:
+        self._inputs, self._reader_options, self._rank, self._world_size = inputs, reader_options, rank, world_size
+        self._started: set[int] = set()  # indices of the sources that any iterator has started to read
+
+    def new_reader(self) -> DocumentReader:
+        reader = DocumentReader(**self._reader_options)
+        reader.skipped.update(self._inputs.skipped)
+        return reader
+
+    def documents(self, reader: DocumentReader, start: _Position) -> Iterator[tuple[list[Fragment], _Position]]:
+        """Yields this rank's documents from `start` on, each with the position after it."""
+        total = start.documents - start.in_source
+        for number, source in itertools.islice(enumerate(self._inputs.sources), start.source, None):
+            if isinstance(source, Iterator) and number in self._started:
+                raise cannot_go_back()
+            self._started.add(number)
+            in_source, fragments = 0, []
+            for fragment in reader.read(source):
+                if total >= start.documents and total % self._world_size == self._rank:
+                    fragments.append(fragment)
+                if fragment.last:
+                    in_source, total = in_source + 1, total + 1
+                    if fragments:
+                        yield fragments, _Position(number, in_source, total)
+                        fragments = []
+        if total < max(1, start.documents):
+            raise BadValueError(f"The inputs hold {total} documents, too few to start from. Check them and text_field.")
+
+
 class TokenizedDocuments(grain.IterDataset):
     """Yields the int32 ids of each document of `prepare`'s inputs, with its end token.
 
@@ -55,31 +87,30 @@ class TokenizedDocuments(grain.IterDataset):
         split: str | None = None,
     ) -> None:
         super().__init__()
-        self._world_size = check_int("world_size", world_size)
-        self._rank = check_int("rank", rank, 0, self._world_size - 1)
-        self._inputs = Inputs(inputs, config=config, split=split)
-        self._started: set[int] = set()  # the sources that an iterator has begun to read
-        self._options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
-        DocumentReader(**self._options)  # checks them now
+        world_size = check_int("world_size", world_size)
+        rank = check_int("rank", rank, 0, world_size - 1)
+        resolved = Inputs(inputs, config=config, split=split)
+        options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
+        DocumentReader(**options)  # raises now, rather than at the first read, if an option is invalid
+        self._inputs = _RankInputs(resolved, options, rank, world_size)
         self._encoder = Encoder.for_tokenizer(tokenizer)
-        files = [File.at(source) for source in self._inputs.sources if isinstance(source, Path)]
-        settings = {"tokenizer": self._encoder.digest, "rank": self._rank, "world_size": self._world_size}
-        self._identity = {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **self._options}
+        files = [File.at(source) for source in resolved.sources if isinstance(source, Path)]
+        settings = {"tokenizer": self._encoder.digest, "rank": rank, "world_size": world_size}
+        self._identity = {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **options}
 
     def __iter__(self) -> "_DocumentIterator":
-        return _DocumentIterator(self)
+        return _DocumentIterator(self._inputs, self._encoder, self._identity)
 
 
 class _DocumentIterator(StreamIterator):
-    def __init__(self, dataset: TokenizedDocuments) -> None:
-        self._dataset = dataset
+    def __init__(self, inputs: _RankInputs, encoder: Encoder, identity: State) -> None:
+        self._inputs, self._encoder, self._identity = inputs, encoder, identity
         self._begin(_Position())
         super().__init__()
 
     def _begin(self, position: _Position) -> None:
-        self._position, self._reader = position, DocumentReader(**self._dataset._options)
-        self._reader.skipped.update(self._dataset._inputs.skipped)
-        self._documents: Any = _own_documents(self._dataset, self._reader, position)
+        self._position, self._reader = position, self._inputs.new_reader()
+        self._documents: Any = self._inputs.documents(self._reader, position)
         self._ready: deque[tuple[NDArray[np.int32], _Position]] = deque()
 
     @property
@@ -96,7 +127,7 @@ class _DocumentIterator(StreamIterator):
             if not documents:
                 raise StopIteration
             everything = [fragment for fragments, _ in documents for fragment in fragments]
-            tokens, lengths, _ = self._dataset._encoder.encode(everything)
+            tokens, lengths, _ = self._encoder.encode(everything)
             ends = np.cumsum(lengths)[[fragment.last for fragment in everything]]
             self._ready.extend(
                 zip(np.split(tokens.astype(np.int32), ends[:-1]), (at for _, at in documents), strict=True)
@@ -105,7 +136,7 @@ class _DocumentIterator(StreamIterator):
         return ids
 
     def _settings(self) -> State:
-        return dict(self._dataset._identity)
+        return dict(self._identity)
 
     def _encode(self, position: _Position) -> State:
         return position._asdict()
@@ -115,25 +146,3 @@ class _DocumentIterator(StreamIterator):
 
     def _release(self) -> None:
         self._documents = None
-
-
-def _own_documents(
-    dataset: TokenizedDocuments, reader: DocumentReader, start: _Position
-) -> Generator[tuple[list[Fragment], _Position], None, None]:
-    """This rank's documents after `start`, each with the position that follows it."""
-    total = start.documents - start.in_source
-    for number, source in itertools.islice(enumerate(dataset._inputs.sources), start.source, None):
-        if isinstance(source, Iterator) and number in dataset._started:
-            raise cannot_go_back()
-        dataset._started.add(number)
-        in_source, fragments = 0, []
-        for fragment in reader.read(source):
-            if total >= start.documents and total % dataset._world_size == dataset._rank:
-                fragments.append(fragment)
-            if fragment.last:
-                in_source, total = in_source + 1, total + 1
-                if fragments:
-                    yield fragments, _Position(number, in_source, total)
-                    fragments = []
-    if total < max(1, start.documents):
-        raise BadValueError(f"The inputs hold {total} documents, too few to start from. Check them and text_field.")

@@ -84,15 +84,15 @@ class PacketPairs(_Shows, grain.IterDataset):
         self._seen = _Seen(deque(maxlen=self._seen.ring.maxlen))
         if self._reset:
             self._atomizer.reset()
-        return _PairIterator(self)
+        return _PairIterator(self._chunks, self._atomizer, self._seen, reset=self._reset)
 
 
 class _PairIterator(_Shows, StreamIterator):
     """The position is the start of the chunk that gave the latest packet, and how many of its packets are used."""
 
-    def __init__(self, pairs: PacketPairs) -> None:
-        self._atomizer, self._seen, self._cursor = pairs._atomizer, pairs._seen, Cursor(pairs._chunks)
-        self._reset = pairs._reset
+    def __init__(self, chunks: Any, atomizer: Any, seen: _Seen, *, reset: bool) -> None:
+        self._atomizer, self._seen, self._cursor = atomizer, seen, Cursor(chunks)
+        self._reset = reset
         self._stateful = hasattr(self._atomizer, "get_state") and hasattr(self._atomizer, "set_state")
         self._packets: list[Any] = []
         self._first = self._following = self._start(_Counts())
