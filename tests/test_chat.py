@@ -23,7 +23,7 @@ RECORDS = [
 
 
 def learned(corpus, i):
-    """The text of each run of learned tokens."""
+    """Returns the text of each run of tokens whose loss mask is true."""
     start = corpus.document_lengths[:i].sum()
     ids = corpus.document(i)
     mask = corpus.loss_mask(start, start + len(ids))

@@ -62,7 +62,7 @@ def test_the_files_are_what_other_tools_expect(tmp_path):
 
 @pytest.mark.parametrize("texts", [[" ".join(TEXTS)], [" ".join(TEXTS), "short"], ["x" * 97, "y"]])
 def test_too_few_documents_are_split_by_position(tmp_path, small_parts, monkeypatch, caplog, texts):
-    monkeypatch.setattr(fragments, "FRAGMENT", 50)
+    monkeypatch.setattr(fragments, "FRAGMENT_CHARACTERS", 50)
     (tmp_path / "in").mkdir()
     for i, text in enumerate(texts):
         (tmp_path / "in" / f"{i}.txt").write_text(text)

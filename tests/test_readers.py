@@ -148,7 +148,7 @@ def test_which_field_is_the_text(tmp_path):
         (b'{"text": "' + b"a" * 5000 + b'"}', "record too large"),
     ],
 )
-def test_a_bad_line_stops_with_its_place_or_is_counted(tmp_path, line, reason, monkeypatch):
+def test_a_bad_line_raises_with_its_number_or_is_counted(tmp_path, line, reason, monkeypatch):
     monkeypatch.setattr(text, "MAX_RECORD", 1000)
     (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
     with refuses(ValueError, "a.jsonl, line 3", "on_error", *["['title', 'body']"] * (b"title" in line)):
@@ -173,7 +173,7 @@ def test_a_bad_line_stops_with_its_place_or_is_counted(tmp_path, line, reason, m
     ],
     ids=range(9),
 )
-def test_faults_of_other_formats_are_placed(tmp_path, name, data, place):
+def test_errors_in_other_formats_name_the_line_or_cause(tmp_path, name, data, place):
     (tmp_path / name).write_bytes(data)
     with refuses(ValueError, name, place):
         read(tmp_path / name, tmp_path / "out")
@@ -222,7 +222,7 @@ def test_a_long_text_file_with_a_late_fault_is_skipped_whole(tmp_path, monkeypat
         ["good"],
         {"invalid UTF-8 (rest of file)": 1},
     )
-    monkeypatch.setattr(fragments, "MAX_RUN", 10**6)
+    monkeypatch.setattr(fragments, "MAX_UNBROKEN", 10**6)
     with refuses(ValueError, "record 1", "too large"):
         read(iter(["a" * 2_000_000]), tmp_path / "out")
 

@@ -43,7 +43,7 @@ texts = st.text() | st.lists(st.sampled_from([*PARTS, "<|endoftext|>"]), max_siz
 
 @pytest.fixture(scope="module")
 def gpt2():
-    """Built by tiktoken's own code, from files with the digests that it pins."""
+    """The reference encoding, built by tiktoken's own code from files with the hashes that it pins."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIKTOKEN_CACHE_DIR", "")
         files = {"vocab.bpe": "merges.txt", "encoder.json": "vocab.json"}
@@ -99,9 +99,9 @@ def names(gpt2, tmp_path_factory):
 def test_cutting_a_document_does_not_change_its_ids(names, which, text, block):
     encoder = Encoder.for_tokenizer(names[which])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fragments, "FRAGMENT", 3)
-        cut = list(fragments.fragments([text[at : at + block] for at in range(0, len(text), block)], True))
-        assert cut == list(fragments.fragments([text], True))
+        patch.setattr(fragments, "FRAGMENT_CHARACTERS", 3)
+        cut = list(fragments.split_document([text[at : at + block] for at in range(0, len(text), block)], True))
+        assert cut == list(fragments.split_document([text], True))
     assert "".join(fragment.text for fragment in cut) == text.strip()
     if cut:
         assert encoder.encode(cut)[0].tolist() == [*encoder.load().encode([text.strip()])[0], encoder.eos_id]
@@ -116,7 +116,7 @@ def test_a_million_spaces_or_letters(names, which, tmp_path, capfd):
     assert "panic" not in capfd.readouterr().err
 
 
-def test_the_way_round_tiktokens_panic_gives_its_ids(gpt2):
+def test_the_workaround_for_tiktokens_panic_gives_the_same_ids(gpt2):
     text = "Hello," + " " * 120_000 + "world's\n\n end \n"
     assert ranks.Tiktoken.encode(load_tokenizer("gpt2"), [text])[0].tolist() == gpt2.encode_ordinary(text)
 
@@ -159,7 +159,7 @@ def test_offline_a_missing_vocabulary_fails_with_no_retries(tmp_path, monkeypatc
     assert result.returncode == 1 and "--tokenizer bytes" in result.stderr and len(result.stderr.splitlines()) == 1
 
 
-def test_a_tokenizer_json_neither_truncates_nor_takes_text_for_controls(tmp_path):
+def test_a_tokenizer_json_neither_truncates_nor_parses_special_tokens(tmp_path):
     definition = json.loads(hub.fetch(CHAT_MODEL, "tokenizer.json").read_text())
     definition["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))

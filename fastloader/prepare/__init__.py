@@ -1,4 +1,4 @@
-"""Reading records and writing a corpus."""
+"""Reads text records, tokenizes them and writes a corpus."""
 
 from fastloader.prepare.pipeline import prepare
 from fastloader.prepare.tokens import write_corpus

@@ -1,4 +1,4 @@
-"""From sources to the text of documents, counting or refusing all that is not one."""
+"""Extracts the text of each document from the sources. A bad record raises an error, or is skipped and counted."""
 
 import collections
 import os
@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.errors import BadTypeError, BadValueError, check_choice
-from fastloader.prepare import readers
 from fastloader.prepare.chat import ChatTemplate
-from fastloader.prepare.fragments import FRAGMENT, Fragment, clean, fragments
-from fastloader.prepare.readers import text as plain
-from fastloader.prepare.readers.base import MAX_RECORD, Fault, Records, Source, opened, too_large
+from fastloader.prepare.fragments import FRAGMENT_CHARACTERS, Fragment, replace_surrogates, split_document
+from fastloader.prepare.readers import format_of, read_records
+from fastloader.prepare.readers.base import MAX_RECORD, Fault, Records, Source, open_source, too_large
 from fastloader.prepare.readers.tables import unknown_schema
+from fastloader.prepare.readers.text import BLOCK, read_blocks, read_separated
 
-_WHOLE = ("text", "content")
-_PARTS = ("prompt", "question", "instruction", "input", "answer", "response", "output")
+_TEXT_FIELDS = ("text", "content")  # the first of these that is not blank is the document
+# Otherwise, the document is these fields joined by blank lines.
+_JOINED_FIELDS = ("prompt", "question", "instruction", "input", "answer", "response", "output")
 
 
 def _string(value: Any, name: str) -> str:
@@ -25,7 +26,11 @@ def _string(value: Any, name: str) -> str:
 
 
 class DocumentReader:
-    """`skipped` counts by reason. `bytes_read` is how far it has come through files, as they are stored."""
+    """Reads sources as fragments of documents.
+
+    `skipped` counts skipped records by reason. `bytes_read` is the progress through the input files, in bytes on disk
+    (before decompression).
+    """
 
     def __init__(
         self,
@@ -38,8 +43,8 @@ class DocumentReader:
     ) -> None:
         for name, value in ("text_field", text_field), ("separator", separator):
             if value is not None and not (isinstance(value, str) and value):
-                raise BadTypeError(f"{name} must be None or a string that is not empty, but is {value!r}.")
-        self._wanted = (text_field,) if text_field else ("messages",) if chat else _WHOLE + _PARTS
+                raise BadTypeError(f"{name} must be None or a non-empty string, but is {value!r}.")
+        self._text_fields = (text_field,) if text_field else ("messages",) if chat else _TEXT_FIELDS + _JOINED_FIELDS
         self._separator = separator and separator.replace("\r\n", "\n")
         self._strip, self._chat = strip, chat
         self._raises = check_choice("on_error", on_error, ("raise", "skip")) == "raise"
@@ -56,52 +61,55 @@ class DocumentReader:
         self.skipped[reason] += 1
         self.n_skipped += 1
 
-    def _refuse(self, fault: Fault, where: str, line: int, *, rest: bool = False) -> None:
+    def _raise_or_skip(self, fault: Fault, where: str, line: int, *, rest_of_file: bool = False) -> None:
+        """Raises the fault, or counts it if `on_error="skip"`. With `rest_of_file`, later records are lost too."""
         if self._raises:
             raise BadValueError(
                 f"{where} {fault.line or line}: {fault.reason}: {fault.detail}, or pass on_error='skip' "
-                f"(--on-error skip) to leave out {'the rest of the file' if rest else 'such records'}."
+                f"(--on-error skip) to skip {'the rest of the file' if rest_of_file else 'such records'}."
             ) from None
-        self._skip(f"{fault.reason} (rest of file)" if rest else fault.reason)
+        self._skip(f"{fault.reason} (rest of file)" if rest_of_file else fault.reason)
 
     def _text(self, record: Any) -> str:
         if not isinstance(record, Mapping):
             return _string(record, "the record")
-        if len(self._wanted) == 1:
-            return _string(self._field(record), repr(self._wanted[0]))
-        for name in _WHOLE:
+        if len(self._text_fields) == 1:
+            return _string(self._field(record), repr(self._text_fields[0]))
+        for name in _TEXT_FIELDS:
             if (text := _string(record.get(name), repr(name))) and not text.isspace():
                 return text
-        if not any(name in record for name in self._wanted):
-            raise unknown_schema(record, self._wanted)
-        return "\n\n".join(filter(None, (_string(record.get(name), repr(name)).strip() for name in _PARTS)))
+        if not any(name in record for name in self._text_fields):
+            raise unknown_schema(record, self._text_fields)
+        return "\n\n".join(filter(None, (_string(record.get(name), repr(name)).strip() for name in _JOINED_FIELDS)))
 
     def _field(self, record: Any) -> Any:
-        if not isinstance(record, Mapping) or self._wanted[0] not in record:
-            raise unknown_schema(record if isinstance(record, Mapping) else [], self._wanted)
-        return record[self._wanted[0]]
+        if not isinstance(record, Mapping) or self._text_fields[0] not in record:
+            raise unknown_schema(record if isinstance(record, Mapping) else [], self._text_fields)
+        return record[self._text_fields[0]]
 
-    def _document(self, record: Any) -> list[Fragment]:
+    def _to_fragments(self, record: Any) -> list[Fragment]:
         if isinstance(record, Fault):
             raise record
         if self._chat is not None:
             return self._chat.render(self._field(record), record.get("tools"))
-        if len(text := self._text(record)) <= FRAGMENT:
-            return [Fragment(clean(text.strip() if self._strip else text))] if text and not text.isspace() else []
+        if len(text := self._text(record)) <= FRAGMENT_CHARACTERS:
+            if not text or text.isspace():
+                return []
+            return [Fragment(replace_surrogates(text.strip() if self._strip else text))]
         if len(text) > MAX_RECORD:
             raise too_large()
-        return list(fragments((text[at : at + plain.BLOCK] for at in range(0, len(text), plain.BLOCK)), self._strip))
+        return list(split_document((text[at : at + BLOCK] for at in range(0, len(text), BLOCK)), self._strip))
 
-    def _records(self, records: Records, where: str) -> Iterator[Fragment]:
+    def _read_records(self, records: Records, where: str) -> Iterator[Fragment]:
         line = 0
         for line, record in records:
             if isinstance(record, os.PathLike):
-                yield from self._file(Path(record))
+                yield from self._read_file(Path(record))
                 continue
             try:
-                document = self._document(record)
+                document = self._to_fragments(record)
             except Fault as fault:
-                self._refuse(fault, where, line)
+                self._raise_or_skip(fault, where, line)
                 continue
             if not document:
                 self._skip("blank")
@@ -109,31 +117,35 @@ class DocumentReader:
         if line == 0:
             self._skip("input with no records")
 
-    def _whole_text(self, source: Source, path: Path) -> Iterator[Fragment]:
+    def _read_plain_text(self, source: Source, path: Path) -> Iterator[Fragment]:
         if self._chat is not None:
-            raise Fault("unknown schema", "chat=True needs records with 'messages', not plain text. Leave it out")
+            raise Fault("unknown schema", "chat=True needs records with 'messages', not plain text. Remove chat=True")
         fragment = None
-        for fragment in fragments(plain.blocks(source), self._strip):
+        for fragment in split_document(read_blocks(source), self._strip):
             if not (self._raises or fragment.last or fragment.context):
-                with opened(path) as again:  # a document is skipped whole, so check it before giving any out
-                    collections.deque(fragments(plain.blocks(again), self._strip), maxlen=0)
+                # A document must be skipped as a whole, so check the entire file before yielding any of it.
+                with open_source(path) as again:
+                    collections.deque(split_document(read_blocks(again), self._strip), maxlen=0)
             yield fragment
         if fragment is None:
             self._skip("blank")
 
-    def _file(self, path: Path) -> Iterator[Fragment]:
-        where = f"{path}, {'row' if readers.kind_of(path) in ('parquet', 'arrow') else 'line'}"
+    def _read_file(self, path: Path) -> Iterator[Fragment]:
+        where = f"{path}, {'row' if format_of(path) in ('parquet', 'arrow') else 'line'}"
         try:
-            with opened(path) as source:
-                self._source, records = source, readers.records(source, path, self._wanted)
+            with open_source(path) as source:
+                self._source, records = source, read_records(source, path, self._text_fields)
                 if records is None and self._separator:
-                    records = plain.separated(source, self._separator)
-                yield from self._whole_text(source, path) if records is None else self._records(records, where)
+                    records = read_separated(source, self._separator)
+                if records is None:
+                    yield from self._read_plain_text(source, path)
+                else:
+                    yield from self._read_records(records, where)
         except Fault as fault:
-            self._refuse(fault, where, self._source.line if self._source else 1, rest=True)
+            self._raise_or_skip(fault, where, self._source.line if self._source else 1, rest_of_file=True)
         self._finished_bytes += path.stat().st_size
 
     def read(self, source: Path | Iterable[Any]) -> Iterator[Fragment]:
         if isinstance(source, Path):
-            return self._file(source)
-        return self._records(enumerate(source, 1), f"{getattr(source, 'address', 'inputs')}, record")
+            return self._read_file(source)
+        return self._read_records(enumerate(source, 1), f"{getattr(source, 'address', 'inputs')}, record")

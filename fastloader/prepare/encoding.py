@@ -1,4 +1,4 @@
-"""From fragments to tokens."""
+"""Tokenizes fragments."""
 
 import hashlib
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from fastloader.tokenizers import Tokenizer, load_tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
 
-def _common(a: NDArray[Any], b: NDArray[Any]) -> int:
+def _common_prefix_length(a: NDArray[Any], b: NDArray[Any]) -> int:
     n = min(len(a), len(b))
     return int(np.argmin(np.append(a[:n] == b[:n], False)))
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Names its tokenizer rather than holding it, so that it is cheap to send to another process."""
+    """Tokenizer settings. Stores the tokenizer's name, not the object, so it is cheap to send to another process."""
 
     name: str
     digest: str
     eos_id: int | None
-    bos_id: int | None  # None unless it is added
+    bos_id: int | None  # None unless documents get a start token
     chat: bool
 
     @classmethod
@@ -37,32 +37,42 @@ class Encoder:
         tokenizer = load_tokenizer(name)
         eos_id = tokenizer.eos_id if eos_token is None else tokenizer.token_id(eos_token)
         if eos_id is None and (eos_token is not None or not chat):
-            fault = "names no end token" if eos_token is None else f"has no token {eos_token!r}"
-            raise BadValueError(f"The tokenizer {tokenizer.name!r} {fault}. Name one with eos_token= (--eos-token).")
+            problem = "does not define an end token" if eos_token is None else f"has no token {eos_token!r}"
+            raise BadValueError(f"The tokenizer {tokenizer.name!r} {problem}. Set one with eos_token= (--eos-token).")
         if bos and (chat or tokenizer.bos_id is None):
-            fault = "the chat template places the start token" if chat else f"{tokenizer.name!r} has no start token"
-            raise BadValueError(f"bos=True cannot be met: {fault}. Leave it out.")
+            problem = (
+                "the chat template already adds the start token" if chat else f"{tokenizer.name!r} has no start token"
+            )
+            raise BadValueError(f"Cannot use bos=True: {problem}. Remove that option.")
         if tokenizer.vocab_size - 1 > INT32_MAX:
-            raise BadValueError(f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, beyond int32.")
+            raise BadValueError(
+                f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
+                "Use another tokenizer."
+            )
         return cls(tokenizer.name, tokenizer.digest, eos_id, tokenizer.bos_id if bos else None, chat)
 
     def load(self) -> Tokenizer:
         if (tokenizer := load_tokenizer(self.name)).digest != self.digest:
-            raise BadValueError(f"The tokenizer {self.name!r} changed, or differs on this machine. Make them equal.")
+            raise BadValueError(
+                f"The tokenizer {self.name!r} changed during the run, or differs on this machine. "
+                "Use the same tokenizer files everywhere."
+            )
         return tokenizer
 
     def key(self, fragments: list[Fragment]) -> str:
-        """A digest of all that decides their tokens."""
+        """Returns a hash of everything that determines the tokens of these fragments."""
         shape = [(len(text), context, last, turns) for text, context, last, turns in fragments]
         digest = hashlib.sha256(repr((self.digest, self.eos_id, self.bos_id, shape)).encode())
         digest.update(b"".join([fragment.text.encode() for fragment in fragments]))
         return digest.hexdigest()
 
     def encode(self, fragments: list[Fragment]) -> tuple[NDArray[Any], Ints, Mask | None]:
-        """The tokens of all fragments end to end, how many each has, and their mask."""
+        """Returns the concatenated tokens, the token count of each fragment, and the loss mask (None unless `chat`)."""
         tokenizer = self.load()
         if self.chat:
-            ids, masks = zip(*(self._conversation(cast(HuggingFace, tokenizer), f) for f in fragments), strict=True)
+            ids, masks = zip(
+                *(self._encode_conversation(cast(HuggingFace, tokenizer), f) for f in fragments), strict=True
+            )
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
             return tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks)
         encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
@@ -70,34 +80,38 @@ class Encoder:
         parts, lengths = [], []
         for fragment, body in zip(fragments, encoded, strict=True):
             if fragment.context:
-                own = [self._without_context(tokenizer, fragment.context, body)]
+                arrays = [self._without_context(tokenizer, fragment.context, body)]
             else:
-                own = [start, body] if len(start) else [body]
+                arrays = [start, body] if len(start) else [body]
             if fragment.last:
-                own.append(end)
-            parts += own
-            lengths.append(sum(map(len, own)))
+                arrays.append(end)
+            parts += arrays
+            lengths.append(sum(map(len, arrays)))
         return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(lengths), None
 
     def _without_context(self, tokenizer: Tokenizer, context: str, ids: NDArray[Any]) -> NDArray[Any]:
-        """Some tokenizers treat the start of a text specially, so a fragment is encoded behind its context."""
+        """Removes the tokens of `context` from the start of `ids`.
+
+        Some tokenizers treat the start of a text specially, so a fragment is encoded with its context in front.
+        """
         (before,) = tokenizer.encode([context])
-        if _common(before, ids) < len(before):
+        if _common_prefix_length(before, ids) < len(before):
             raise BadValueError(
-                f"The tokenizer {self.name!r} joins words, so a long document cannot be encoded in parts (near "
-                f"{context!r}). Split it into shorter records, or pass separator=."
+                f"The tokenizer {self.name!r} merges tokens across words, so a long document cannot be encoded in "
+                f"parts (near {context!r}). Split it into shorter records, or pass separator=."
             )
         return ids[len(before) :]
 
-    def _conversation(self, tokenizer: HuggingFace, fragment: Fragment) -> tuple[NDArray[Any], Mask]:
+    def _encode_conversation(self, tokenizer: HuggingFace, fragment: Fragment) -> tuple[NDArray[Any], Mask]:
         text, edges = fragment.text, [edge for turn in fragment.turns or () for edge in turn]
-        ids, *prefixes = tokenizer.with_controls.encode([text, *(text[:edge] for edge in edges)])
+        ids, *prefixes = tokenizer.engine_with_special_tokens.encode([text, *(text[:edge] for edge in edges)])
         mask = np.zeros(len(ids), bool)
         for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-            if _common(through, ids) < len(through):
+            if _common_prefix_length(through, ids) < len(through):
                 raise BadValueError(
-                    f"The mask of the conversation {text[:80]!r} cannot be derived: {self.name!r} joins its stop "
-                    "token to what follows. Use another tokenizer."
+                    f"The mask of the conversation {text[:80]!r} cannot be derived: {self.name!r} merges its stop "
+                    "token with the text after it. Use another tokenizer."
                 )
-            mask[_common(before, ids) : len(through)] = True  # a token that straddles the start is learned
+            # A token that straddles the start of the turn counts toward the loss.
+            mask[_common_prefix_length(before, ids) : len(through)] = True
         return ids, mask

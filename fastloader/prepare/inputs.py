@@ -8,7 +8,7 @@ from typing import Any
 
 from fastloader.corpus.paths import as_path, is_glob, matches, natural_key, without_repeats
 from fastloader.errors import BadTypeError, BadValueError, MissingFileError, StorageError, file_errors, require
-from fastloader.prepare.readers import kind_of
+from fastloader.prepare.readers import format_of
 
 _HUB = "hf://datasets/"
 
@@ -23,29 +23,32 @@ class _HubDataset:
             self._rows = datasets.load_dataset(
                 address.removeprefix(_HUB), config, split=split or "train", streaming=True
             )
-        except Exception as error:  # `datasets` raises many kinds
+        except Exception as error:  # `datasets` raises many exception types
             raise StorageError(f"Cannot open {address}: {error} Check the name, config and split.") from error
 
     def __iter__(self) -> Iterator[Any]:
         try:
             yield from self._rows
         except Exception as error:
-            raise StorageError(f"Reading {self.address} failed: {error} Run it again to carry on.") from error
+            raise StorageError(f"Reading {self.address} failed: {error} Run it again to resume.") from error
 
 
 def _is_records(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Strings are paths, unless some have spaces and none exists or is written like a path."""
+    """Decides whether a list holds records rather than paths.
+
+    Strings are paths, unless at least one contains a space and none of them exists or looks like a path.
+    """
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return not any(isinstance(item, os.PathLike) for item in items)
     return any(isinstance(item, str) and len(item.split()) > 1 for item in items) and not any(
         not isinstance(item, str)
-        or (len(item) < 4096 and (os.path.exists(item) or kind_of(Path(item)) or ("/" in item and " " not in item)))
+        or (len(item) < 4096 and (os.path.exists(item) or format_of(Path(item)) or ("/" in item and " " not in item)))
         for item in items
     )
 
 
 class Inputs:
-    """`skipped` counts the files in folders that were passed over. `exclude` is a folder not to read."""
+    """The sources to read, in order. `skipped` counts ignored files by reason. The folder `exclude` is not read."""
 
     def __init__(
         self, inputs: Any, *, config: str | None = None, split: str | None = None, exclude: Path | None = None
@@ -77,29 +80,29 @@ class Inputs:
             return matches(path)
         if not os.path.exists(path):
             raise MissingFileError(
-                f"{str(path)[:300]} does not exist. Check the path. To give texts rather than paths, pass iter(texts)."
+                f"{str(path)[:300]} does not exist. Check the path. If these are texts, not paths, pass iter(texts)."
             )
         if not path.is_dir():
             return [path]
         with file_errors(path):
             found = list(self._walk(path, ()))
-        if not (known := [file for file in found if kind_of(file)]):
+        if not (known := [file for file in found if format_of(file)]):
             raise MissingFileError(
-                f"{path} holds no text, JSON, CSV, Parquet or Arrow file. To read others as text, give a glob."
+                f"{path} contains no text, JSON, CSV, Parquet or Arrow file. Pass a glob to read other files as text."
             )
         if len(found) > len(known):
             self.skipped["file of unknown type"] += len(found) - len(known)
         return sorted(known, key=natural_key)
 
-    def _walk(self, folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
+    def _walk(self, folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
         real = os.path.realpath(folder)
-        if real in above or (real == self._exclude and above):  # a link back up, or our own output
+        if real in ancestors or (real == self._exclude and ancestors):  # a symlink loop, or our own output folder
             return
         for path in folder.iterdir():
             if not path.name.startswith(".") and (real, path.name) != (self._exclude, "manifest.json"):
-                yield from self._walk(path, (*above, real)) if path.is_dir() else [path]
+                yield from self._walk(path, (*ancestors, real)) if path.is_dir() else [path]
 
     def total_bytes(self) -> int | None:
-        """None unless every source is a file."""
+        """Returns the total size of the input files, or None if any source is not a file."""
         files = [source for source in self.sources if isinstance(source, Path)]
         return sum(file.stat().st_size for file in files) if len(files) == len(self.sources) else None

@@ -1,7 +1,7 @@
-"""Parts: a few megabytes of tokens each, stored as they are finished.
+"""Parts are the unit of work of `prepare`: a few megabytes of tokens, each written to disk when it is done.
 
-A part is named by a digest of its text and settings. So a rerun finds those that are done, whatever
-the input is and however many workers there are, and never takes one for other text.
+A part's file name is a hash of its text and settings. A rerun therefore finds the finished parts for any kind of input
+and any number of workers, and never reuses a part for different text.
 """
 
 import hashlib
@@ -25,7 +25,11 @@ DISK_REMEDY = "Free some space or check the permissions, then run it again: fini
 
 @dataclass
 class Job:
-    """For each fragment: its split when splitting by hash, or `UNFINISHED`; and the records skipped before it."""
+    """The input for one part. The three lists have one entry per fragment.
+
+    A label is `UNFINISHED` if the document continues. Otherwise it is the index of the document's split when splitting
+    by hash, and 0 when not. `skips` counts the records skipped just before the fragment.
+    """
 
     fragments: list[Fragment] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
@@ -33,16 +37,18 @@ class Job:
 
 
 class Part(NamedTuple):
-    """A bundle of `tokens`, perhaps `mask`, and for each fragment `lengths`, `labels` and `skips`."""
+    """A stored part. Its file holds `tokens`, an optional `mask`, and per-fragment `lengths`, `labels` and `skips`."""
 
     path: Path
     n_tokens: int
     n_documents: int
-    first_label: int  # of the first document that ends in it
+    first_label: int  # the label of the first document that ends in this part
 
     def load(self) -> Arrays:
         if (arrays := read_bundle(self.path, self.path.name)) is None:
-            raise StorageError(f"{self.path} is missing or damaged. Workers must share this folder. Run it again.")
+            raise StorageError(
+                f"{self.path} is missing or damaged. Check that all workers share this folder, then run it again."
+            )
         return arrays
 
 
@@ -58,7 +64,7 @@ def store_part(path: Path, arrays: Arrays) -> Part:
 
 
 def make_part(folder: Path, encoder: Encoder, job: Job) -> Part:
-    """Runs on a worker."""
+    """Tokenizes and stores a job, unless an earlier run already did. Runs on a worker."""
     arrays: Arrays = {"labels": np.array(job.labels, np.int8), "skips": np.array(job.skips, np.int64)}
     digest = hashlib.sha256(encoder.key(job.fragments).encode() + b"".join(a.tobytes() for a in arrays.values()))
     path = folder / f"{digest.hexdigest()[:40]}.part"
@@ -69,21 +75,28 @@ def make_part(folder: Path, encoder: Encoder, job: Job) -> Part:
 
 
 def make_jobs(
-    fragments: Iterable[Fragment], reader: DocumentReader, max_documents: int | None, limits: tuple[int, int] | None
+    fragments: Iterable[Fragment],
+    reader: DocumentReader,
+    max_documents: int | None,
+    hash_limits: tuple[int, int] | None,
 ) -> Iterator[Job]:
-    """With `limits`, a document whose 64-bit hash is below the first is test data, and below the second, validation."""
-    job, size, n_documents, n_skipped, content = Job(), 0, 0, 0, hashlib.sha256()
+    """Groups fragments into jobs of about `PART_CHARACTERS` characters.
+
+    `hash_limits` turns on splitting by hash. A document is test data if its 64-bit hash is below the first limit, and
+    otherwise validation data if it is below the second.
+    """
+    job, size, n_documents, n_skipped, text_hash = Job(), 0, 0, 0, hashlib.sha256()
     for fragment in fragments:
         label = 0 if fragment.last else UNFINISHED
-        if limits is not None:
-            content.update(fragment.text.encode())
+        if hash_limits is not None:
+            text_hash.update(fragment.text.encode())
             if fragment.last:
-                value, content = int.from_bytes(content.digest()[:8], "little"), hashlib.sha256()
-                label = (value < limits[0]) + (value < limits[1])
+                value, text_hash = int.from_bytes(text_hash.digest()[:8], "little"), hashlib.sha256()
+                label = (value < hash_limits[0]) + (value < hash_limits[1])
         job.fragments.append(fragment)
         job.labels.append(label)
         job.skips.append(reader.n_skipped - n_skipped)
-        # A fragment costs as much memory as some hundred characters do.
+        # The 128 accounts for the memory overhead of each fragment.
         size, n_documents, n_skipped = size + len(fragment.text) + 128, n_documents + fragment.last, reader.n_skipped
         if n_documents == max_documents:
             break

@@ -1,4 +1,4 @@
-"""`prepare`: documents become parts, and parts become a corpus."""
+"""`prepare`: tokenizes documents into parts in parallel, then joins the parts into a corpus."""
 
 import contextlib
 import itertools
@@ -22,14 +22,14 @@ from fastloader.prepare.parts import DISK_REMEDY, Job, Part, make_jobs, make_par
 from fastloader.prepare.splitting import check_shares, write_splits
 from fastloader.prepare.workspace import Workspace
 
-_MAX_WORKERS = 8  # the one reading thread cannot feed more
+_MAX_WORKERS = 8  # input is read on one thread, which cannot keep more workers busy
 _log = logging.getLogger("fastloader")
 
 
-def _run(
+def _run_jobs(
     jobs: Iterable[Job], folder: Path, encoder: Encoder, executor: Executor | None, workers: int
 ) -> Iterator[Part]:
-    """Keeps a job waiting beyond those that run, and no more, so that memory stays flat."""
+    """Runs the jobs and yields their parts in order. At most `workers + 1` are in flight, which bounds memory."""
     running: deque[Future[Part]] = deque()
     with ThreadPoolExecutor(workers) if executor is None else contextlib.nullcontext(executor) as pool:
         try:
@@ -72,30 +72,30 @@ def prepare(
     Args:
         inputs: files, folders, globs and `hf://datasets/NAME` addresses, or an iterable of texts or dicts.
         tokenizer: "bytes", a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`.
-        text_field: the field that holds a record's text, where the usual names do not.
+        text_field: the field that holds a record's text, if it is not one of the default fields.
         max_documents: stop reading after this many.
-        val, test: their shares of the documents. A share of 0 writes no such split.
+        val, test: the fraction of the documents for each split. With 0, that split is not written.
         split_by: "order" for contiguous splits, or "hash" to split by content.
         chat: read `messages`, apply the chat template, and store a mask of the assistant's turns.
         bos: put the start token before each document.
         strip: remove white space around each document.
         on_error: "raise", or "skip" to count bad records by reason.
-        overwrite: replace an existing corpus, once the new one is whole.
-        workers: parts in progress at once.
-        executor: runs the parts, in place of threads. Its workers must see `out` and the tokenizer.
-        separator: what divides a text file into documents.
-        eos_token: the spelling of the end token, where the tokenizer names none.
-        config, split: of a Hugging Face dataset. The default split is "train".
-        progress: called with the input bytes read, their total if known, and the documents done.
+        overwrite: replace an existing corpus, once the new one is complete.
+        workers: how many parts (about 2 MB of text each) to tokenize at once.
+        executor: tokenizes the parts instead of a thread pool. Its workers need access to `out` and the tokenizer.
+        separator: the string that divides a text file into documents.
+        eos_token: the text of the end token, if the tokenizer does not define one.
+        config, split: which configuration and split of a Hugging Face dataset to read. The default split is "train".
+        progress: called as `progress(bytes_read, total_bytes, documents_done)`. `total_bytes` is None if unknown.
     """
     folder, shares = as_path(out, "out").absolute(), check_shares(val, test)
     max_documents = check_optional_int("max_documents", max_documents)
     workers = check_optional_int("workers", workers) or min(os.cpu_count() or 1, _MAX_WORKERS)
     if executor is not None and not hasattr(executor, "submit"):
         raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
-    limits = None
+    hash_limits = None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
-        limits = math.floor(shares[1] * 2**64), math.floor(sum(shares) * 2**64)
+        hash_limits = math.floor(shares[1] * 2**64), math.floor(sum(shares) * 2**64)
     workspace = Workspace(folder, overwrite)
     sources = Inputs(inputs, config=config, split=split, exclude=folder)
     encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, chat=chat)
@@ -105,10 +105,10 @@ def prepare(
 
     with workspace.opened():
         jobs = make_jobs(
-            itertools.chain.from_iterable(map(reader.read, sources.sources)), reader, max_documents, limits
+            itertools.chain.from_iterable(map(reader.read, sources.sources)), reader, max_documents, hash_limits
         )
         parts, total_bytes, n_documents = [], sources.total_bytes(), 0
-        for part in _run(jobs, workspace.parts, encoder, executor, workers):
+        for part in _run_jobs(jobs, workspace.parts, encoder, executor, workers):
             parts.append(part)
             n_documents += part.n_documents
             if progress is not None:
@@ -116,7 +116,7 @@ def prepare(
         skipped = dict(sorted((sources.skipped + reader.skipped).items()))
         if not parts:
             raise BadValueError(
-                f"The inputs hold no documents (skipped: {skipped or 'nothing'}). Check them and text_field."
+                f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and text_field."
             )
         with file_errors(folder, DISK_REMEDY):
             splits, method = write_splits(
@@ -128,5 +128,5 @@ def prepare(
     if method == "position":
         _log.warning("Too few documents (%d) to split by document, so %s is split by position.", n_documents, folder)
     for name in (name for name, written in splits.items() if not written.n_documents):
-        _log.warning("No document hashed into the %s split of %s. Add documents or raise its share.", name, folder)
+        _log.warning("No document hashed into the %s split of %s. Add documents or increase its share.", name, folder)
     return manifest

@@ -1,4 +1,4 @@
-"""Deals the documents of finished parts into the files of the splits."""
+"""Copies the documents of finished parts into the train, val and test files."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from fastloader.corpus.arrays import Ints, Mask
 from fastloader.errors import BadValueError
 from fastloader.prepare.parts import UNFINISHED, Part
 
-Shares = tuple[Fraction, Fraction]  # of validation and test data
+Shares = tuple[Fraction, Fraction]  # the fractions of the data for validation and for test
 
 
 def check_shares(val: Any, test: Any) -> Shares:
@@ -28,12 +28,12 @@ def check_shares(val: Any, test: Any) -> Shares:
     except ValueError:
         pass
     raise BadValueError(
-        f"val and test must be shares of 0 or more that leave some for training, not {val!r} and {test!r}."
+        f"val and test must each be at least 0 and add up to less than 1, but are {val!r} and {test!r}."
     )
 
 
-def _cuts(n: int, shares: Shares) -> tuple[int, int]:
-    """Where validation and test data start, among `n` items."""
+def _split_starts(n: int, shares: Shares) -> tuple[int, int]:
+    """Returns the indices at which the validation and test splits start, out of `n` items."""
     val, test = (max(1, math.floor(n * share)) if share else 0 for share in shares)
     return n - val - test, n - test
 
@@ -50,7 +50,7 @@ class _SplitWriter:
         self._files[layout.OFFSETS].write(bytes(8))
 
     def _write_header(self) -> None:
-        """NumPy pads it, so its size does not change with the count."""
+        """Writes the offsets' `.npy` header. NumPy pads it to a fixed size, so it can be rewritten in place."""
         header = {"descr": "<i8", "fortran_order": False, "shape": (self.n_documents + 1,)}
         self._files[layout.OFFSETS].seek(0)
         np.lib.format.write_array_header_1_0(self._files[layout.OFFSETS], header)
@@ -68,32 +68,36 @@ class _SplitWriter:
         with ThreadPoolExecutor(1) as disk:
             for suffix, file in self._files.items():
                 file.flush()
-                stored = disk.submit(os.fsync, file.fileno())
+                synced = disk.submit(os.fsync, file.fileno())
                 file.seek(0)
                 checksums[self._name + suffix] = hashlib.file_digest(file, "sha256").hexdigest()
-                stored.result()
+                synced.result()
         return layout.Split(self.n_documents, self.n_tokens, self.n_skipped, checksums)
 
 
-def _hash_labels(labels: NDArray[Any], later: int) -> NDArray[Any]:
-    """Gives each unfinished fragment the label of its document's last, which is `later` if in another part."""
+def _document_labels(labels: NDArray[Any], next_label: int) -> NDArray[Any]:
+    """Gives every fragment the label of its document's last fragment.
+
+    `next_label` is the label to use if the document ends in a later part.
+    """
     ended = np.flatnonzero(labels != UNFINISHED)
-    return np.append(labels[ended], later)[np.searchsorted(ended, np.arange(len(labels)))]
+    return np.append(labels[ended], next_label)[np.searchsorted(ended, np.arange(len(labels)))]
 
 
 def write_splits(
     parts: list[Part], folder: Path, dtype: np.dtype[Any], has_mask: bool, shares: Shares, split_by: str, n_skipped: int
 ) -> tuple[dict[str, layout.Split], str]:
-    """Returns the splits, and the method: "position" where there are too few documents for "order".
+    """Writes the splits. Returns them and the method used, which is "position" if "order" has too few documents.
 
-    A skipped record counts with the document after it, and those of `n_skipped` that have none with the last.
+    A skipped record is counted in the split of the next document. `n_skipped` is the total, and any that have no next
+    document are counted in the split of the last document.
     """
-    cuts = _cuts(sum(part.n_documents for part in parts), shares)
-    if split_by == "order" and cuts[0] < 1:
-        split_by, cuts = "position", _cuts(n_tokens := sum(part.n_tokens for part in parts), shares)
-        if cuts[0] < 1:
+    split_starts = _split_starts(sum(part.n_documents for part in parts), shares)
+    if split_by == "order" and split_starts[0] < 1:
+        split_by, split_starts = "position", _split_starts(n_tokens := sum(part.n_tokens for part in parts), shares)
+        if split_starts[0] < 1:
             raise BadValueError(
-                f"The inputs hold {n_tokens} tokens, too few to split. Add text, or pass val=0 and test=0."
+                f"The inputs contain {n_tokens} tokens, too few to split. Add text, or pass val=0 and test=0."
             )
 
     with contextlib.ExitStack() as stack:
@@ -102,27 +106,30 @@ def write_splits(
         n_documents = n_tokens = 0
         for number, part in enumerate(parts):
             arrays = part.load()
-            ends, closes, skips = np.cumsum(arrays["lengths"]), arrays["labels"] != UNFINISHED, arrays["skips"]
+            ends, ends_document, skips = np.cumsum(arrays["lengths"]), arrays["labels"] != UNFINISHED, arrays["skips"]
             if split_by == "hash":
                 later = (parts[i].first_label for i in range(number + 1, len(parts)) if parts[i].n_documents)
-                labels = _hash_labels(arrays["labels"], next(later, 0))
+                labels = _document_labels(arrays["labels"], next(later, 0))
             elif split_by == "order":
-                labels = np.searchsorted(cuts, n_documents + np.cumsum(closes) - closes, "right")
-            else:  # a cut ends a document
+                labels = np.searchsorted(split_starts, n_documents + np.cumsum(ends_document) - ends_document, "right")
+            else:  # by position: a split boundary inside a document ends that document
                 inside = np.array(
-                    sorted({cut - n_tokens for cut in cuts if 0 < cut - n_tokens <= part.n_tokens}), np.int64
+                    sorted({cut - n_tokens for cut in split_starts if 0 < cut - n_tokens <= part.n_tokens}), np.int64
                 )
-                closes, new = closes | np.isin(ends, inside), np.setdiff1d(inside, ends)
+                ends_document, new = ends_document | np.isin(ends, inside), np.setdiff1d(inside, ends)
                 at = np.searchsorted(ends, new)
-                ends, closes, skips = np.insert(ends, at, new), np.insert(closes, at, True), np.insert(skips, at, 0)
-                labels = np.searchsorted(cuts, n_tokens + ends, "left")
+                ends, skips = np.insert(ends, at, new), np.insert(skips, at, 0)
+                ends_document = np.insert(ends_document, at, True)
+                labels = np.searchsorted(split_starts, n_tokens + ends, "left")
             lengths = np.diff(ends, prepend=0)
             for label in np.unique(labels).tolist():
-                mine = labels == label
-                chosen = slice(None) if mine.all() else np.repeat(mine, lengths)
+                in_split = labels == label
+                chosen = slice(None) if in_split.all() else np.repeat(in_split, lengths)
                 mask = arrays["mask"][chosen] if "mask" in arrays else None
-                writers[label].append(arrays["tokens"][chosen], mask, np.cumsum(lengths[mine])[closes[mine]])
-                writers[label].n_skipped += int(skips[mine].sum())
+                writers[label].append(
+                    arrays["tokens"][chosen], mask, np.cumsum(lengths[in_split])[ends_document[in_split]]
+                )
+                writers[label].n_skipped += int(skips[in_split].sum())
             n_documents, n_tokens = n_documents + part.n_documents, n_tokens + part.n_tokens
         writers[int(labels[-1])].n_skipped += n_skipped - sum(writer.n_skipped for writer in writers.values())
         return {layout.SPLITS[label]: writer.finish() for label, writer in writers.items()}, split_by

@@ -1,4 +1,4 @@
-"""`write_corpus`: a corpus from documents that are already tokens."""
+"""`write_corpus`: writes a corpus from documents that are already tokenized."""
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -17,7 +17,7 @@ from fastloader.prepare.splitting import write_splits
 from fastloader.prepare.workspace import Workspace
 
 
-def _document(item: Any, number: int) -> tuple[NDArray[np.int32], Mask | None]:
+def _tokens_and_mask(item: Any, number: int) -> tuple[NDArray[np.int32], Mask | None]:
     name = f"Document {number}"
     is_pair = isinstance(item, tuple | list) and len(item) == 2 and hasattr(item[0], "__len__")
     tokens = as_int32(name, token_array(name, item[0] if is_pair else item)).copy()  # the source may reuse its arrays
@@ -31,7 +31,7 @@ def _token_parts(documents: Iterable[Any]) -> Iterator[Arrays]:
     while True:
         batch, size = [], 0
         for number, item in numbered:
-            batch.append(_document(item, number))
+            batch.append(_tokens_and_mask(item, number))
             if (size := size + len(batch[-1][0]) + 128) >= PART_CHARACTERS:
                 break
         if not batch:
@@ -50,9 +50,10 @@ def _token_parts(documents: Iterable[Any]) -> Iterator[Arrays]:
 def write_corpus(
     out: PathLike, documents: Iterable[Any], *, eos_id: int | None = None, overwrite: bool = False
 ) -> Corpus:
-    """Streams token arrays, or `(tokens, mask)` pairs, into the folder `out` as its only split, and opens it.
+    """Writes token arrays, or `(tokens, mask)` pairs, to the folder `out` as one `train` split, and opens it.
 
-    Tokens are stored as they are, in uint16 if they fit. `eos_id` is only recorded.
+    `documents` is streamed. Token ids are stored unchanged, as uint16 if they fit. `eos_id` is recorded in the manifest
+    but is not appended to the documents.
     """
     folder, eos_id = as_path(out, "out").absolute(), check_optional_int("eos_id", eos_id, 0, INT32_MAX)
     if not isinstance(documents, Iterable):
@@ -66,7 +67,7 @@ def write_corpus(
             arrays["tokens"], has_mask = arrays["tokens"].astype(dtype), has_mask or "mask" in arrays
             parts.append(store_part(workspace.parts / f"{number}.part", arrays))
         if not any(part.n_tokens for part in parts):
-            raise BadValueError("documents holds no tokens. Give at least one document that is not empty.")
+            raise BadValueError("documents contains no tokens. Pass at least one non-empty document.")
         with file_errors(folder, DISK_REMEDY):
             splits, method = write_splits(
                 parts, workspace.staged, dtype, has_mask, (Fraction(0), Fraction(0)), "order", 0

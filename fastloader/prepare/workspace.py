@@ -1,8 +1,8 @@
-"""The folder of a run in progress, and the step that makes its result the corpus.
+"""The working folder of a run, and the commit that moves its files into the output folder.
 
-Nothing in the output folder is touched until the new files are whole. Then the old manifest goes, the
-files are renamed into place, and the new manifest comes last. A run killed in between leaves a folder that
-says it is unfinished, with all its parts, and the same command finishes it.
+Existing output is not touched until the new files are complete. The commit then deletes the old manifest, renames the
+files into place, and moves the new manifest in last. If a run is killed during the commit, the folder is marked
+unfinished and keeps all its parts, and running the same command again completes it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from fastloader.prepare.parts import DISK_REMEDY
 _FILES = [split + suffix for split in layout.SPLITS for suffix in (layout.TOKENS, layout.OFFSETS, layout.MASK)]
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -29,20 +29,24 @@ def _sync(path: Path) -> None:
 class Workspace:
     def __init__(self, out: Path, overwrite: bool) -> None:
         self._out, self._overwrite, self._work = out, overwrite, out / layout.WORK
-        self.parts, self.staged, self._marker = self._work / "parts", self._work / "new", self._work / layout.REPLACING
-        self._lock = self._work / "lock"
-        if not self._work.exists():  # else the files may be a killed run's own, which only `commit` can tell
-            self._refuse_to_replace()
+        self.parts, self.staged = self._work / "parts", self._work / "new"
+        self._lock, self._commit_marker = self._work / "lock", self._work / layout.REPLACING
+        # If a working folder exists, the output may come from a killed run of the same command. Only `commit` can tell,
+        # so it checks then.
+        if not self._work.exists():
+            self._check_overwrite()
 
-    def _refuse_to_replace(self) -> None:
-        names = [layout.MANIFEST] if self._marker.exists() else [layout.MANIFEST, *_FILES]
+    def _check_overwrite(self) -> None:
+        names = [layout.MANIFEST] if self._commit_marker.exists() else [layout.MANIFEST, *_FILES]
         if not self._overwrite and (present := [name for name in names if (self._out / name).exists()]):
             raise ExistsError(
-                f"{self._out} already holds {present[0]}. Choose another folder, or pass overwrite=True (--overwrite)."
+                f"{self._out} already contains {present[0]}. "
+                "Choose another folder, or pass overwrite=True (--overwrite)."
             )
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        """Creates and locks the working folder. Removes it afterwards, unless a failed run left work to reuse."""
         import filelock
 
         with file_errors(self._out, "Check that it is a folder that you may write to."):
@@ -63,7 +67,7 @@ class Workspace:
                     self.staged.mkdir()
                 yield
             except BaseException:
-                keep = self._marker.exists() or any(self.parts.iterdir())
+                keep = self._commit_marker.exists() or any(self.parts.iterdir())
                 shutil.rmtree(self.staged if keep else self._work, ignore_errors=True)
                 raise
         shutil.rmtree(self._work, ignore_errors=True)
@@ -71,17 +75,18 @@ class Workspace:
     def commit(self, manifest: layout.Manifest) -> None:
         current, new = self._out / layout.MANIFEST, self.staged / layout.MANIFEST
         new.write_text(manifest.to_json())
-        _sync(new)
-        if not (current.exists() and current.read_bytes() == new.read_bytes()):  # equal: killed while tidying up
-            self._refuse_to_replace()
-        self._marker.touch()
+        _fsync(new)
+        # An identical manifest means that the last run was killed after its commit, while it was cleaning up.
+        if not (current.exists() and current.read_bytes() == new.read_bytes()):
+            self._check_overwrite()
+        self._commit_marker.touch()
         current.unlink(missing_ok=True)
-        _sync(self._out)
+        _fsync(self._out)
         for name in _FILES:
             if (self.staged / name).exists():
                 (self.staged / name).replace(self._out / name)
             else:
                 (self._out / name).unlink(missing_ok=True)
-        _sync(self._out)
+        _fsync(self._out)
         new.replace(current)
-        _sync(self._out)
+        _fsync(self._out)

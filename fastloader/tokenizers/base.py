@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The interface of all tokenizers, and the byte tokenizer."""
 
 import abc
 from collections.abc import Sequence
@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 
 
 class Tokenizer(abc.ABC):
-    """Encodes ordinary text: the spelling of a control token stays text. Thread-safe."""
+    """Encodes ordinary text: a literal such as `<|endoftext|>` never becomes a special token. Thread-safe."""
 
-    name: str  # loads this tokenizer again
+    name: str  # passing this to `load_tokenizer` gives the same tokenizer
     vocab_size: int
     eos_id: int | None
     bos_id: int | None
-    digest: str  # changes whenever the ids would
+    digest: str  # changes whenever the token ids would change
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        """The ids of each text, which has no lone surrogate, with nothing added."""
+        """Returns the ids of each text, without start or end tokens. The texts must not contain lone surrogates."""
 
     @abc.abstractmethod
     def decode(self, ids: list[int]) -> str: ...
 
     def token_id(self, token: str) -> int | None:
-        """The id of a token given by its spelling."""
+        """Returns the id of the token with this text, or None if the text is not a single token."""
         (ids,) = self.encode([token])
         return int(ids[0]) if len(ids) == 1 else None
 

@@ -15,12 +15,12 @@ def is_compiled() -> bool:
 
 
 class Engine:
-    """A `tokenizer.json`, set to neither pad, truncate nor add tokens.
+    """Runs a `tokenizer.json` without padding, truncation or added tokens.
 
-    With `controls`, the spelling of a control token becomes its id; without, it stays text.
+    With `parse_special`, the text of a special token becomes its id. Otherwise it is encoded as ordinary text.
     """
 
-    def __init__(self, definition: str, *, controls: bool = False) -> None:
+    def __init__(self, definition: str, *, parse_special: bool = False) -> None:
         import tokenizers
 
         self._options: dict[str, Any] = {"add_special_tokens": False}
@@ -28,11 +28,11 @@ class Engine:
         self._inner = tokenizers.Tokenizer.from_str(definition)
         if self._compiled:
             self._inner = self._inner.compile()
-            self._options |= {"encode_special_tokens": not controls, "padding": None, "truncation": None}
+            self._options |= {"encode_special_tokens": not parse_special, "padding": None, "truncation": None}
         else:
             self._inner.no_padding()
             self._inner.no_truncation()
-            self._inner.encode_special_tokens = not controls
+            self._inner.encode_special_tokens = not parse_special
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         if self._compiled:

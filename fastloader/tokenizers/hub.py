@@ -1,4 +1,4 @@
-"""Fetches tokenizer files from Hugging Face, and fails at once where there is no network."""
+"""Fetches tokenizer files from Hugging Face. Fails quickly if there is no network."""
 
 import contextlib
 from pathlib import Path
@@ -12,10 +12,11 @@ OFFLINE_REMEDY = (
 
 
 def fetch(repository: str, filename: str) -> Path | None:
-    """The file's place in the Hugging Face cache, or None if the repository lacks it."""
+    """Returns the file's path in the Hugging Face cache, downloading it if needed, or None if it does not exist."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    # The cache's layout is documented, and importing the client takes longer than tokenizing 20 MB.
+    # Look in the cache directly, because importing the client takes longer than tokenizing 20 MB. The cache's layout is
+    # documented.
     folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     with contextlib.suppress(OSError):
         revision = (folder / "refs" / "main").read_text()
@@ -31,8 +32,8 @@ def _download(repository: str, filename: str) -> Path | None:
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        # A download would retry an unreachable host for half a minute. It still runs for a file that is
-        # not there, to record that in the cache.
+        # Request the metadata first, because a download retries an unreachable host for half a minute. If the file does
+        # not exist, still try the download, so that the cache records that it is missing.
         with contextlib.suppress(EntryNotFoundError):
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, filename), timeout=10)
         return Path(hub.hf_hub_download(repository, filename))

@@ -10,12 +10,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError, MissingFileError, file_errors
-from fastloader.tokenizers import hub
 from fastloader.tokenizers.base import Tokenizer
 from fastloader.tokenizers.engine import Engine
+from fastloader.tokenizers.hub import fetch
 
-# For a `tokenizer.json` that comes with no configuration.
-_USUAL = {
+# Common special tokens, tried in order if no `tokenizer_config.json` defines the token.
+_COMMON_TOKENS = {
     "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]", "<|endoftext|>"),
 }
@@ -39,40 +39,40 @@ class HuggingFace(Tokenizer):
     def __init__(self, name: str, file: Path | None) -> None:
         self.name, self._folder = name, file and file.parent
         if (file := file or self._find("tokenizer.json")) is None:
-            raise MissingFileError(f"The repository {name!r} has no tokenizer.json. Name one that has.")
+            raise MissingFileError(f"The repository {name!r} has no tokenizer.json. Use a repository that has one.")
         definition = _read_object(file)
         try:
-            if definition["model"].get("dropout"):  # it would make the ids random
+            if definition["model"].get("dropout"):  # BPE dropout would make the ids random
                 definition["model"]["dropout"] = None
             self._definition = json.dumps(definition)
             self._engine = Engine(self._definition)
         except Exception as error:  # `tokenizers` raises plain `Exception`
-            raise BadValueError(f"{file} is not a usable tokenizer.json ({error}). Pass one that is.") from None
+            raise BadValueError(f"{file} is not a usable tokenizer.json ({error}). Pass a valid one.") from None
         self._vocabulary = self._engine.vocabulary()
         self.vocab_size = max(self._vocabulary.values()) + 1
-        self.controls = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
+        self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
         self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
 
         self._config: dict[str, Any] = {}
         if config := self._find("tokenizer_config.json"):
             self._config = _read_object(config)
-        # Such as {"eos_token": "</s>"}. Chat templates refer to these by name.
+        # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
         self.named_tokens = {
             key: value["content"] if isinstance(value, dict) else value
             for key, value in self._config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        self.eos_id, self.bos_id = self._named("eos_token"), self._named("bos_token")
+        self.eos_id, self.bos_id = self._special_id("eos_token"), self._special_id("bos_token")
 
     def _find(self, filename: str) -> Path | None:
         if self._folder is None:
-            return hub.fetch(self.name, filename)
+            return fetch(self.name, filename)
         return path if (path := self._folder / filename).is_file() else None
 
-    def _named(self, role: str) -> int | None:
-        spellings = [self.named_tokens[role]] if role in self.named_tokens else []
-        spellings += [token for token in _USUAL[role] if token in self.controls]
-        return self.token_id(spellings[0]) if spellings else None
+    def _special_id(self, role: str) -> int | None:
+        candidates = [self.named_tokens[role]] if role in self.named_tokens else []
+        candidates += [token for token in _COMMON_TOKENS[role] if token in self.special_tokens]
+        return self.token_id(candidates[0]) if candidates else None
 
     def token_id(self, token: str) -> int | None:
         return self._vocabulary.get(token)
@@ -84,17 +84,17 @@ class HuggingFace(Tokenizer):
         return self._engine.decode(ids)
 
     @cached_property
-    def with_controls(self) -> Engine:
-        """For rendered chat templates, in which the spelling of a control token means the token."""
-        return Engine(self._definition, controls=True)
+    def engine_with_special_tokens(self) -> Engine:
+        """An engine that turns the text of a special token into its id, for rendered chat templates."""
+        return Engine(self._definition, parse_special=True)
 
     def chat_template(self) -> str | None:
-        """`chat_template.jinja` comes before the configuration, as it does in `transformers`."""
+        """Returns the chat template. As in `transformers`, `chat_template.jinja` overrides the configuration's."""
         template = self._config.get("chat_template")
         try:
             if path := self._find("chat_template.jinja"):
                 return _read(path)
-        except MissingFileError:  # offline, and the cache does not know
+        except MissingFileError:  # offline, and the cache does not record whether the file exists
             if template is None:
                 raise
         if isinstance(template, list):

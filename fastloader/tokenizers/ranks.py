@@ -1,4 +1,4 @@
-"""tiktoken's encodings: by name, from a rank file, and `gpt2` from its Hugging Face files."""
+"""Loads tiktoken encodings by name or from a rank file, and `gpt2` from its Hugging Face files."""
 
 import base64
 import hashlib
@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError, MissingFileError, file_errors
-from fastloader.tokenizers import engine, hub
 from fastloader.tokenizers.base import Tokenizer
+from fastloader.tokenizers.engine import Engine, is_compiled
+from fastloader.tokenizers.hub import OFFLINE_REMEDY, fetch
 
-_END = "<|endoftext|>"
+_END_OF_TEXT = "<|endoftext|>"
 _DOWNLOAD_SECONDS = 60
 
 _R50K = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -32,7 +33,8 @@ _O200K = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# A rank file holds neither its pattern nor its end token. name: pattern, ranks, end token.
+# A rank file stores neither the splitting pattern nor the end token, so they are listed here as name: (pattern, number
+# of ranks, id of the end token).
 FAMILIES = {
     "gpt2": (_R50K, 50256, 50256),
     "r50k_base": (_R50K, 50256, 50256),
@@ -40,20 +42,21 @@ FAMILIES = {
     "cl100k_base": (_CL100K, 100256, 100257),
     "o200k_base": (_O200K, 199998, 199999),
 }
-_GPT2_FILES = {  # the digests that tiktoken pins
+_GPT2_FILES = {  # the SHA-256 hashes that tiktoken pins
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
 
-_LONG_BLANK = re.compile(r"(?<!\s)\s{100000}")  # tiktoken's regex engine panics near a million
+# tiktoken's regex engine panics at about a million whitespace characters in a row.
+_LONG_WHITESPACE = re.compile(r"(?<!\s)\s{100000}")
 
 
 class Tiktoken(Tokenizer):
-    """`encode_ordinary`, for a pattern and ranks."""
+    """Gives the ids of tiktoken's `encode_ordinary`, for a splitting pattern and BPE ranks."""
 
     def __init__(self, name: str, pattern: str, ranks: dict[bytes, int], specials: dict[str, int]) -> None:
         self.name, self._pattern, self._ranks, self._specials = name, pattern, ranks, specials
-        self.eos_id = self.bos_id = specials.get(_END)
+        self.eos_id = self.bos_id = specials.get(_END_OF_TEXT)
         self.vocab_size = max(*ranks.values(), *specials.values()) + 1
         self.digest = hashlib.sha256(repr((pattern, ranks)).encode()).hexdigest()
 
@@ -67,16 +70,17 @@ class Tiktoken(Tokenizer):
         return self._build(self._pattern)
 
     @cached_property
-    def _single_piece(self) -> Any:
+    def _bpe_only(self) -> Any:
         return self._build(r"[\s\S]+")
 
     def _encode(self, text: str) -> NDArray[Any]:
-        if len(text) < 100_000 or not _LONG_BLANK.search(text):
+        if len(text) < 100_000 or not _LONG_WHITESPACE.search(text):
             return np.asarray(self.encoding.encode_to_numpy(text, disallowed_special=()))
         import regex
 
+        # Split the text with `regex` instead, and use tiktoken only for the BPE merges within each word.
         words = regex.findall(self._pattern.replace("$", r"\Z"), text)
-        return np.array([i for word in words for i in self._single_piece.encode_ordinary(word)], np.uint32)
+        return np.array([i for word in words for i in self._bpe_only.encode_ordinary(word)], np.uint32)
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return [self._encode(text) for text in texts]
@@ -92,47 +96,45 @@ class Tiktoken(Tokenizer):
 
 
 class Gpt2(Tiktoken):
-    """tiktoken's `gpt2`. `tokenizers` 1.0 gives the same ids much faster, so it encodes where installed."""
+    """tiktoken's `gpt2`. Uses `tokenizers` 1.0 or later if installed, which gives the same ids much faster."""
 
     def __init__(self) -> None:
         self.name = self.digest = "gpt2"
-        self._pattern, self._specials = _R50K, {_END: 50256}
+        self._pattern, self._specials = _R50K, {_END_OF_TEXT: 50256}
         self.eos_id = self.bos_id = 50256
         self.vocab_size = 50257
         self._merges, self._vocab = (self._file(name) for name in _GPT2_FILES)
 
     @cached_property
-    def _engine(self) -> engine.Engine | None:
-        if engine.is_compiled():
+    def _engine(self) -> Engine | None:
+        if is_compiled():
             level = '{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true}'
             pairs = json.dumps(self._merges.split("\n")[1:-1], ensure_ascii=False)
             model = f'{{"type": "BPE", "vocab": {self._vocab}, "merges": {pairs}}}'
-            return engine.Engine(
-                f'{{"version": "1.0", "added_tokens": [], "pre_tokenizer": {level}, "model": {model}}}'
-            )
+            return Engine(f'{{"version": "1.0", "added_tokens": [], "pre_tokenizer": {level}, "model": {model}}}')
         return None
 
     @staticmethod
     def _file(name: str) -> str:
-        path = hub.fetch("openai-community/gpt2", name)
+        path = fetch("openai-community/gpt2", name)
         if path is None or hashlib.sha256(data := path.read_bytes()).hexdigest() != _GPT2_FILES[name]:
-            raise BadValueError(f"{path or name} is not GPT-2's own {name}. Delete it, to have it fetched again.")
+            raise BadValueError(f"{path or name} does not match GPT-2's {name}. Delete it to download it again.")
         return data.decode()
 
     @cached_property
     def _ranks(self) -> dict[bytes, int]:  # type: ignore[override]
-        # vocab.json spells printable bytes as themselves, and the others as U+0100 and up.
-        hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-        to_byte = {256 + i: byte for i, byte in enumerate(hidden)}
+        # vocab.json writes printable bytes as themselves, and the other bytes as U+0100 and up.
+        unprintable = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+        to_byte = {256 + i: byte for i, byte in enumerate(unprintable)}
         words = json.loads(self._vocab).items()
-        return {word.translate(to_byte).encode("latin-1"): rank for word, rank in words if word != _END}
+        return {word.translate(to_byte).encode("latin-1"): rank for word, rank in words if word != _END_OF_TEXT}
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return self._engine.encode(texts) if self._engine else super().encode(texts)
 
 
-def from_name(name: str) -> Tiktoken:
-    """An encoding that tiktoken knows. Its download has no time-out, so it runs on a thread we can leave."""
+def load_encoding(name: str) -> Tiktoken:
+    """Loads a tiktoken encoding by name. Its download has no timeout, so it runs on a thread we can abandon."""
     import tiktoken
 
     result: Future[Any] = Future()
@@ -148,12 +150,12 @@ def from_name(name: str) -> Tiktoken:
         encoding = result.result(_DOWNLOAD_SECONDS)
     except Exception as error:
         raise MissingFileError(
-            f"Cannot download the vocabulary of {name!r} ({type(error).__name__}). {hub.OFFLINE_REMEDY}"
+            f"Cannot download the vocabulary of {name!r} ({type(error).__name__}). {OFFLINE_REMEDY}"
         ) from error
     return Tiktoken(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
-def from_file(path: Path, family: str | None) -> Tiktoken:
+def load_rank_file(path: Path, family: str | None) -> Tiktoken:
     with file_errors(path):
         lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
     ranks = {}
@@ -168,13 +170,13 @@ def from_file(path: Path, family: str | None) -> Tiktoken:
                 ) from None
     values = set(ranks.values())
     if len(values) < len(ranks) or any(bytes([i]) not in ranks for i in range(256)) or min(values) < 0:
-        raise BadValueError(f"{path} must rank all 256 bytes, and use each rank once. Copy it again.")
+        raise BadValueError(f"{path} must have a rank for all 256 bytes, and no repeated ranks. Copy it again.")
     by_size = (name for name, (_, size, _) in FAMILIES.items() if size == len(ranks))
     if (family := family or (path.stem if path.stem in FAMILIES else next(by_size, None))) is None:
         raise BadValueError(
-            f"{path} has {len(ranks)} ranks, unlike any known encoding, so its splitting pattern is unknown. "
-            f"Name one after a colon, as in {path}:cl100k_base. The choices are {', '.join(FAMILIES)}."
+            f"{path} has {len(ranks)} ranks, which matches no known encoding, so its splitting pattern is unknown. "
+            f"Name the encoding after a colon, as in {path}:cl100k_base. The choices are {', '.join(FAMILIES)}."
         )
     pattern, size, end = FAMILIES[family]
     end = end if size == len(ranks) and end not in values else max(values) + 1
-    return Tiktoken(f"{path}:{family}", pattern, ranks, {_END: end})
+    return Tiktoken(f"{path}:{family}", pattern, ranks, {_END_OF_TEXT: end})

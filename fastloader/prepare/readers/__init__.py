@@ -1,15 +1,16 @@
-"""Readers of input files. Each yields `(line, record)`, where a record is text, a dict or a `Fault`."""
+"""One reader per input format. Each yields `(line, record)`, where a record is text, a dict or a `Fault`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastloader.prepare.readers import jsons, tables
 from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES
 from fastloader.prepare.readers.base import Records, Source
+from fastloader.prepare.readers.jsons import json_file, json_lines
+from fastloader.prepare.readers.tables import arrow_table, csv_file
 
-_KINDS = {
+_FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "lines"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".json": "json",
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -17,23 +18,26 @@ _KINDS = {
 }
 
 
-def kind_of(path: Path) -> str | None:
-    """The format that a file's name shows."""
+def format_of(path: Path) -> str | None:
+    """Returns the format that the file's extension names, ignoring a compression suffix, or None if it is unknown."""
     name = Path(path.name.lower())
-    return _KINDS.get((name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix)
+    return _FORMATS.get((name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name).suffix)
 
 
-def records(source: Source, path: Path, wanted: Sequence[str]) -> Records | None:
-    """The file's records, or None if it is plain text, as one with an unknown name and no magic is."""
-    kind, head = kind_of(path), source.bytes.peek(8)
-    if kind == "lines":
-        return jsons.json_lines(source)
-    if kind == "json":
-        return jsons.json_file(source)
-    if kind == "csv":
-        return tables.csv_file(source, wanted)
-    if kind == "parquet" or head.startswith(b"PAR1\x15"):
-        return tables.arrow_table(source, wanted, parquet=True)
-    if kind == "arrow" or head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
-        return tables.arrow_table(source, wanted, parquet=False)
+def read_records(source: Source, path: Path, text_fields: Sequence[str]) -> Records | None:
+    """Returns the file's records, or None if it is plain text.
+
+    A file with an unknown extension is plain text unless it starts with the magic number of Parquet or Arrow.
+    """
+    file_format, head = format_of(path), source.bytes.peek(8)
+    if file_format == "jsonl":
+        return json_lines(source)
+    if file_format == "json":
+        return json_file(source)
+    if file_format == "csv":
+        return csv_file(source, text_fields)
+    if file_format == "parquet" or head.startswith(b"PAR1\x15"):
+        return arrow_table(source, text_fields, parquet=True)
+    if file_format == "arrow" or head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return arrow_table(source, text_fields, parquet=False)
     return None

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays of any size."""
+"""Reads JSON Lines, and streams JSON arrays of any size."""
 
 import io
 import json
@@ -9,17 +9,18 @@ from typing import Any
 import orjson
 
 from fastloader.prepare.readers.base import MAX_DEPTH, MAX_RECORD, Fault, Records, Source, too_large
-from fastloader.prepare.readers.text import BLOCK, lines
+from fastloader.prepare.readers.text import BLOCK, read_lines
 
 _DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # files that were joined with `cat` keep their byte-order marks
+_SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # includes byte-order marks, which appear mid-file after `cat`
 
 
 def _too_deep() -> Fault:
-    return Fault("nested too deeply", f"a record may nest {MAX_DEPTH} levels at most")
+    return Fault("nested too deeply", f"the limit is {MAX_DEPTH} levels of nesting. Flatten the record")
 
 
-def _checked(value: Any) -> Any:
+def _check_depth(value: Any) -> Any:
+    """Returns `value`, or a `Fault` if it is nested more than `MAX_DEPTH` levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (level := [item for item in level if type(item) in (dict, list)]):
@@ -28,121 +29,127 @@ def _checked(value: Any) -> Any:
     return _too_deep()
 
 
-def _broken(error: ValueError) -> str:
-    return f"{getattr(error, 'msg', error)}. Mend it"
+def _error_detail(error: ValueError) -> str:
+    return f"{getattr(error, 'msg', error)}. Fix the JSON"
 
 
 def _parse_line(source: Source, line: str) -> Any:
     try:
-        return _checked(orjson.loads(line))
-    except ValueError:  # it is the quicker, but refuses NaN and lone surrogates too
-        if fault := source.invalid(line, source.line):
+        return _check_depth(orjson.loads(line))
+    except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
+        if fault := source.utf8_fault(line, source.line):
             return fault
     try:
-        return _checked(_DECODER.decode(line.lstrip("\ufeff")))
+        return _check_depth(_DECODER.decode(line.lstrip("\ufeff")))
     except RecursionError:
         return _too_deep()
     except ValueError as error:
-        return Fault("broken JSON", _broken(error))
+        return Fault("broken JSON", _error_detail(error))
 
 
-def _from_lines(source: Source, given: Iterable[str | None]) -> Records:
-    for line in given:
+def _parse_lines(source: Source, lines: Iterable[str | None]) -> Records:
+    for line in lines:
         if line is None:
             yield source.line, too_large()
         elif line.lstrip("\ufeff").strip():
             yield source.line, _parse_line(source, line)
 
 
-class _Values:
-    """Parses one value after another, holding little more than the longest."""
+class _ValueStream:
+    """Parses consecutive JSON values from a stream, buffering little more than the longest value.
 
-    def __init__(self, source: Source, text: io.TextIOWrapper, held: str) -> None:
-        self._source, self._text, self._held, self._at = source, text, held, 0
+    ijson cannot replace this: it rejects NaN, reports no line numbers, and its C backend corrupts lone surrogates.
+    """
 
-    def _more(self) -> bool:
-        if len(self._held) - self._at > MAX_RECORD:
+    def __init__(self, source: Source, text: io.TextIOWrapper, buffer: str) -> None:
+        self._source, self._text, self._buffer, self._offset = source, text, buffer, 0
+
+    def _read_more(self) -> bool:
+        """Appends a block to the buffer and drops what has been parsed. Returns False at the end of the file."""
+        if len(self._buffer) - self._offset > MAX_RECORD:
             raise too_large()
-        block = self._text.read(max(BLOCK, min(len(self._held) - self._at, MAX_RECORD // 4)))
-        self._held, self._at = self._held[self._at :] + block, 0
+        block = self._text.read(max(BLOCK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
+        self._buffer, self._offset = self._buffer[self._offset :] + block, 0
         return bool(block)
 
-    def _move(self, to: int) -> None:
-        self._source.line += self._held.count("\n", self._at, to)
-        self._at = to
+    def _advance_to(self, to: int) -> None:
+        self._source.line += self._buffer.count("\n", self._offset, to)
+        self._offset = to
 
     def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
+        """Skips whitespace and returns the next character, or "" at the end of the file."""
         while True:
-            self._move(_SPACE.match(self._held, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._more():
-                return self._held[self._at : self._at + 1]
+            self._advance_to(_SPACE.match(self._buffer, self._offset).end())  # type: ignore[union-attr]
+            if self._offset < len(self._buffer) or not self._read_more():
+                return self._buffer[self._offset : self._offset + 1]
 
-    def take(self, character: str) -> bool:
+    def consume(self, character: str) -> bool:
+        """Consumes the next character if it is `character`, and returns whether it was."""
         if found := self.peek() == character:
-            self._at += 1
+            self._offset += 1
         return found
 
-    def value(self) -> tuple[int, Any]:
+    def read_value(self) -> tuple[int, Any]:
+        """Parses the next value. Returns the line that it starts on, and the value or a `Fault`."""
         self.peek()
         line = self._source.line
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
+                value, end = _DECODER.raw_decode(self._buffer, self._offset)
             except RecursionError:
                 raise _too_deep() from None
             except ValueError as error:
-                where, before = getattr(error, "pos", self._at), self._at
-                cut_short = where > len(self._held) - 16 or "Unterminated" in str(error)
-                if cut_short and self._more():
+                error_offset, start_offset = getattr(error, "pos", self._offset), self._offset
+                maybe_incomplete = error_offset > len(self._buffer) - 16 or "Unterminated" in str(error)
+                if maybe_incomplete and self._read_more():
                     continue
-                line += self._held.count("\n", self._at, self._at + where - before)
-                raise Fault("broken JSON", _broken(error), line) from None
-            if end == len(self._held):  # a number may go on
-                size = end - self._at
-                if self._more():
+                line += self._buffer.count("\n", self._offset, self._offset + error_offset - start_offset)
+                raise Fault("broken JSON", _error_detail(error), line) from None
+            if end == len(self._buffer):  # a number may continue in the next block
+                size = end - self._offset
+                if self._read_more():
                     continue
                 end = size
-            record = self._source.invalid(self._held[self._at : end], line) or _checked(value)
-            self._move(end)
+            record = self._source.utf8_fault(self._buffer[self._offset : end], line) or _check_depth(value)
+            self._advance_to(end)
             return line, record
 
 
-def _from_values(values: _Values) -> Records:
+def _parse_values(values: _ValueStream) -> Records:
     while values.peek():
-        if not values.take("["):
-            yield values.value()
-        elif not values.take("]"):
-            yield values.value()
-            while values.take(","):
-                yield values.value()
-            if not values.take("]"):
-                raise Fault("broken JSON", "expecting ',' or ']'. Mend it")
+        if not values.consume("["):
+            yield values.read_value()
+        elif not values.consume("]"):
+            yield values.read_value()
+            while values.consume(","):
+                yield values.read_value()
+            if not values.consume("]"):
+                raise Fault("broken JSON", "expecting ',' or ']'. Fix the JSON")
 
 
 def json_lines(source: Source) -> Records:
     text = source.text()
     if not source.is_utf8:
-        yield from _from_lines(source, lines(source, text))
+        yield from _parse_lines(source, read_lines(source, text))
         return
-    for line in lines(source, source.bytes):  # parsing bytes spares decoding each line twice
+    for line in read_lines(source, source.bytes):  # parsing bytes avoids decoding each line twice
         try:
-            record = too_large() if line is None else _checked(orjson.loads(line))
-        except ValueError:  # the careful way; a lone carriage return ends a line too
+            record = too_large() if line is None else _check_depth(orjson.loads(line))
+        except ValueError:  # retry with the tolerant parser, treating a lone carriage return as a line ending
             parts = (line or b"").splitlines(keepends=True)
-            yield from _from_lines(source, [part.decode(errors="surrogateescape") for part in parts])
+            yield from _parse_lines(source, [part.decode(errors="surrogateescape") for part in parts])
         else:
             yield source.line, record
 
 
 def json_file(source: Source) -> Records:
-    """An array, or objects over many lines, or JSON Lines: `.json` is used for all three."""
+    """Reads a `.json` file, which may hold an array, consecutive multi-line objects, or JSON Lines."""
     text = source.text()
     while (first := text.readline(BLOCK)).isspace():
         source.line += first.endswith("\n")
     if first.lstrip().startswith("{") and first.endswith("\n") and not isinstance(_parse_line(source, first), Fault):
-        yield from _from_lines(source, [first])
+        yield from _parse_lines(source, [first])
         source.line += 1
-        yield from _from_lines(source, lines(source, text))
+        yield from _parse_lines(source, read_lines(source, text))
     else:
-        yield from _from_values(_Values(source, text, first))
+        yield from _parse_values(_ValueStream(source, text, first))

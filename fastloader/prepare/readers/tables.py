@@ -1,98 +1,99 @@
-"""CSV, Parquet and Arrow. `wanted` names the columns that could hold a record's text."""
+"""Reads CSV, Parquet and Arrow. `text_fields` lists the columns that may hold a record's text."""
 
 import csv
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastloader.prepare.readers.base import MAX_RECORD, Fault, Records, Source, too_large
-from fastloader.prepare.readers.text import lines
+from fastloader.prepare.readers.text import read_lines
 
 _DELIMITERS = ",\t;|"
-_TABLE_ROWS = 128
+_ROWS_PER_SLICE = 128
 
 
-def unknown_schema(columns: Any, wanted: Sequence[str]) -> Fault:
+def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
     return Fault(
         "unknown schema",
-        f"it has the columns {list(columns)}, and none of {list(wanted)}. Name one with text_field= (--text-field)",
+        f"found the columns {list(columns)}, but expected one of {list(text_fields)}. "
+        "Name the text column with text_field= (--text-field)",
     )
 
 
-def _header(line: str, delimiter: str, wanted: Sequence[str]) -> list[str]:
-    """Spreadsheets capitalise names, so a wanted one that is missing is matched in any case."""
+def _header(line: str, delimiter: str, text_fields: Sequence[str]) -> list[str]:
+    """Parses the header. Spreadsheets capitalise names, so a text field with no exact match ignores case."""
     names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
-    missing = {name.lower(): name for name in wanted if name not in names}
+    missing = {name.lower(): name for name in text_fields if name not in names}
     return [missing.get(name.lower(), name) for name in names]
 
 
-def csv_file(source: Source, wanted: Sequence[str]) -> Records:
-    """The delimiter is whichever makes one of `wanted` a column of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # it has no other setting than this global one
+def csv_file(source: Source, text_fields: Sequence[str]) -> Records:
+    """Reads a CSV file, using the delimiter that makes one of `text_fields` a column of the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # `csv` only has this global setting
 
     def whole_lines() -> Iterator[str]:
-        for line in lines(source, source.text()):
+        for line in read_lines(source, source.text()):
             if line is None:
                 raise too_large()
             yield line
 
-    given = whole_lines()
-    first = next((line for line in given if line.strip(_DELIMITERS + " \n") and not line.startswith("sep=")), None)
+    lines = whole_lines()
+    first = next((line for line in lines if line.strip(_DELIMITERS + " \n") and not line.startswith("sep=")), None)
     if first is None:
         return
-    headers = {mark: _header(first, mark, wanted) for mark in _DELIMITERS}
-    usable = [mark for mark, header in headers.items() if set(header) & set(wanted)]
-    delimiter = max(usable or _DELIMITERS, key=lambda mark: len(headers[mark]))
+    headers = {candidate: _header(first, candidate, text_fields) for candidate in _DELIMITERS}
+    usable = [candidate for candidate, header in headers.items() if set(header) & set(text_fields)]
+    delimiter = max(usable or _DELIMITERS, key=lambda candidate: len(headers[candidate]))
     header = headers[delimiter]
     if not usable:
-        raise unknown_schema(header, wanted)
-    if repeated := [name for name in wanted if header.count(name) > 1]:
-        raise Fault("unknown schema", f"it has two columns named {repeated[0]!r}. Rename one")
+        raise unknown_schema(header, text_fields)
+    if repeated := [name for name in text_fields if header.count(name) > 1]:
+        raise Fault("unknown schema", f"two columns are named {repeated[0]!r}. Rename one")
 
-    rows = csv.reader(given, delimiter=delimiter, strict=True)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
     while True:
         line = source.line + 1
         try:
             row = next(rows)
         except StopIteration:
             return
-        except csv.Error as error:  # after a stray quote, there is no telling where the next record starts
-            raise Fault("broken CSV", f"{error}. Mend its quotes", line) from None
+        except csv.Error as error:  # after a stray quote, we cannot tell where the next record starts
+            raise Fault("broken CSV", f"{error}. Fix the quoting", line) from None
         if len(row) < 2 and not "".join(row).strip() and (len(header) > 1 or not row):
             continue
         if len(row) < len(header) or any(row[len(header) :]):
-            detail = f"it has {len(row)} values for {len(header)} columns. Quote values that hold {delimiter!r}"
+            detail = f"found {len(row)} values for {len(header)} columns. Quote values that contain {delimiter!r}"
             yield line, Fault("broken CSV", detail)
         else:
-            yield line, source.invalid("".join(row), line) or dict(zip(header, row, strict=False))
+            yield line, source.utf8_fault("".join(row), line) or dict(zip(header, row, strict=False))
 
 
 def _rows(source: Source, batches: Any, columns: list[str]) -> Records:
     for batch in batches:
-        for at in range(0, batch.num_rows, _TABLE_ROWS):
-            part = batch.slice(at, _TABLE_ROWS).select(columns)
+        for at in range(0, batch.num_rows, _ROWS_PER_SLICE):
+            part = batch.slice(at, _ROWS_PER_SLICE).select(columns)
             try:
                 records = part.to_pylist()
             except UnicodeDecodeError:
-                records = [_one_row(part.slice(i, 1)) for i in range(part.num_rows)]
+                records = [_row_or_fault(part.slice(i, 1)) for i in range(part.num_rows)]
             for record in records:
                 yield source.line, record
                 source.line += 1
 
 
-def _one_row(batch: Any) -> Any:
+def _row_or_fault(batch: Any) -> Any:
     try:
         return batch.to_pylist()[0]
     except UnicodeDecodeError as error:
         return Fault("invalid UTF-8", f"{error.reason}. Write the table again")
 
 
-def arrow_table(source: Source, wanted: Sequence[str], *, parquet: bool) -> Records:
+def arrow_table(source: Source, text_fields: Sequence[str], *, parquet: bool) -> Records:
     import pyarrow
     import pyarrow.parquet
 
     def columns_of(schema: Any) -> list[str]:
-        if not (columns := [name for name in schema.names if name in (*wanted, "tools")]) or columns == ["tools"]:
-            raise unknown_schema(schema.names, wanted)
+        if not (columns := [name for name in schema.names if name in (*text_fields, "tools")]) or columns == ["tools"]:
+            raise unknown_schema(schema.names, text_fields)
         return columns
 
     try:
@@ -101,7 +102,7 @@ def arrow_table(source: Source, wanted: Sequence[str], *, parquet: bool) -> Reco
         if parquet:
             file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
             columns = columns_of(file.schema_arrow)
-            batches = file.iter_batches(_TABLE_ROWS, columns=columns, use_threads=False)
+            batches = file.iter_batches(_ROWS_PER_SLICE, columns=columns, use_threads=False)
         elif random_access:
             file = pyarrow.ipc.open_file(data)
             columns, batches = columns_of(file.schema), map(file.get_batch, range(file.num_record_batches))

@@ -1,24 +1,24 @@
-"""Plain text: a whole file in blocks, or records between separators."""
+"""Reads plain text, either as one document in blocks or as records between separators."""
 
 from collections.abc import Iterator
 from typing import IO, AnyStr
 
 from fastloader.prepare.readers.base import MAX_RECORD, Records, Source, too_large
 
-BLOCK = 1 << 20
+BLOCK = 1 << 20  # characters per read
 
 
-def blocks(source: Source) -> Iterator[str]:
+def read_blocks(source: Source) -> Iterator[str]:
     text = source.text()
     while block := text.read(BLOCK):
-        if fault := source.invalid(block, source.line):
+        if fault := source.utf8_fault(block, source.line):
             raise fault
         yield block
         source.line += block.count("\n")
 
 
-def lines(source: Source, stream: IO[AnyStr]) -> Iterator[AnyStr | None]:
-    """Each line, or None for one that is too large. Keeps `source.line`."""
+def read_lines(source: Source, stream: IO[AnyStr]) -> Iterator[AnyStr | None]:
+    """Yields each line, or None for a line longer than `MAX_RECORD`. Updates `source.line`."""
     while line := stream.readline(MAX_RECORD + 1):
         if len(line) > MAX_RECORD:
             yield None
@@ -29,18 +29,19 @@ def lines(source: Source, stream: IO[AnyStr]) -> Iterator[AnyStr | None]:
         source.line += 1
 
 
-def separated(source: Source, separator: str) -> Records:
-    text, held, oversize = source.text(), "", False
+def read_separated(source: Source, separator: str) -> Records:
+    """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
+    text, pending, discarding = source.text(), "", False
     while block := text.read(BLOCK):
-        *records, held = (held + block).split(separator)
+        *records, pending = (pending + block).split(separator)
         for record in records:
-            if not oversize:
-                yield source.line, source.invalid(record, source.line) or record
-            source.line, oversize = source.line + record.count("\n") + separator.count("\n"), False
-        if len(held) > MAX_RECORD:
-            if not oversize:
+            if not discarding:
+                yield source.line, source.utf8_fault(record, source.line) or record
+            source.line, discarding = source.line + record.count("\n") + separator.count("\n"), False
+        if len(pending) > MAX_RECORD:
+            if not discarding:
                 yield source.line, too_large()
-            source.line += held.count("\n", 0, -len(separator))
-            held, oversize = held[-len(separator) :], True
-    if held and not oversize:
-        yield source.line, source.invalid(held, source.line) or held
+            source.line += pending.count("\n", 0, -len(separator))
+            pending, discarding = pending[-len(separator) :], True
+    if pending and not discarding:
+        yield source.line, source.utf8_fault(pending, source.line) or pending
