@@ -34,7 +34,7 @@ def test_a_pop_takes_what_fits_in_arrival_order(lengths, expected):
     assert sizes(filled(lengths).drain()) == expected
 
 
-def test_the_rest_of_the_buffer():
+def test_the_other_methods_of_the_buffer():
     assert [filled(lengths, min_samples=3).ready for lengths in ([5, 5], [3, 3, 3], [3, 3, 4])] == [False, False, True]
     buffer, other = filled([15, 4, 3]), filled([2])
     other.append({"input_ids": np.zeros(50), "attention_mask": np.arange(50) < 5})
@@ -114,7 +114,7 @@ def test_the_state_covers_the_buffer(source):
         next(running, None)
 
 
-def test_refusals_of_pack_stream():
+def test_pack_stream_rejects_bad_input():
     batches = iter(fl.pack_stream([[1, 2], [1] * 10], 8, 1, overflow="error"))
     state = batches.get_state()
     for _ in range(2):
@@ -146,7 +146,7 @@ def files(tmp_path):
     return [write_jsonl(tmp_path / f"{i}.jsonl", texts[i : i + 10]) for i in range(0, 40, 10)]
 
 
-def test_tokenized_documents_are_prepares_dealt_to_ranks(files, tmp_path):
+def test_tokenized_documents_match_prepare_and_are_split_across_ranks(files, tmp_path):
     files.append(tmp_path / "long.txt")
     files[-1].write_text("many words " * 200_000)
     fl.prepare(files, tmp_path / "out", val=0, test=0)

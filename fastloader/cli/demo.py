@@ -17,7 +17,7 @@ _MAX_DOCUMENTS = 100_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="the default is the source of Python's standard library"
+        "files", nargs="*", metavar="FILE", help="text to train on (default: the source of Python's standard library)"
     )
 
 
@@ -33,7 +33,7 @@ def _train(batches: Any, model: Any, stop_step: int) -> tuple[Any, list[float]]:
     return model, losses
 
 
-def _tokens_a_second(loader: Any) -> float:
+def _tokens_per_second(loader: Any) -> float:
     with iter(loader) as batches:
         next(batches)
         started, before = time.perf_counter(), batches.stats.tokens
@@ -68,4 +68,4 @@ def run(files: list[str]) -> None:
 
         print(f"\nThe loss fell from {first[0]:.2f} to {sum(second[-20:]) / 20:.2f}.")
         print(f"Training waited for data {waited:.2%} of the time.")
-        print(f"On its own, the loader gives {_tokens_a_second(new_loader()):,.0f} tokens a second.")
+        print(f"On its own, the loader yields {_tokens_per_second(new_loader()):,.0f} tokens a second.")

@@ -1,14 +1,16 @@
-"""The demo's language model: a perceptron over the last few bytes, trained with Adam."""
+"""The demo's language model: an MLP that predicts the next byte from the last few, trained with Adam."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-_VOCABULARY, _CONTEXT, _EMBEDDING, _HIDDEN, _RATE = 257, 8, 16, 256, 6e-3
+_VOCABULARY, _CONTEXT, _EMBEDDING, _HIDDEN, _LEARNING_RATE = 257, 8, 16, 256, 6e-3
 
 
 class Model(NamedTuple):
+    """The weights and Adam's state: the running means of the gradients and of their squares, and the step count."""
+
     weights: Any
     mean: Any
     variance: Any
@@ -40,6 +42,6 @@ def train_step(model: Model, batch: dict[str, jax.Array]) -> tuple[Model, jax.Ar
     steps = model.steps + 1
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, model.mean, gradients)
     variance = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, model.variance, gradients)
-    rate = _RATE * jnp.sqrt(1 - 0.99**steps) / (1 - 0.9**steps)
+    rate = _LEARNING_RATE * jnp.sqrt(1 - 0.99**steps) / (1 - 0.9**steps)
     weights = jax.tree.map(lambda w, m, v: w - rate * m / (jnp.sqrt(v) + 1e-8), model.weights, mean, variance)
     return Model(weights, mean, variance, steps), loss

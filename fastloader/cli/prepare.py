@@ -23,25 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="the folder to write")
     add("--tokenizer", default="gpt2", help="bytes, a tiktoken or Hugging Face name, or a file (default: gpt2)")
     add("--text-field", metavar="NAME", help="the field that holds a record's text")
-    add("--separator", type=_unescape, metavar="TEXT", help=r"what divides a text file into documents, such as '\n\n'")
-    add("--max-documents", type=int, metavar="N", help="stop reading after this many")
-    add("--val", type=float, default=0.01, metavar="SHARE", help="for validation (default: 0.01)")
-    add("--test", type=float, default=0.01, metavar="SHARE", help="for testing (default: 0.01)")
-    add("--split-by", choices=("order", "hash"), default="order", help="contiguous splits, or by content")
+    add("--separator", type=_unescape, metavar="TEXT", help=r"splits a text file into documents, for example '\n\n'")
+    add("--max-documents", type=int, metavar="N", help="stop reading after this many documents")
+    add("--val", type=float, default=0.01, metavar="SHARE", help="fraction for validation (default: 0.01)")
+    add("--test", type=float, default=0.01, metavar="SHARE", help="fraction for testing (default: 0.01)")
+    add("--split-by", choices=("order", "hash"), default="order", help="split in order, or by a hash of the text")
     add("--chat", action="store_true", help="apply the chat template to 'messages', and store a loss mask")
     add("--bos", action="store_true", help="put the start token before each document")
-    add("--eos-token", metavar="TOKEN", help="the end token, where the tokenizer names none")
+    add("--eos-token", metavar="TOKEN", help="the end token, if the tokenizer does not define one")
     add("--strip", action=argparse.BooleanOptionalAction, default=True, help="remove white space around documents")
-    add("--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad record, or count it")
-    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is whole")
-    add("--workers", type=int, metavar="N", help="parts in progress at once")
-    add("--dask", metavar="ADDRESS", help="run the parts on a Dask cluster that shares DIR")
+    add("--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad record, or skip and count it")
+    add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
+    add("--workers", type=int, metavar="N", help="how many parts of the text to tokenize at once")
+    add("--dask", metavar="ADDRESS", help="tokenize on a Dask cluster whose workers can access DIR")
     add("--config", metavar="NAME", help="the configuration of a Hugging Face dataset")
-    add("--split", metavar="NAME", help="its split (default: train)")
+    add("--split", metavar="NAME", help="the split of that dataset to read (default: train)")
 
 
-class _Bar:
-    """Counts input bytes where their total tells the time left, and otherwise documents."""
+class _ProgressBar:
+    """A progress bar. Counts bytes if the whole input will be read and its size is known, and otherwise documents."""
 
     def __init__(self, stack: contextlib.ExitStack, max_documents: int | None) -> None:
         self._stack, self._max_documents = stack, max_documents
@@ -77,5 +77,5 @@ def run(dask: str | None, **options: Any) -> None:
                 raise StorageError(f"Cannot reach a Dask scheduler at {dask} ({error}). Check the address.") from None
             options["executor"] = client.get_executor(pure=False)
             options["workers"] = options["workers"] or 2 * max(1, sum(client.nthreads().values()))
-        manifest = prepare(**options, progress=_Bar(stack, options["max_documents"]))
+        manifest = prepare(**options, progress=_ProgressBar(stack, options["max_documents"]))
     print(table(manifest))

@@ -1,21 +1,21 @@
-"""Draws a report of `inspect` for the terminal."""
+"""Formats the report of `inspect` for the terminal."""
 
 from typing import Any
 
-_BAR = 40
+_BAR_WIDTH = 40
 
 
 def _escaped(text: str) -> str:
-    """Text from a corpus must not move the cursor or start a new line."""
+    """Escapes control characters, so that text from a corpus cannot move the cursor or start a new line."""
     return "".join(c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text)
 
 
 def _histogram(lengths: dict[str, Any]) -> list[str]:
-    most = max(entry["documents"] for entry in lengths["histogram"])
+    max_count = max(entry["documents"] for entry in lengths["histogram"])
     lines = ["  lengths    min {min:,}, median {median:,.0f}, mean {mean:,.1f}, max {max:,}".format(**lengths)]
     for entry in lengths["histogram"]:
-        bar = "#" * -(-entry["documents"] * _BAR // most)
-        lines.append(f"  {entry['from']:>11,} - {entry['to']:<11,} {bar:<{_BAR}} {entry['documents']:,}")
+        bar = "#" * -(-entry["documents"] * _BAR_WIDTH // max_count)
+        lines.append(f"  {entry['from']:>11,} - {entry['to']:<11,} {bar:<{_BAR_WIDTH}} {entry['documents']:,}")
     return lines
 
 

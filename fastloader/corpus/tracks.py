@@ -15,9 +15,9 @@ _CODES = re.compile(r"\s*+[0-9]{1,10}+\s*+(?:,\s*+[0-9]{1,10}+\s*+)*+", re.ASCII
 
 
 def load_codes(path: PathLike, *, codebooks: int = 8) -> NDArray[np.int32]:
-    """All rows of a track's `audio_codes`, int32 `[rows, codebooks]`. Frame `j` pairs with row `j + 1`."""
+    """Returns all rows of a track's `audio_codes` as int32 `[rows, codebooks]`. Frame `j` has row `j + 1`."""
     path, codebooks = as_path(path, "path"), check_int("codebooks", codebooks)
-    remedy = f"It must be JSON whose 'audio_codes' is a string of comma-separated ids, {codebooks} a frame."
+    remedy = f"It must be JSON whose 'audio_codes' is a string of comma-separated ids, {codebooks} per frame."
     with file_errors(path):
         data = path.read_bytes()
     try:
@@ -34,12 +34,12 @@ def load_codes(path: PathLike, *, codebooks: int = 8) -> NDArray[np.int32]:
     if codes.max() > INT32_MAX:
         raise BadValueError(f"{path} has the code {codes.max()}, which does not fit int32. {remedy}")
     if len(codes) % codebooks:
-        raise BadValueError(f"{path} has {len(codes)} codes, which is no multiple of {codebooks}. {remedy}")
+        raise BadValueError(f"{path} has {len(codes)} codes, which is not a multiple of {codebooks}. {remedy}")
     return codes.astype(np.int32).reshape(-1, codebooks)
 
 
 def track_names(directory: Path, tracks: Iterable[str] | None) -> tuple[str, ...]:
-    """The given names, or the folder's in sorted order. Each has both its files."""
+    """Returns `tracks`, or the folder's track names in sorted order. Checks that each has a `.vae` and a `.json`."""
     with file_errors(directory):
         present = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
     if isinstance(tracks, str):
@@ -48,8 +48,8 @@ def track_names(directory: Path, tracks: Iterable[str] | None) -> tuple[str, ...
     names = tuple(found if tracks is None else (str(name).removesuffix(".vae") for name in tracks))
     if not names:
         if tracks is None:
-            raise MissingFileError(f"{directory} holds no .vae file. Check the folder.")
-        raise BadValueError("tracks is empty. Name at least one, or leave it out.")
+            raise MissingFileError(f"{directory} contains no .vae file. Check the folder.")
+        raise BadValueError("tracks is empty. List at least one track, or omit it to use all of them.")
     for name in names:
         for suffix in ".vae", ".json":
             if name + suffix not in present and not (directory / (name + suffix)).is_file():

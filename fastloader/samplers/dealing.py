@@ -1,6 +1,10 @@
-"""The schedule of a mixture: which source gives each row, and which of its own rows that is.
+"""The schedule of a mixture: maps each row of the mixture to a source and a row number within that source.
 
-All arithmetic is in integers, so every machine deals alike. docs/order.md defines it.
+A phase is a range of rows with fixed weights. Each phase has a binary tree whose leaves are the sources, and each node
+sends a fixed share of its rows to the left. A source's deficit is the rows that its weights entitled it to in earlier
+phases, minus the rows that it supplied.
+
+All arithmetic is in integers, so every machine computes the same schedule. docs/order.md defines it.
 """
 
 import bisect
@@ -17,11 +21,11 @@ from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
 from fastloader_kernels.mixing import GIVEN, OFFSET, SHARE, SOURCE, deal_rows
 
-_ONE = 1 << 63  # shares, offsets and deficits are multiples of 1 / _ONE
+_ONE = 1 << 63  # shares, offsets and deficits are fixed-point numbers in which this is 1.0
 
 
 def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> dict[str, int]:
-    """The positive weights, sorted by name, as integers with no common factor."""
+    """Returns the positive weights, sorted by name and scaled to integers with no common factor."""
     where = f"from row {first_row} " if first_row else ""
     if not isinstance(weights, Mapping):
         raise BadTypeError(f"The weights {where}must map source names to numbers, but are {weights!r}.")
@@ -39,7 +43,7 @@ def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> di
         if value.numerator:
             exact[name] = value
     if not exact:
-        raise BadValueError(f"The weights {where}are all zero. Give some source a positive weight.")
+        raise BadValueError(f"The weights {where}are all zero. Give at least one source a positive weight.")
     scale = math.lcm(*(value.denominator for value in exact.values()))
     whole = {name: value.numerator * (scale // value.denominator) for name, value in sorted(exact.items())}
     factor = math.gcd(*whole.values())
@@ -47,7 +51,7 @@ def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> di
 
 
 def _nodes(weights: list[int], deficits: list[int]) -> tuple[list[int], list[int]]:
-    """Each node's share and offset. The offset favours the side that is owed rows."""
+    """Returns each tree node's share and offset. The offset favours the side with the larger deficit."""
     weight, deficit = [0, *accumulate(weights)], [0, *accumulate(deficits)]
     shares, offsets, todo = [0] * len(weights), [0] * len(weights), [(0, len(weights))]
     while todo:
@@ -63,7 +67,7 @@ def _nodes(weights: list[int], deficits: list[int]) -> tuple[list[int], list[int
 
 
 def _leaf_counts(shares: list[int], offsets: list[int], n_rows: int) -> list[int]:
-    """How many of a phase's first rows reach each leaf."""
+    """Returns how many of a phase's first `n_rows` rows go to each leaf."""
     counts, todo = [0] * len(shares), [(0, len(shares), n_rows)]
     while todo:
         low, high, n = todo.pop()
@@ -103,26 +107,27 @@ class Dealer:
             text = " ".join(f"{name}={weight}" for name, weight in whole.items())
             short = text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:16]
             self._descriptions.append(f"from row {start}: {short}")
-        self._given_before = np.array(given_before, np.int64)  # [phase, source], and at the end of time
+        # [phase, source]: rows supplied before each phase, then the totals at MAX_COUNT rows.
+        self._given_before = np.array(given_before, np.int64)
         self._first_rows = np.array(self._starts, np.int64)
         self._first_leaves = np.cumsum([0] + [len(tree) for tree in trees])
         self._trees = np.ascontiguousarray(np.concatenate(trees))
 
     def deal(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Each row's source, and its number in that source."""
+        """Returns each row's source index, and its row number within that source."""
         sources, numbers = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
         deal_rows(self._first_rows, self._first_leaves, self._trees, rows, sources, numbers)
         return sources, numbers
 
     def describe(self, n_rows: int) -> str:
-        """The phases that the first `n_rows` rows touch."""
+        """Describes the weights of the phases that overlap the first `n_rows` rows."""
         return "; ".join(self._descriptions[: bisect.bisect_left(self._starts, n_rows)])
 
     def _tree(self, phase: int) -> Ints:
         return self._trees[self._first_leaves[phase] : self._first_leaves[phase + 1]]
 
     def given(self, n_rows: int) -> list[int]:
-        """How many of the first `n_rows` rows each source gave."""
+        """Returns how many of the first `n_rows` rows come from each source."""
         phase = bisect.bisect_right(self._starts, n_rows) - 1
         tree, given = self._tree(phase), self._given_before[phase].copy()
         counts = _leaf_counts(tree[:, SHARE].tolist(), tree[:, OFFSET].tolist(), n_rows - self._starts[phase])
@@ -130,7 +135,7 @@ class Dealer:
         return list(given.tolist())
 
     def row_of(self, source: int, number: int) -> int | None:
-        """The inverse of `deal`. None if the source never comes to that row."""
+        """The inverse of `deal`. Returns None if the mixture never uses row `number` of this source."""
         phase = int(np.searchsorted(self._given_before[:, source], number, "right")) - 1
         if phase == len(self._starts):
             return None
@@ -141,7 +146,7 @@ class Dealer:
             path.append(middle := (low + high) // 2)
             low, high = (low, middle) if leaf < middle else (middle, high)
         n = number - int(tree[leaf, GIVEN])
-        for middle in reversed(path):  # the first row at which this side has had n + 1
+        for middle in reversed(path):  # find the first row at which this side has received n + 1 rows
             share, offset = int(tree[middle, SHARE]), int(tree[middle, OFFSET])
             if leaf < middle:
                 n = ((n + 1) * _ONE - offset - 1) // share

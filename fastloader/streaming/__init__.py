@@ -1,1 +1,1 @@
-"""Grain datasets for data that cannot be indexed, each with an exact state."""
+"""Grain datasets for data without random access. Their iterators can be checkpointed and resumed exactly."""

@@ -1,4 +1,4 @@
-"""Cuts bytes into short spans of text."""
+"""Splits a stream of bytes into short spans of text, called packets."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from fastloader_kernels.spans import find_spans
 
 
 class Packet(NamedTuple):
-    """Bytes `[start, end)` of all that the atomizer was given since its last reset."""
+    """A span of text. `start` and `end` (exclusive) are byte offsets into the input since the last reset."""
 
     payload: bytes
     start: int
@@ -19,7 +19,7 @@ class Packet(NamedTuple):
 
 
 def span_edges(data: bytes, max_span_bytes: int, flush: bool) -> Ints:
-    """0, then the end of each finished span. With `flush`, what is left is a span too."""
+    """Returns 0 followed by the end offset of each complete span. With `flush`, the remaining bytes form a span."""
     edges = np.empty(len(data) + 2, np.int64)
     edges[0] = 0
     n = find_spans(np.frombuffer(data, np.uint8), max_span_bytes, edges[1:])
@@ -30,10 +30,10 @@ def span_edges(data: bytes, max_span_bytes: int, flush: bool) -> Ints:
 
 
 class SpanAtomizer:
-    """Lossless, and independent of how its input is chunked.
+    """Splits bytes into packets. No byte is lost, and the packets do not depend on how the input is chunked.
 
-    A span ends after a newline, after ASCII punctuation, after a space or tab that follows other text in
-    the span, or at `max_span_bytes`, backed off to a whole character.
+    A span ends after a newline, after ASCII punctuation, after a space or tab that follows other text in the span, or
+    at `max_span_bytes`. In the last case, it ends early if it would otherwise split a UTF-8 character.
     """
 
     def __init__(self, max_span_bytes: int = 32) -> None:
@@ -41,11 +41,14 @@ class SpanAtomizer:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets any unfinished span, and counts from 0 again."""
+        """Discards any unfinished span, and restarts the byte offsets at 0."""
         self._pending, self._offset = b"", 0
 
     def encode_bytes(self, data: bytes, reset: bool = False, flush: bool = False) -> list[Packet]:
-        """The spans that `data` finishes. `reset` comes first, and `flush` ends the last span too."""
+        """Returns the packets that `data` completes.
+
+        `reset` calls `reset()` first. `flush` also returns the unfinished last span.
+        """
         if not isinstance(data, bytes | bytearray | memoryview):
             raise BadTypeError(f"data must be bytes, but is a {type(data).__name__}. Encode it as UTF-8.")
         if reset:
@@ -62,6 +65,6 @@ class SpanAtomizer:
         if state["max_span_bytes"] != self.max_span_bytes:
             raise BadValueError(
                 f"The state has max_span_bytes={state['max_span_bytes']}, but this atomizer has "
-                f"{self.max_span_bytes}. Make them equal."
+                f"{self.max_span_bytes}. Use the same value."
             )
         self._pending, self._offset = bytes.fromhex(state["pending"]), state["offset"]

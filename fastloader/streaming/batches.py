@@ -1,4 +1,4 @@
-"""The pairs of `SpanAtomizer` as padded byte arrays, with no Python object for each packet."""
+"""Batches consecutive `SpanAtomizer` packets as padded byte arrays, without a Python object per packet."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from fastloader_kernels.spans import pad_spans
 
 
 class _Block(NamedTuple):
-    """Text from the start of a span on, and the edges of the finished spans in it."""
+    """Bytes that begin at the start of a span, and the boundaries of the complete spans in them."""
 
     data: bytes
     edges: Ints
@@ -24,80 +24,84 @@ class _Block(NamedTuple):
 class PacketBatches(grain.IterDataset):
     """Yields `inputs` and `targets`, uint8 `[batch_size, max_span_bytes]`, padded with zeros.
 
-    `input_lengths` and `target_lengths` are int32 `[batch_size]`. The last batch is filled with rows of length 0.
+    `input_lengths` and `target_lengths` are int32 `[batch_size]`. The last batch is padded with rows of length 0.
     """
 
     def __init__(self, chunks: Any, batch_size: int, *, max_span_bytes: int = 32) -> None:
         super().__init__()
         self._chunks = check_iterable("chunks", chunks)
         self._batch_size = check_int("batch_size", batch_size)
-        self._width = check_int("max_span_bytes", max_span_bytes, 4, 2**31 - 1)
+        self._max_span_bytes = check_int("max_span_bytes", max_span_bytes, 4, 2**31 - 1)
 
     def __iter__(self) -> "_BatchIterator":
-        return _BatchIterator(self._chunks, self._batch_size, self._width)
+        return _BatchIterator(self._chunks, self._batch_size, self._max_span_bytes)
 
 
 class _BatchIterator(StreamIterator):
-    """The position is what stood before the last read (the chunks, and the unused text), and the pairs used since."""
+    """The position has three parts, from which the current block can be rebuilt.
 
-    def __init__(self, chunks: Any, batch_size: int, width: int) -> None:
-        self._cursor, self._batch_size, self._width = Cursor(chunks), batch_size, width
-        self._begin(_Block(b"", np.zeros(1, np.int64)))
+    They are the state of the chunk iterator before the last read, the text that was still unused at that point, and the
+    number of pairs yielded since.
+    """
+
+    def __init__(self, chunks: Any, batch_size: int, max_span_bytes: int) -> None:
+        self._cursor, self._batch_size, self._max_span_bytes = Cursor(chunks), batch_size, max_span_bytes
+        self._start_block(_Block(b"", np.zeros(1, np.int64)))
         super().__init__()
 
-    def _begin(self, left: _Block) -> None:
-        self._block, self._position = left, (self._cursor.snapshot(), left, 0)
+    def _start_block(self, leftover: _Block) -> None:
+        self._block, self._position = leftover, (self._cursor.snapshot(), leftover, 0)
 
-    def _read(self) -> None:
-        """Adds chunks until there are spans for a whole batch, or no more."""
+    def _read_chunks(self) -> None:
+        """Reads chunks until there are enough spans for a batch, or the input ends."""
         data, edges = self._block
         done, pending, found = [data[: edges[-1]]], data[edges[-1] :], [edges]
         n_spans, n_bytes = len(edges) - 1, int(edges[-1])
         for _, chunk, ends_shard in self._cursor:
             text = pending + chunk
-            edges = span_edges(text, self._width, ends_shard)
+            edges = span_edges(text, self._max_span_bytes, ends_shard)
             done.append(text[: edges[-1]])
             found.append(edges[1:] + n_bytes)
             pending, n_spans, n_bytes = text[edges[-1] :], n_spans + len(edges) - 1, n_bytes + int(edges[-1])
             if n_spans > self._batch_size:
                 break
         self._block = _Block(b"".join([*done, pending]), np.concatenate(found))
-        self._bytes = np.frombuffer(self._block.data + bytes(8), np.uint8)  # the kernel reads a word at a time
+        self._bytes = np.frombuffer(self._block.data + bytes(8), np.uint8)  # the kernel reads 8 bytes at a time
 
     def _advance(self) -> Arrays:
         (data, edges), used, size = self._block, self._position[2], self._batch_size
         if len(edges) - 1 - used <= size:
-            self._begin(_Block(data[edges[used] :], edges[used:] - edges[used]))
-            self._read()
-        chunks, left, used = self._position
+            self._start_block(_Block(data[edges[used] :], edges[used:] - edges[used]))
+            self._read_chunks()
+        chunks, leftover, used = self._position
         edges = self._block.edges[used : used + size + 2]
         if (n := len(edges) - 2) <= 0:
             raise StopIteration
-        (inputs, targets), lengths = np.zeros((2, size, self._width), np.uint8), np.zeros((2, size), np.int32)
+        (inputs, targets), lengths = np.zeros((2, size, self._max_span_bytes), np.uint8), np.zeros((2, size), np.int32)
         pad_spans(self._bytes, edges[:-1], inputs, lengths[0])
         targets[: n - 1], lengths[1, : n - 1] = inputs[1:n], lengths[0, 1:n]
         last = self._bytes[edges[-2] : edges[-1]]
         targets[n - 1, : len(last)], lengths[1, n - 1] = last, len(last)
-        self._position = chunks, left, used + n
+        self._position = chunks, leftover, used + n
         return {"inputs": inputs, "targets": targets, "input_lengths": lengths[0], "target_lengths": lengths[1]}
 
     def _settings(self) -> State:
-        return {"stream": "PacketBatches", "batch_size": self._batch_size, "max_span_bytes": self._width}
+        return {"stream": "PacketBatches", "batch_size": self._batch_size, "max_span_bytes": self._max_span_bytes}
 
     def _encode(self, position: tuple[Snapshot, _Block, int]) -> State:
-        chunks, left, used = position
-        edges = " ".join(map(str, left.edges.tolist()))
-        return {"chunks": chunks(), "text": left.data.hex(), "edges": edges, "used": used}
+        chunks, leftover, used = position
+        edges = " ".join(map(str, leftover.edges.tolist()))
+        return {"chunks": chunks(), "text": leftover.data.hex(), "edges": edges, "used": used}
 
     def _restore(self, encoded: State) -> None:
         self._cursor.restore(encoded["chunks"])
         data, edges = bytes.fromhex(encoded["text"]), np.array(encoded["edges"].split(), np.int64)
         widths = np.diff(edges)
-        if edges[0] != 0 or edges[-1] > len(data) or np.any((widths < 1) | (widths > self._width)):
+        if edges[0] != 0 or edges[-1] > len(data) or np.any((widths < 1) | (widths > self._max_span_bytes)):
             raise damaged("PacketBatches")
-        self._begin(_Block(data, edges))
+        self._start_block(_Block(data, edges))
         if used := encoded["used"]:
-            self._read()
+            self._read_chunks()
             self._position = (*self._position[:2], check_int("The state's 'used'", used, 0, len(self._block.edges) - 1))
 
     def _release(self) -> None:

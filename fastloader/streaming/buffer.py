@@ -1,4 +1,4 @@
-"""A buffer that batches samples by a budget of tokens."""
+"""A buffer that groups samples into batches with a maximum number of tokens."""
 
 from collections.abc import Iterator, Mapping
 from itertools import compress
@@ -24,10 +24,10 @@ def _length(sample: Sample) -> int:
 
 
 class PackBuffer:
-    """Holds samples, and hands out lists of them that fit a budget of tokens.
+    """Buffers samples, and returns batches of them that have at most `budget` tokens in total.
 
-    A sample is a dict, kept as it is. Its length is the sum of its `attention_mask`, or else the length
-    of its `input_ids`.
+    A sample is a dict, and is returned unchanged. Its length is the sum of its `attention_mask` if it has one, and
+    otherwise the length of its `input_ids`.
     """
 
     def __init__(self, budget: int, *, min_samples: int = 500) -> None:
@@ -45,7 +45,7 @@ class PackBuffer:
 
     @property
     def ready(self) -> bool:
-        """Whether it holds at least `min_samples` samples and `budget` tokens."""
+        """Whether the buffer has at least `min_samples` samples and `budget` tokens."""
         return len(self) >= self.min_samples and self._n_tokens >= self.budget
 
     def append(self, sample: Sample) -> None:
@@ -54,9 +54,10 @@ class PackBuffer:
         self._n_tokens += length
 
     def pop(self, *, budget: int | None = None, force: bool = False) -> list[Sample]:
-        """Removes each sample that still fits, in one pass in arrival order.
+        """Removes and returns a batch. Goes through the samples oldest first, and takes each one that still fits.
 
-        With `force`, the oldest goes even if it exceeds the budget. `budget` holds for this call only.
+        With `force`, the oldest sample is taken even if it exceeds the budget. `budget` overrides the buffer's budget
+        for this call only.
         """
         budget = self.budget if budget is None else check_int("budget", budget)
         lengths, taken = np.array(self._lengths, np.int64), np.zeros(len(self), bool)
@@ -64,7 +65,8 @@ class PackBuffer:
             if not self._samples:
                 raise BadValueError("The buffer is empty. Append samples first, or check .ready.")
             raise BadValueError(
-                f"No sample fits budget={budget}: the shortest has {lengths.min()} tokens. Raise it or pass force=True."
+                f"No sample fits budget={budget}: the shortest has {lengths.min()} tokens. "
+                "Increase the budget or pass force=True."
             )
         batch = list(compress(self._samples, taken.tolist()))
         self._samples, self._lengths = list(compress(self._samples, (~taken).tolist())), lengths[~taken].tolist()
@@ -72,12 +74,12 @@ class PackBuffer:
         return batch
 
     def drain(self) -> Iterator[list[Sample]]:
-        """Pops with `force` until the buffer is empty."""
+        """Yields `pop(force=True)` until the buffer is empty."""
         while self._samples:
             yield self.pop(force=True)
 
     def merge(self, other: "PackBuffer") -> None:
-        """Moves all samples of `other` in, after this buffer's own."""
+        """Moves all samples from `other` to the end of this buffer."""
         if not isinstance(other, PackBuffer) or other is self:
             raise BadValueError(f"merge() takes another PackBuffer, but got {other!r}.")
         self._samples += other._samples

@@ -1,4 +1,4 @@
-"""Raw text files as a stream of byte chunks that never cut a UTF-8 character."""
+"""Streams raw text files as chunks of bytes that never split a UTF-8 character."""
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,7 +27,7 @@ class _Position(NamedTuple):
 
 
 def _character_around(data: bytes, at: int) -> tuple[int, int]:
-    """The start and end of the character that a cut before `data[at]` would split, or else `(at, at)`."""
+    """Returns the byte range of the character that a cut before `data[at]` would split, or `(at, at)` if none."""
     start = at
     while 0 < start < len(data) and at - start < 3 and data[start] & 0xC0 == 0x80:
         start -= 1
@@ -42,7 +42,7 @@ def _character_around(data: bytes, at: int) -> tuple[int, int]:
 
 
 def content_digest(files: list[File]) -> str:
-    """Knows files by their sizes and by samples, never by path or time."""
+    """Returns a fingerprint of the files' sizes and samples of their content. Paths and mtimes do not affect it."""
     digest = hashlib.sha256(repr([file.size for file in files]).encode())
     for file in files[:: max(1, len(files) // 16)]:
         for quarter in range(5):
@@ -59,6 +59,7 @@ class _ChunkReader:
     start_offset: int
 
     def start(self) -> _Position:
+        """Returns the position of `start_offset`, moved forward to a character boundary."""
         offset = self.start_offset
         for shard, file in enumerate(self.files):
             if offset < file.size or offset == 0:
@@ -69,24 +70,25 @@ class _ChunkReader:
         return _Position(1, 0, 0)
 
     def read(self, position: _Position) -> tuple[Chunk, _Position]:
+        """Returns the chunk at `position`, and the position of the next chunk."""
         epoch, shard, offset = position
         data = self.files[shard].read(offset, self.chunk_bytes + 3)
         start, end = _character_around(data, min(self.chunk_bytes, len(data)))
         data = data[: start or end]
         if offset + len(data) < self.files[shard].size:
             return Chunk(shard, data, False), _Position(epoch, shard, offset + len(data))
-        passes, following = divmod(shard + 1, len(self.files))
-        return Chunk(shard, data, True), _Position(epoch + passes, following, 0)
+        epochs, next_shard = divmod(shard + 1, len(self.files))
+        return Chunk(shard, data, True), _Position(epoch + epochs, next_shard, 0)
 
 
 class TextChunks(grain.IterDataset):
-    """Yields `(shard, data, ends_shard)`. The chunks of a shard join to its exact bytes.
+    """Yields `(shard, data, ends_shard)`. Concatenating the chunks of a shard gives its exact bytes.
 
     Args:
-        paths: as for `resolve_shards`.
-        chunk_bytes: the size of a chunk, exceeded only by a single character that is longer.
-        start_offset: where the first pass starts, in the bytes of all shards joined.
-        loop: start again from the beginning, for ever.
+        paths: files and globs, as accepted by `resolve_shards`.
+        chunk_bytes: the maximum size of a chunk. It is exceeded only if a single character is longer.
+        start_offset: the byte at which the first epoch starts, counted across all shards.
+        loop: repeat the shards forever.
         prefetch: read one chunk ahead on a thread.
     """
 
@@ -104,9 +106,9 @@ class TextChunks(grain.IterDataset):
         files = [File.at(path) for path in self.shards]
         chunk_bytes = check_int("chunk_bytes", chunk_bytes)
         total = sum(file.size for file in files)
-        start_offset = check_int(f"start_offset, in shards of {total} bytes,", start_offset, 0, total)
+        start_offset = check_int(f"start_offset (the shards have {total} bytes in total)", start_offset, 0, total)
         if loop and total == 0:
-            raise BadValueError(f"Every shard is empty ({self.shards[0]}, ...), so loop=True would never give text.")
+            raise BadValueError(f"Every shard is empty ({self.shards[0]}, ...), so loop=True would never yield text.")
         self._reader, self._loop, self._prefetch = _ChunkReader(files, chunk_bytes, start_offset), loop, prefetch
         settings = {"chunk_bytes": chunk_bytes, "start_offset": start_offset}
         self._identity = {"stream": "TextChunks", "shards": content_digest(files), **settings}

@@ -22,11 +22,11 @@ from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.inputs import Inputs
 from fastloader.streaming.chunks import content_digest
 
-_AHEAD_CHARACTERS = 1 << 20  # tokenizers are fastest on many texts at once
+_BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest on many texts at once
 
 
 class _Position(NamedTuple):
-    """Counts the documents of all ranks."""
+    """The index of the current source, and the documents read from it and in total. Counts include all ranks."""
 
     source: int = 0
     in_source: int = 0
@@ -62,15 +62,18 @@ class _RankInputs:
                         yield fragments, _Position(number, in_source, total)
                         fragments = []
         if total < max(1, start.documents):
-            raise BadValueError(f"The inputs hold {total} documents, too few to start from. Check them and text_field.")
+            raise BadValueError(
+                f"The inputs contain {total} documents, but at least {max(1, start.documents)} are needed to start "
+                "or resume. Check the inputs and text_field."
+            )
 
 
 class TokenizedDocuments(grain.IterDataset):
-    """Yields the int32 ids of each document of `prepare`'s inputs, with its end token.
+    """Yields the int32 ids of each document, followed by the end token. Takes the same inputs as `prepare`.
 
-    Rank `r` gets documents `r`, `r + world_size` and so on: every rank reads all the text, and tokenizes
-    its share. Restoring a state reads the current file again up to that point. The iterator's `skipped`
-    counts, by reason, what it has passed over.
+    Rank `r` gets documents `r`, `r + world_size` and so on. Every rank reads all the text, but tokenizes only its own
+    documents. Restoring a state rereads the current file up to the saved position. The iterator's `skipped` counts the
+    skipped records by reason.
     """
 
     def __init__(
@@ -105,10 +108,10 @@ class TokenizedDocuments(grain.IterDataset):
 class _DocumentIterator(StreamIterator):
     def __init__(self, inputs: _RankInputs, encoder: Encoder, identity: State) -> None:
         self._inputs, self._encoder, self._identity = inputs, encoder, identity
-        self._begin(_Position())
+        self._seek(_Position())
         super().__init__()
 
-    def _begin(self, position: _Position) -> None:
+    def _seek(self, position: _Position) -> None:
         self._position, self._reader = position, self._inputs.new_reader()
         self._documents: Any = self._inputs.documents(self._reader, position)
         self._ready: deque[tuple[NDArray[np.int32], _Position]] = deque()
@@ -122,13 +125,13 @@ class _DocumentIterator(StreamIterator):
             documents, size = [], 0
             for fragments, position in self._documents:
                 documents.append((fragments, position))
-                if (size := size + sum(len(fragment.text) + 64 for fragment in fragments)) >= _AHEAD_CHARACTERS:
+                if (size := size + sum(len(fragment.text) + 64 for fragment in fragments)) >= _BATCH_CHARACTERS:
                     break
             if not documents:
                 raise StopIteration
-            everything = [fragment for fragments, _ in documents for fragment in fragments]
-            tokens, lengths, _ = self._encoder.encode(everything)
-            ends = np.cumsum(lengths)[[fragment.last for fragment in everything]]
+            all_fragments = [fragment for fragments, _ in documents for fragment in fragments]
+            tokens, lengths, _ = self._encoder.encode(all_fragments)
+            ends = np.cumsum(lengths)[[fragment.last for fragment in all_fragments]]
             self._ready.extend(
                 zip(np.split(tokens.astype(np.int32), ends[:-1]), (at for _, at in documents), strict=True)
             )
@@ -142,7 +145,7 @@ class _DocumentIterator(StreamIterator):
         return position._asdict()
 
     def _restore(self, encoded: State) -> None:
-        self._begin(_Position(**encoded))
+        self._seek(_Position(**encoded))
 
     def _release(self) -> None:
         self._documents = None

@@ -1,4 +1,4 @@
-"""Packs a stream of documents into batches, by the rule of `PackBuffer`."""
+"""Packs a stream of documents into batches, with the same first-fit rule as `PackBuffer`."""
 
 import base64
 import dataclasses
@@ -25,10 +25,13 @@ from fastloader_kernels.rows import fill_rows, packed_fields, table_of
 
 @dataclasses.dataclass(frozen=True)
 class StreamStats:
-    """Of the documents read so far, in pairs. What is in none of the last four counts waits in the buffer."""
+    """Counts for the documents read so far. `pairs` and the fields after it count (input, target) token pairs.
+
+    Pairs that are not yet `kept`, `truncated` or `dropped` are still in the buffer.
+    """
 
     documents: int = 0
-    short_documents: int = 0  # with fewer than two tokens
+    short_documents: int = 0  # documents with fewer than two tokens
     pairs: int = 0
     kept: int = 0
     truncated: int = 0
@@ -37,20 +40,21 @@ class StreamStats:
 
 
 class _Buffer(NamedTuple):
-    """The waiting pieces, oldest first."""
+    """The pieces that are not yet packed, oldest first. A piece of length `n` has `n` pairs, so `n + 1` tokens."""
 
     tokens: NDArray[np.int32]
     mask: Mask | None
     starts: Ints
     lengths: Ints
 
-    def parts(self, array: NDArray[Any]) -> list[NDArray[Any]]:
+    def slices(self, array: NDArray[Any]) -> list[NDArray[Any]]:
         spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [array[:0], *(array[start : start + length + 1] for start, length in spans)]
 
     def compact(self) -> "_Buffer":
-        mask = None if self.mask is None else np.concatenate(self.parts(self.mask))
-        return _Buffer(np.concatenate(self.parts(self.tokens)), mask, _starts(self.lengths), self.lengths)
+        """Returns a copy without the tokens of the pieces that were already packed."""
+        mask = None if self.mask is None else np.concatenate(self.slices(self.mask))
+        return _Buffer(np.concatenate(self.slices(self.tokens)), mask, _piece_starts(self.lengths), self.lengths)
 
 
 class _Position(NamedTuple):
@@ -60,12 +64,12 @@ class _Position(NamedTuple):
     stats: StreamStats
 
 
-def _starts(lengths: Ints) -> Ints:
+def _piece_starts(lengths: Ints) -> Ints:
     return np.cumsum(lengths + 1) - lengths - 1
 
 
-def _document(sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
-    """Copies, because a source may reuse its arrays."""
+def _tokens_and_mask(sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
+    """Returns the sample's tokens and loss mask. They are copies, because a source may reuse its arrays."""
     name = f"Sample {number}"
     if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
         return token_array(name, sample).copy(), None
@@ -73,9 +77,9 @@ def _document(sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
         raise BadTypeError(f"{name} must be token ids or a dict with 'input_ids', but has the keys {list(sample)}.")
     ids, mask = token_array(name, sample["input_ids"]), sample.get("loss_mask")
     mask = None if mask is None else mask_array(f"loss_mask of sample {number}", mask, len(ids))
-    if (real := sample.get("attention_mask")) is not None:
-        real = mask_array(f"attention_mask of sample {number}", real, len(ids))
-        return ids[real], None if mask is None else mask[real]
+    if (attended := sample.get("attention_mask")) is not None:
+        attended = mask_array(f"attention_mask of sample {number}", attended, len(ids))
+        return ids[attended], None if mask is None else mask[attended]
     return ids.copy(), None if mask is None else mask.copy()
 
 
@@ -103,8 +107,8 @@ class _PackIterator(StreamIterator):
 
     def __init__(self, samples: Any, settings: _Settings) -> None:
         self._cursor, self._options = Cursor(samples), settings
-        nothing = np.empty(0, np.int64)
-        buffer = _Buffer(np.empty(0, np.int32), None, nothing, nothing)
+        empty = np.empty(0, np.int64)
+        buffer = _Buffer(np.empty(0, np.int32), None, empty, empty)
         self._position = _Position(self._cursor.snapshot(), buffer, False, StreamStats())
         super().__init__()
 
@@ -112,13 +116,13 @@ class _PackIterator(StreamIterator):
     def stats(self) -> StreamStats:
         return self._position.stats
 
-    def _read(self) -> None:
-        """Reads about two batches ahead, which spreads the cost of compacting the buffer."""
+    def _refill(self) -> None:
+        """Reads about two batches of documents at a time, to amortize the cost of compacting the buffer."""
         options, (_, old, _, stats) = self._options, self._position
         documents: list[tuple[NDArray[Any], Mask | None]] = []
         n_tokens, ended = 0, True
         for sample in self._cursor:
-            documents.append(_document(sample, stats.documents + len(documents)))
+            documents.append(_tokens_and_mask(sample, stats.documents + len(documents)))
             n_tokens += len(documents[-1][0]) + 1
             if (
                 n_tokens > 2 * options.batch_size * options.seq_len
@@ -137,11 +141,13 @@ class _PackIterator(StreamIterator):
         _, starts, lengths = list_pieces(full, remainders, edges, options.seq_len)
         pairs, mask = int(np.maximum(sizes - 1, 0).sum()), None
         truncated = pairs - int(lengths.sum()) if policy == "truncate" else 0
-        if old.mask is not None or any(own is not None for _, own in documents):
+        if old.mask is not None or any(own_mask is not None for _, own_mask in documents):
             masks = [(old.tokens, old.mask), *documents]
-            mask = np.concatenate([np.ones(len(ids), bool) if own is None else own for ids, own in masks])
-            useful = count_learned(mask, starts, lengths) > 0
-            starts, lengths = starts[useful], lengths[useful]
+            mask = np.concatenate(
+                [np.ones(len(ids), bool) if own_mask is None else own_mask for ids, own_mask in masks]
+            )
+            has_loss = count_learned(mask, starts, lengths) > 0
+            starts, lengths = starts[has_loss], lengths[has_loss]
 
         buffer = _Buffer(
             np.append(old.tokens, new), mask, np.append(old.starts, starts), np.append(old.lengths, lengths)
@@ -166,12 +172,12 @@ class _PackIterator(StreamIterator):
             n_rows = take_rows(buffer.lengths, options.seq_len, limit, options.min_samples, ended, taken, picks, counts)
             if n_rows == size or ended:
                 break
-            self._read()
+            self._refill()
         if n_rows == 0:
             raise StopIteration
 
         picks = picks[: counts.sum()]
-        pieces = np.zeros(len(picks) + size - n_rows, PIECE)  # each spare row gets an empty piece
+        pieces = np.zeros(len(picks) + size - n_rows, PIECE)  # each padding row gets one empty piece
         pieces["row"], pieces["pad_id"] = np.repeat(np.arange(size), np.maximum(counts, 1)), options.pad_id
         pieces["start"][: len(picks)], pieces["length"][: len(picks)] = buffer.starts[picks], buffer.lengths[picks]
         fields = packed_fields(options.seq_len, options.max_segments)
@@ -182,8 +188,8 @@ class _PackIterator(StreamIterator):
         stats = dataclasses.replace(
             stats, kept=stats.kept + kept, padding=stats.padding + size * options.seq_len - kept
         )
-        left = buffer._replace(starts=buffer.starts[~taken], lengths=buffer.lengths[~taken])
-        self._position = _Position(samples, left, ended, stats)
+        remaining = buffer._replace(starts=buffer.starts[~taken], lengths=buffer.lengths[~taken])
+        self._position = _Position(samples, remaining, ended, stats)
         return batch
 
     def _settings(self) -> State:
@@ -212,7 +218,7 @@ class _PackIterator(StreamIterator):
         if not fits or np.sum(lengths + 1) != len(tokens) or len(mask) not in (0, len(tokens)):
             raise damaged("pack_stream")
         self._cursor.restore(encoded["samples"])
-        buffer = _Buffer(tokens, mask if len(mask) else None, _starts(lengths), lengths)
+        buffer = _Buffer(tokens, mask if len(mask) else None, _piece_starts(lengths), lengths)
         self._position = _Position(self._cursor.snapshot(), buffer, encoded["ended"], StreamStats(**encoded["stats"]))
 
     def _release(self) -> None:
@@ -229,12 +235,12 @@ def pack_stream(
     max_segments: int | None = None,
     pad_id: int = 0,
 ) -> Any:
-    """A Grain dataset of batches with the fields of `Packed`. The last is filled with rows of padding.
+    """Returns a Grain dataset of batches with the same fields as `Packed`. The last batch is padded with empty rows.
 
     Args:
-        samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and perhaps
-            `loss_mask` and `attention_mask`.
-        min_samples: how many pieces wait before a row is taken. More fill the rows better.
+        samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and optionally `loss_mask`
+            and `attention_mask`.
+        min_samples: how many pieces of documents to buffer before packing a row. Larger values leave less padding.
     """
     settings = _Settings(
         check_int("seq_len", seq_len, 1, INT32_MAX),

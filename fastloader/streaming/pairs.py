@@ -1,4 +1,4 @@
-"""Consecutive packets of any atomizer, as (current, target) pairs."""
+"""Yields consecutive packets from any atomizer as (current, target) pairs."""
 
 import copy
 from collections import deque
@@ -22,8 +22,8 @@ class _Counts(NamedTuple):
     ended_shard: bool = False
 
 
-class _Start(NamedTuple):
-    """What stood just before one chunk was fed, from where its packets can be made again."""
+class _ChunkStart(NamedTuple):
+    """The state just before a chunk was fed to the atomizer, from which the chunk's packets can be recreated."""
 
     chunks: Snapshot
     atomizer: Any
@@ -31,44 +31,46 @@ class _Start(NamedTuple):
 
 
 @dataclass
-class _Seen:
-    """What one iterator has handed out. The dataset shows that of its latest iterator."""
+class _History:
+    """The recent packets and counts of one iterator. The dataset reports those of its newest iterator."""
 
-    ring: deque[Any]
+    recent: deque[Any]
     counts: _Counts = field(default_factory=_Counts)
-    used: int = 0  # packets of the chunk that `counts` ends with
+    used: int = 0  # packets yielded from the current chunk, which `counts.packets_seen` does not include yet
 
     def stats(self) -> dict[str, int]:
         bytes_seen, before, shard, epoch, _ = self.counts
         return {"bytes_seen": bytes_seen, "packets_seen": before + self.used, "shard": shard, "epoch": epoch}
 
 
-class _Shows:
-    _seen: _Seen
+class _HistoryMethods:
+    """The methods that `PacketPairs` and its iterator have in common."""
+
+    _history: _History
 
     def recent_packets(self) -> list[Any]:
-        """The latest packets, oldest first. They are training data: do not evaluate on them."""
-        return list(self._seen.ring)
+        """Returns the latest packets, oldest first. They are training data, so do not evaluate on them."""
+        return list(self._history.recent)
 
     def recent_pairs(self) -> list[tuple[Any, Any]]:
-        """The pairs among `recent_packets()`."""
-        return list(pairwise(self._seen.ring))
+        """Returns the consecutive pairs in `recent_packets()`."""
+        return list(pairwise(self._history.recent))
 
     def stats(self) -> dict[str, int]:
-        """`bytes_seen` by the atomizer, `packets_seen` in pairs, and the current `shard` and `epoch`."""
-        return self._seen.stats()
+        """Returns `bytes_seen` (fed to the atomizer), `packets_seen` (yielded), and the current `shard` and `epoch`."""
+        return self._history.stats()
 
 
-class PacketPairs(_Shows, grain.IterDataset):
-    """Yields `(current, target)` packets, across shards and epochs.
+class PacketPairs(_HistoryMethods, grain.IterDataset):
+    """Yields `(current, target)` packets. Pairs continue across shard and epoch boundaries.
 
     Args:
         chunks: a `TextChunks`.
-        atomizer: has `encode_bytes(data, reset=False, flush=False)` and `reset()`. With `get_state` and
-            `set_state`, a state is restored at once and iterators are independent. Without them, restoring
+        atomizer: an object with `encode_bytes(data, reset=False, flush=False)` and `reset()`. If it also has
+            `get_state` and `set_state`, restoring is immediate and iterators are independent. Otherwise, restoring
             replays the stream from its start, and only one iterator may run at a time.
         recent: how many packets `recent_packets()` keeps.
-        reset: reset the atomizer when an iterator starts. It is flushed, never reset, at each shard's end.
+        reset: reset the atomizer when an iterator starts. At the end of a shard it is flushed, but never reset.
     """
 
     def __init__(self, chunks: Any, atomizer: Any, *, recent: int = 2048, reset: bool = True) -> None:
@@ -78,66 +80,68 @@ class PacketPairs(_Shows, grain.IterDataset):
                 f"atomizer must have encode_bytes() and reset(), as fl.SpanAtomizer() does: {atomizer!r}."
             )
         self._chunks, self._atomizer, self._reset = check_iterable("chunks", chunks), atomizer, reset
-        self._seen = _Seen(deque(maxlen=check_int("recent", recent, 0)))
+        self._history = _History(deque(maxlen=check_int("recent", recent, 0)))
 
     def __iter__(self) -> "_PairIterator":
-        self._seen = _Seen(deque(maxlen=self._seen.ring.maxlen))
+        self._history = _History(deque(maxlen=self._history.recent.maxlen))
         if self._reset:
             self._atomizer.reset()
-        return _PairIterator(self._chunks, self._atomizer, self._seen, reset=self._reset)
+        return _PairIterator(self._chunks, self._atomizer, self._history, reset=self._reset)
 
 
-class _PairIterator(_Shows, StreamIterator):
-    """The position is the start of the chunk that gave the latest packet, and how many of its packets are used."""
+class _PairIterator(_HistoryMethods, StreamIterator):
+    """The position is the state before the current chunk, and the number of its packets yielded so far."""
 
-    def __init__(self, chunks: Any, atomizer: Any, seen: _Seen, *, reset: bool) -> None:
-        self._atomizer, self._seen, self._cursor = atomizer, seen, Cursor(chunks)
+    def __init__(self, chunks: Any, atomizer: Any, history: _History, *, reset: bool) -> None:
+        self._atomizer, self._history, self._cursor = atomizer, history, Cursor(chunks)
         self._reset = reset
         self._stateful = hasattr(self._atomizer, "get_state") and hasattr(self._atomizer, "set_state")
         self._packets: list[Any] = []
-        self._first = self._following = self._start(_Counts())
-        self._position = self._first, 0
+        self._first_start = self._next_start = self._capture_start(_Counts())
+        self._position = self._first_start, 0
         super().__init__()
 
-    def _start(self, counts: _Counts) -> _Start:
+    def _capture_start(self, counts: _Counts) -> _ChunkStart:
         state = copy.deepcopy(self._atomizer.get_state()) if self._stateful else None
-        return _Start(self._cursor.snapshot(), state, counts)
+        return _ChunkStart(self._cursor.snapshot(), state, counts)
 
     def _feed(self) -> None:
-        """Feeds chunks until one gives packets."""
-        first_epoch = self._following.counts.epoch
+        """Feeds chunks to the atomizer until it returns packets."""
+        first_epoch = self._next_start.counts.epoch
         while True:
-            start, (shard, data, ends_shard) = self._following, next(self._cursor)
-            if self._stateful:  # another iterator may have used it meanwhile
+            start, (shard, data, ends_shard) = self._next_start, next(self._cursor)
+            if self._stateful:  # another iterator may have used the atomizer since the last call
                 self._atomizer.set_state(copy.deepcopy(start.atomizer))
             packets = list(self._atomizer.encode_bytes(data, reset=False, flush=ends_shard))
             before = start.counts
             epoch = before.epoch + (before.ended_shard and shard <= before.shard)
             counts = _Counts(before.bytes_seen + len(data), before.packets_seen, shard, epoch, ends_shard)
-            self._following = self._start(counts._replace(packets_seen=counts.packets_seen + len(packets)))
-            self._seen.counts, self._seen.used = counts, 0
+            self._next_start = self._capture_start(counts._replace(packets_seen=counts.packets_seen + len(packets)))
+            self._history.counts, self._history.used = counts, 0
             if packets:
                 self._packets, self._position = packets, (start, 0)
                 return
             if epoch > first_epoch + 1:
-                raise BadValueError("The atomizer gave no packet in a whole epoch. It must return some when flushed.")
+                raise BadValueError(
+                    "The atomizer returned no packet in a whole epoch. It must return its pending data when flush=True."
+                )
 
-    def _take(self) -> Any:
+    def _next_packet(self) -> Any:
         if self._position[1] == len(self._packets):
             self._feed()
         start, used = self._position
-        self._position, self._seen.used = (start, used + 1), used + 1
-        self._seen.ring.append(self._packets[used])
+        self._position, self._history.used = (start, used + 1), used + 1
+        self._history.recent.append(self._packets[used])
         return self._packets[used]
 
     def _advance(self) -> tuple[Any, Any]:
         used = self._position[1]
-        return self._packets[used - 1] if used else self._take(), self._take()
+        return self._packets[used - 1] if used else self._next_packet(), self._next_packet()
 
     def _settings(self) -> State:
         return {"stream": "PacketPairs", "atomizer": type(self._atomizer).__name__}
 
-    def _encode(self, position: tuple[_Start, int]) -> State:
+    def _encode(self, position: tuple[_ChunkStart, int]) -> State:
         start, used = position
         atomizer = copy.deepcopy(start.atomizer)
         return {"chunks": start.chunks(), "atomizer": atomizer, "counts": start.counts._asdict(), "used": used}
@@ -147,20 +151,20 @@ class _PairIterator(_Shows, StreamIterator):
         self._cursor.restore(encoded["chunks"])  # checks that the data is the same
         if self._stateful:
             self._atomizer.set_state(copy.deepcopy(encoded["atomizer"]))
-            self._following = self._start(counts)
+            self._next_start = self._capture_start(counts)
         elif self._reset:
-            self._cursor.restore(self._first.chunks())
+            self._cursor.restore(self._first_start.chunks())
             self._atomizer.reset()
-            self._following = self._first
-            while self._following.counts.packets_seen < counts.packets_seen:
+            self._next_start = self._first_start
+            while self._next_start.counts.packets_seen < counts.packets_seen:
                 self._feed()
         else:
             raise BadValueError("With reset=False, restoring needs an atomizer with get_state() and set_state().")
-        self._packets, self._position = [], (self._following, 0)
-        self._seen.ring.clear()
-        self._seen.counts, self._seen.used = counts, 0
+        self._packets, self._position = [], (self._next_start, 0)
+        self._history.recent.clear()
+        self._history.counts, self._history.used = counts, 0
         for _ in range(encoded["used"]):
-            self._take()
+            self._next_packet()
 
     def _release(self) -> None:
         self._cursor.close()

@@ -1,11 +1,11 @@
-"""How every kernel is compiled and cached.
+"""Compiles and caches the kernels.
 
-A kernel is serial and releases the GIL. From Python it runs under the one signature that its
-annotations spell, compiled at the first call. From `@njit` code it is an ordinary generic function.
+A kernel is single-threaded and releases the GIL. When called from Python, it is compiled on first use for the one
+signature given by its annotations. When called from `@njit` code, it is an ordinary generic Numba function.
 
-Numba's disk cache has no lock, does not notice a change to a callee in another file, and ignores the
-bounds-check switch. So each signature gets cache files of its own, named by a digest of everything
-that decides the machine code. Processes that race then write equal files, and stale ones are never read.
+Numba's disk cache has no lock, does not notice a change to a callee in another file, and ignores the bounds-check
+setting. So each signature gets its own cache files, named by a hash of everything that affects the machine code.
+Processes that compile at the same time then write identical files, and stale files are never read.
 """
 
 import functools
@@ -27,7 +27,7 @@ OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
 def array(dtype: Any, ndim: int = 1, *, writable: bool = False) -> Any:
-    """The Numba type of a C-contiguous array. A read-only type takes writable arrays too."""
+    """Returns the Numba type of a C-contiguous array. A read-only type also accepts writable arrays."""
     return numba.types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "C", readonly=not writable)
 
 
@@ -43,7 +43,7 @@ BytesOut = Annotated[NDArray[np.uint8], array(np.uint8, writable=True)]
 Rows = Annotated[NDArray[np.int32], array(np.int32, 2)]
 RowsOut = Annotated[NDArray[np.int32], array(np.int32, 2, writable=True)]
 MasksOut = Annotated[NDArray[np.bool_], array(np.bool_, 2, writable=True)]
-# A kernel may have one argument of any integer dtype, and is compiled once for each that it meets.
+# A kernel may have one argument that accepts any integer dtype. It is compiled once per dtype.
 AnyInts = Annotated[NDArray[Any], array]
 AnyIntsOut = Annotated[NDArray[Any], functools.partial(array, writable=True)]
 
@@ -68,8 +68,8 @@ def compile_cached(decorator: Any, function: Any, signature: Any, **options: Any
     try:
         return decorator(signature, cache=True, **options)(renamed)
     except Exception:
-        # No writable folder, a full disk and a damaged entry all raise differently. A fault in the
-        # kernel itself is raised again here.
+        # An unwritable folder, a full disk and a damaged cache entry all raise different exceptions, so catch
+        # everything and compile without the cache. An error in the kernel itself is raised again here.
         return decorator(signature, **options)(renamed)
 
 
@@ -100,10 +100,10 @@ class _Kernel:
 
 
 def kernel(function: Function) -> Function:
-    """A loop that both Python and compiled code may call."""
+    """Decorates a function that can be called from both Python and compiled code."""
     return cast(Function, _Kernel(function))
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call."""
+    """Decorates a function that can only be called from compiled code."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))

@@ -1,4 +1,4 @@
-"""The few machine operations that Numba has no Python spelling for."""
+"""LLVM intrinsics for the few CPU operations that Numba does not expose."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ def _widen_line(streaming: bool) -> Any:
 
 def _fence(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if builder.module.triple.startswith("x86"):  # where an ordinary fence need not order streaming stores
+        if builder.module.triple.startswith("x86"):  # on x86, an ordinary fence may not order non-temporal stores
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.sfence"), [])
         builder.fence("release")
@@ -79,8 +79,9 @@ def _fence(_: Any) -> Any:
 
 multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 128-bit product
 leading_zeros = intrinsic(_leading_zeros)
-pointer = intrinsic(_pointer)  # an integer address as `void *`, for `numba.carray`
-prefetch = intrinsic(_prefetch)  # asks for the cache line at an address; never faults
+pointer = intrinsic(_pointer)  # casts an integer address to `void *`, for `numba.carray`
+prefetch = intrinsic(_prefetch)  # prefetches the cache line at an address; safe for invalid addresses
 widen_line = _widen_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions
-stream_line = _widen_line(True)  # the same, past the cache; `out[i]` must start a cache line
-fence = intrinsic(_fence)  # lets other threads see what was streamed
+# The same with a non-temporal store, which bypasses the cache; `out[i]` must be cache-line aligned.
+stream_line = _widen_line(True)
+fence = intrinsic(_fence)  # makes the stores of `stream_line` visible to other threads

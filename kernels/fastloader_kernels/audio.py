@@ -1,4 +1,4 @@
-"""The timeline from audio frames to latents, and the matrices that pool along it."""
+"""Maps audio frames to ranges of latents, and builds the matrices that average over those ranges."""
 
 from typing import Annotated
 
@@ -24,10 +24,10 @@ def frame_boundaries_into(
     rate_frames: int,
     out: IntsOut,
 ) -> None:
-    """Boundaries `first` to `first + len(out) - 1` of a track with `n_frames` frames.
+    """Writes boundaries `first` to `first + len(out) - 1` of a track with `n_frames` frames to `out`.
 
-    Needs positive constants (the margin may be 0), `hop_frames <= chunk_frames`, and boundaries
-    within `0..n_frames`.
+    Requires positive constants (the margin may be 0), `hop_frames <= chunk_frames`, and boundary indices within
+    `0..n_frames`.
     """
     last_chunk = max(0, (n_frames - chunk_frames + hop_frames - 1) // hop_frames)
     for i in range(len(out)):
@@ -50,7 +50,11 @@ def locate_frames(
     places: TableOut,
     bounds: RowsOut,
 ) -> None:
-    """Each row's track, first frame and first latent, and its boundaries counted from that latent."""
+    """Finds the window of each row.
+
+    Writes its track, first frame and first latent to `places`, and its frame boundaries, relative to that latent, to
+    `bounds`.
+    """
     n_windows, width = first_windows[len(usable)], bounds.shape[1] - 1
     edges, c = np.empty(width + 1, np.int64), constants
     for i in range(len(rows)):
@@ -72,7 +76,7 @@ def locate_frames(
 def pool_matrix_into(bounds: Rows, out: MatricesOut) -> None:
     """Sets `out[i, j]` to 1 / width over `bounds[i, j]:bounds[i, j + 1]`, and to 0 elsewhere.
 
-    Needs `out` to be `[len(bounds), bounds.shape[1] - 1, n_latents]`, and rising bounds in `0..n_latents`.
+    Requires `out` of shape `[len(bounds), bounds.shape[1] - 1, n_latents]`, and increasing bounds in `0..n_latents`.
     """
     for i in range(len(out)):
         for j in range(out.shape[1]):

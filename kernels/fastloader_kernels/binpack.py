@@ -1,8 +1,10 @@
 """Bin packing on a histogram of lengths, so that the cost does not grow with the number of pieces.
 
-Rows with equal contents form a *group*, which takes pieces all at once. A group is a node of a tree:
-it has its parent's contents and `COUNT` more pieces of `LENGTH`. Node 0 holds the empty rows.
-The result is a table of patterns, one for each group that still has rows.
+Rows that hold the same piece lengths form a *group*, and pieces are added to many rows of a group in one step. The
+groups form a tree: each node has its parent's contents plus `COUNT` pieces of `LENGTH`. Node 0 is the empty rows.
+
+The result has one *pattern* for each group that still has rows. A pattern is a list of *runs*, and a run is `COUNT`
+pieces of one `LENGTH`.
 """
 
 import functools
@@ -14,11 +16,13 @@ from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, IntsOut, Table, TableOut, helper, kernel
 
-_PARENT, _LENGTH, _COUNT, _ROWS, _FREE, _SEGMENTS, _LONGEST, _NEXT = range(8)
-_NO_ROOM, _NO_FIT = -1, -2
-_MAX_SPREAD_NODES = 1 << 19  # worst fit gives up here: under so loose a cap it would take minutes to gain nothing
+_PARENT, _LENGTH, _COUNT, _ROWS, _FREE, _SEGMENTS, _LONGEST, _NEXT = range(8)  # columns of the nodes
+_NO_ROOM, _NO_FIT = -1, -2  # the node table is full; the pieces do not fit in the given number of rows
+# Worst fit stops at this many nodes. It only gets here when `max_segments` is so large that continuing would take
+# minutes and save no rows.
+_MAX_SPREAD_NODES = 1 << 19
 
-FIRST_ROW, FIRST_RUN = range(2)  # columns of the patterns, which end with an entry of totals
+FIRST_ROW, FIRST_RUN = range(2)  # columns of the patterns; an extra last entry holds the totals
 LENGTH, COUNT, FIRST_RANK = range(3)  # columns of the runs
 
 
@@ -32,7 +36,7 @@ def _start(nodes: TableOut, rows: int, seq_len: int) -> None:
 
 @helper
 def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, count: int) -> None:
-    """Gives `count` pieces to each of `rows` rows of `parent`, which become group `new`."""
+    """Adds `count` pieces of `length` to each of `rows` rows of `parent`, and moves those rows to group `new`."""
     nodes[parent, _ROWS] -= rows
     nodes[new, _PARENT] = parent
     nodes[new, _LENGTH] = length
@@ -45,10 +49,11 @@ def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, coun
 
 @kernel
 def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: TableOut) -> int:
-    """Best-fit-decreasing. Returns the number of nodes.
+    """Best-fit-decreasing. Returns the number of nodes, or `_NO_ROOM`.
 
-    Groups that the current length fits form a stack, tightest on top; the others wait by free space.
-    As the length falls, each group that comes to fit is tighter than all on the stack, so there is no search.
+    Groups with space for the current length are on a stack, with the least free space on top. The other groups are in
+    `waiting`, as linked lists indexed by free space. As the length decreases, each group that now has enough space has
+    less than every group on the stack, so it is pushed on top and no search is needed.
     """
     seq_len = len(histogram) - 1
     _start(nodes, 1 << 62, seq_len)
@@ -84,7 +89,7 @@ def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: Table
 
 @kernel
 def _worst_fit(histogram: Ints, max_segments: int, n_rows: int, nodes: TableOut) -> int:
-    """Worst-fit-decreasing into `n_rows` rows. Returns the number of nodes."""
+    """Worst-fit-decreasing into `n_rows` rows. Returns the number of nodes, `_NO_ROOM` or `_NO_FIT`."""
     seq_len = len(histogram) - 1
     _start(nodes, n_rows, seq_len)
     emptiest = [(-seq_len, 0)]
@@ -111,7 +116,7 @@ def _worst_fit(histogram: Ints, max_segments: int, n_rows: int, nodes: TableOut)
 
 @kernel
 def _tabulate(nodes: Table, ranks: IntsOut, patterns: TableOut, runs: TableOut) -> int:
-    """Writes a pattern for each group with rows, as far as `runs` has room. Returns the number of runs."""
+    """Writes a pattern for each group that has rows, and as many runs as fit. Returns the total number of runs."""
     pattern = row = run = 0
     for group in range(len(nodes)):
         rows = nodes[group, _ROWS]
@@ -138,6 +143,7 @@ def _tabulate(nodes: Table, ranks: IntsOut, patterns: TableOut, runs: TableOut) 
 
 
 def _grow(fit: Callable[[TableOut], int], histogram: Ints) -> NDArray[np.int64] | None:
+    """Calls `fit` with larger node tables until one is large enough. Returns None if the pieces do not fit."""
     room = 64 + 16 * int(np.count_nonzero(histogram))
     while (n := fit(nodes := np.empty((room, 8), np.int64))) == _NO_ROOM:
         room *= 4
@@ -153,7 +159,7 @@ def _table(nodes: Table, seq_len: int) -> tuple[Table, Table]:
 
 
 def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
-    """Repacks the rows with no piece above `longest` by worst fit, if that can do with fewer."""
+    """Uses worst fit to repack the rows whose pieces are all at most `longest`, if that takes fewer rows."""
     chosen, rest = nodes.copy(), nodes.copy()
     chosen[nodes[:, _LONGEST] > longest, _ROWS] = 0
     rest[:, _ROWS] -= chosen[:, _ROWS]
@@ -164,7 +170,7 @@ def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
 
     low = max(-(-int(histogram @ np.arange(seq_len + 1)) // seq_len), -(-int(histogram.sum()) // cap))
     high = int(patterns[-1, FIRST_ROW])
-    middle = high - 1  # one try settles the common case, in which nothing is to be gained
+    middle = high - 1  # usually no row can be saved, and trying one fewer first shows that at once
     while low < high:
         fitted = _grow(functools.partial(_worst_fit, histogram, cap, middle), histogram)
         if fitted is None:
@@ -177,17 +183,18 @@ def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
 
 
 def pack_histogram(histogram: Ints, max_segments: int | None) -> tuple[Table, Table]:
-    """The patterns and runs that pack `histogram[n]` pieces of each length `n` into rows.
+    """Packs `histogram[n]` pieces of each length `n` into rows, and returns the patterns and runs.
 
-    Rows are `len(histogram) - 1` long. Row `j` of a pattern takes, for each of its runs, the pieces of
-    that length with ranks `FIRST_RANK + j * COUNT + range(COUNT)`.
+    Rows are `len(histogram) - 1` long. A piece's rank is its index among the pieces of the same length. For each run of
+    a pattern, the pattern's row `j` takes the pieces with ranks `FIRST_RANK + j * COUNT + range(COUNT)`.
     """
     seq_len = len(histogram) - 1
     cap = min(max_segments or seq_len, seq_len)
     best = _grow(lambda out: _best_fit(histogram, cap, np.full(seq_len + 1, -1), out), histogram)
     assert best is not None
-    # Under a cap, best fit leaves the shortest pieces to the last rows, which close half empty.
-    # A tight cap is best mended by repacking all rows, and a loose one by repacking those of short pieces.
+    # Best fit leaves the shortest pieces for the last rows, which then reach `max_segments` while half empty. With a
+    # small `max_segments` it is best to repack all rows, and with a large one only the rows of short pieces, so try
+    # both.
     if np.any((best[:, _SEGMENTS] == cap) & (best[:, _FREE] > 0)):
         limits = sorted({seq_len, min(seq_len, 2 * seq_len // cap)})
         plans = [_spread(best, seq_len, cap, longest) for longest in limits]

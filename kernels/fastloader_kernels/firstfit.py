@@ -1,13 +1,14 @@
-"""Packing for samples that arrive as a stream: one pass in arrival order takes all that still fit."""
+"""First-fit packing for streams: goes through the samples oldest first, and takes each one that still fits."""
 
 from fastloader_kernels._compile import FlagsOut, Ints, IntsOut, kernel
 
 
 @kernel
 def take_fitting(lengths: Ints, budget: int, limit: int, force: bool, taken: FlagsOut, picks: IntsOut) -> int:
-    """Takes up to `limit` samples not yet `taken`, lists them in `picks`, and returns how many.
+    """Takes up to `limit` samples that are not yet `taken` and fit in `budget` together. Returns how many.
 
-    With `force`, the oldest goes even if it exceeds the budget.
+    Marks them in `taken` and writes their indices to `picks`. With `force`, the oldest sample is taken even if it
+    exceeds the budget.
     """
     n = 0
     for i in range(len(lengths)):
@@ -32,10 +33,13 @@ def take_rows(
     picks: IntsOut,
     counts: IntsOut,
 ) -> int:
-    """Makes up to `len(counts)` rows, and returns how many. `picks` lists their samples, row after row.
+    """Packs up to `len(counts)` rows, and returns how many.
 
-    Each row is taken from the fewest waiting samples that number `min_samples` and hold `budget` tokens,
-    so it does not matter how far the caller has read ahead. With `draining`, fewer will do.
+    `picks` gets the sample indices of all rows in order, and `counts` the number of samples in each row.
+
+    Each row chooses from the shortest prefix of the waiting samples that has at least `min_samples` samples and
+    `budget` tokens, so the result does not depend on how far the caller has read ahead. With `draining` (the input has
+    ended), rows are also packed from fewer samples.
     """
     arrived = waiting = tokens = n = 0
     for row in range(len(counts)):

@@ -1,8 +1,8 @@
-"""Deals the rows of a mixture to its sources, for any row number.
+"""Maps any row number of a mixture to a source, and to a row number within that source.
 
-Each phase has a balanced binary tree over its sources, stored as consecutive entries of one table.
-The node over leaves `[low, high)` splits at `middle = (low + high) // 2` and keeps its `SHARE` and
-`OFFSET` in entry `middle`. Of the first `n` rows to reach it, `(n * SHARE + OFFSET) >> 63` go left.
+A phase is a range of rows with fixed weights. Each phase has a balanced binary tree over its sources, stored as
+consecutive entries of one table. The node over leaves `[low, high)` splits at `middle = (low + high) // 2` and stores
+its `SHARE` and `OFFSET` in entry `middle`. Of the first `n` rows that reach it, `(n * SHARE + OFFSET) >> 63` go left.
 """
 
 import numpy as np
@@ -11,11 +11,12 @@ from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
 from fastloader_kernels._machine import multiply_high
 from fastloader_kernels.pieces import last_at_most
 
-SHARE, OFFSET, SOURCE, GIVEN = range(4)  # GIVEN: the rows that the source gave in earlier phases
+SHARE, OFFSET, SOURCE, GIVEN = range(4)  # GIVEN: how many rows the source supplied in earlier phases
 
 
 @helper
 def _sent_left(n: int, share: int, offset: int) -> int:
+    """Computes `(n * share + offset) >> 63` in 128-bit arithmetic."""
     low = np.uint64(n) * np.uint64(share)
     total = low + np.uint64(offset)
     high = multiply_high(np.uint64(n), np.uint64(share)) + np.uint64(total < low)
@@ -26,7 +27,10 @@ def _sent_left(n: int, share: int, offset: int) -> int:
 def deal_rows(
     first_rows: Ints, first_leaves: Ints, trees: Table, rows: Ints, sources: IntsOut, source_rows: IntsOut
 ) -> None:
-    """For each row of the mixture, its source and its number there. `first_leaves` ends with the total."""
+    """Writes each row's source to `sources`, and its row number within that source to `source_rows`.
+
+    `first_leaves` has the index in `trees` at which each phase starts, followed by `len(trees)`.
+    """
     for i in range(len(rows)):
         phase = last_at_most(first_rows, rows[i])
         tree = trees[first_leaves[phase] : first_leaves[phase + 1]]

@@ -1,4 +1,4 @@
-"""Finds a sequence of ids in rows."""
+"""Finds a sequence of token ids in the rows of a batch."""
 
 from typing import Annotated
 
@@ -12,15 +12,15 @@ Ids = Annotated[NDArray[np.int32], array(np.int32)]
 
 @kernel
 def match_pattern_into(inputs: Rows, pattern: Ids, segment_ids: Rows, lengths: Ints, out: MasksOut) -> None:
-    """Sets `out` true at the last token of each match, overlapping ones too, and false elsewhere.
+    """Sets `out` to true at the last token of each match, including overlapping matches, and to false elsewhere.
 
-    A match lies in the first `lengths[i]` tokens of row `i` and, unless `segment_ids` has no rows, in
-    one non-zero segment. Needs a pattern that is not empty, and equal shapes.
+    A match must lie within the first `lengths[i]` tokens of row `i`. It must also lie within one non-zero segment,
+    unless `segment_ids` has no rows. Requires a non-empty pattern and arrays of equal shape.
     """
     width = len(pattern)
     for i in range(len(inputs)):
         out[i] = False
-        # One pass for each id of the pattern vectorises, which a comparison that exits early does not.
+        # Make one pass per id of the pattern. This vectorises, whereas a comparison that exits early does not.
         ends = out[i, width - 1 : max(lengths[i], width - 1)]
         ends[:] = True
         for k in range(width):

@@ -1,4 +1,4 @@
-"""Cuts UTF-8 text into short spans, and lays spans out as padded rows."""
+"""Splits UTF-8 text into short spans, and copies spans into padded rows."""
 
 import string
 from typing import Annotated
@@ -19,7 +19,7 @@ _KINDS[list(b" \t")] = _BLANK
 
 @helper
 def _whole_characters(data: Bytes, stop: int) -> int:
-    """`stop`, or the start of a character that it would cut. Reads at most three bytes back."""
+    """Returns `stop`, or the start of the character that a cut there would split. Reads at most three bytes back."""
     for back in range(1, 4):
         byte = data[stop - back]
         if byte & 0xC0 != 0x80:
@@ -30,14 +30,15 @@ def _whole_characters(data: Bytes, stop: int) -> int:
 
 @kernel
 def find_spans(data: Bytes, max_bytes: int, ends: IntsOut) -> int:
-    """Writes where each finished span ends, and returns their count. `data` starts a span.
+    """Writes the end offset of each complete span to `ends`, and returns the number of spans.
 
-    Needs `max_bytes >= 4` and `len(ends) > len(data)`.
+    `data` must begin at the start of a span. Requires `max_bytes >= 4` and `len(ends) > len(data)`.
     """
     n = start = 0
     after_text = False
     for i in range(len(data)):
-        # Spans are a few bytes long, so a branch on `closes` would be mispredicted constantly.
+        # This is branch-free because spans are only a few bytes long, so a branch on `closes` would often be
+        # mispredicted.
         kind = _KINDS[data[np.uint64(i)]]
         closes = (kind == _ENDS) | ((kind == _BLANK) & after_text)
         after_text = kind == _TEXT
@@ -56,13 +57,13 @@ def find_spans(data: Bytes, max_bytes: int, ends: IntsOut) -> int:
 def pad_spans(data: Bytes, edges: Ints, rows: ByteRowsOut, lengths: LengthsOut) -> None:
     """Copies `data[edges[i]:edges[i + 1]]` to the start of `rows[i]`, which the caller has zeroed.
 
-    Needs spans no longer than a row, and 8 readable bytes past the last edge.
+    Requires spans no longer than a row, and 8 readable bytes past the last edge.
     """
     for i in range(len(edges) - 1):
         start, n = np.uint64(edges[i]), edges[i + 1] - edges[i]
         lengths[i] = n
         done = 0
-        if rows.shape[1] >= 8:  # most spans fit one fixed-size copy, which needs no branch
+        if rows.shape[1] >= 8:  # most spans fit in one 8-byte copy, which needs no branch
             word = np.uint64(0)
             for j in range(8):
                 word |= np.uint64(data[start + np.uint64(j)]) << np.uint64(8 * j)
