@@ -170,8 +170,10 @@ def test_a_bad_line_raises_with_its_number_or_is_counted(tmp_path, line, reason,
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,"open\n3,c\n', "line 4"),
         ("a.csv", b"title,body\n1,a\n", "['title', 'body']"),
+        ("a.csv", b"My report\nid,text\n1,a\n", "above the header"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]\n', "rename it to .json"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_errors_in_other_formats_name_the_line_or_cause(tmp_path, name, data, place):
     (tmp_path / name).write_bytes(data)

@@ -44,6 +44,8 @@ def _parse_line(source: Source, line: str) -> Any:
     except RecursionError:
         return _too_deep()
     except ValueError as error:
+        if line.strip() == "[":
+            return Fault("broken JSON", "this line opens a JSON array. If the file is one array, rename it to .json")
         return Fault("broken JSON", _error_detail(error))
 
 

@@ -45,7 +45,8 @@ def csv_file(source: Source, text_fields: Sequence[str]) -> Records:
     delimiter = max(usable or _DELIMITERS, key=lambda candidate: len(headers[candidate]))
     header = headers[delimiter]
     if not usable:
-        raise unknown_schema(header, text_fields)
+        fault = unknown_schema(header, text_fields)
+        raise Fault(fault.reason, f"{fault.detail}, or remove any title lines above the header")
     if repeated := [name for name in text_fields if header.count(name) > 1]:
         raise Fault("unknown schema", f"two columns are named {repeated[0]!r}. Rename one")
 
