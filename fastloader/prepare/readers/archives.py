@@ -56,9 +56,9 @@ def decompressed(raw: io.BufferedReader) -> IO[bytes]:
     if head.startswith(b"\x1f\x8b"):
         return cast(IO[bytes], gzip.open(raw))
     if _BZIP2.match(head):
-        return cast(IO[bytes], _ConcatenatedStreams(raw, bz2.BZ2Decompressor, b"BZh"))
+        return io.BufferedReader(_ConcatenatedStreams(raw, bz2.BZ2Decompressor, b"BZh"))
     if head.startswith(_XZ):
-        return cast(IO[bytes], _ConcatenatedStreams(raw, lzma.LZMADecompressor, _XZ))
+        return io.BufferedReader(_ConcatenatedStreams(raw, lzma.LZMADecompressor, _XZ))
     if _ZSTD.match(head):
         import pyarrow
 
