@@ -3,15 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastloader.corpus import Corpus, Manifest, open_corpus
+from fastloader.corpus import Corpus, Manifest, concatenate, open_corpus
 from fastloader.corpus.paths import resolve_shards
 from fastloader.corpus.tracks import load_codes
 from fastloader.errors import FastloaderError
 from fastloader.loader.schedule import first_row
 from fastloader.prepare import prepare, write_corpus
 from fastloader.samplers import (
+    BlockShuffle,
     Field,
     LatentWindows,
+    Map,
     MarkPattern,
     Mix,
     Packed,
@@ -22,6 +24,7 @@ from fastloader.samplers import (
     Streams,
     Timeline,
     Windows,
+    Wrapper,
 )
 from fastloader.streaming.atomizer import SpanAtomizer
 from fastloader.streaming.buffer import PackBuffer
@@ -49,12 +52,14 @@ _LAZY = {
 }
 
 __all__ = [
+    "BlockShuffle",
     "Corpus",
     "FastloaderError",
     "Field",
     "LatentWindows",
     "Loader",
     "Manifest",
+    "Map",
     "MarkPattern",
     "Mix",
     "PackBuffer",
@@ -71,6 +76,8 @@ __all__ = [
     "Timeline",
     "TokenizedDocuments",
     "Windows",
+    "Wrapper",
+    "concatenate",
     "first_row",
     "load_codes",
     "mean_pool",

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import operator
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ MAX_COUNT = 2**62
 
 
 class FastloaderError(Exception):
-    """The base of every error that a user can cause. Each one is also the fitting built-in error."""
+    """The base of every error that a user can cause. Each one also derives from the matching built-in error."""
 
 
 class BadValueError(FastloaderError, ValueError):
@@ -41,6 +40,12 @@ class ExistsError(StorageError, FileExistsError):
 
 class AccessError(StorageError, PermissionError):
     pass
+
+
+class OutageError(StorageError):
+    """An object store kept failing. `time` is when the request was given up, by `time.monotonic`."""
+
+    time = 0.0
 
 
 class MissingPackageError(FastloaderError, ImportError):
@@ -82,8 +87,8 @@ def require(module: str, purpose: str, package: str) -> Any:
 
 
 @contextlib.contextmanager
-def file_errors(path: str | os.PathLike[str], remedy: str = "Check the path and its permissions.") -> Iterator[None]:
-    """Restates the system's errors as ours, with the file's name and the same `errno`."""
+def file_errors(path: object, remedy: str = "Check the path and its permissions.") -> Iterator[None]:
+    """Turns an `OSError` into a `FastloaderError`, with the file's name and the same `errno`."""
     try:
         yield
     except FastloaderError:

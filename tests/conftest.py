@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from object_server import ObjectServer, clean_environment
+
+clean_environment(os.environ)  # so that no test can reach a real account
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -17,3 +20,17 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FASTLOADER_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def running_server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("objects")
+    with ObjectServer(root) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running_server):
+    """The loopback object store, with its default settings."""
+    running_server.reset()
+    return running_server

@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 import textwrap
+import uuid
 from pathlib import Path
 
 import numpy as np
+import obstore.store
 import pytest
 
 import fastloader as fl
@@ -108,6 +110,31 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+class Remote:
+    """A local folder that is also a folder in a bucket: of the loopback server, or of a real one at `endpoint`."""
+
+    def __init__(self, server, endpoint=None, **options):
+        self._name, self._endpoint = uuid.uuid4().hex, endpoint
+        self.folder, self.url = server.root / "bucket" / self._name, f"s3://bucket/{self._name}"
+        self.options = {**server.options, "endpoint": endpoint or server.endpoint, **options}
+        self.folder.mkdir(parents=True)
+
+    def upload(self):
+        if self._endpoint:
+            assert self._endpoint.startswith("http://127.0.0.1:")
+            store = obstore.store.S3Store("bucket", **self.options, client_options={"allow_http": True})
+            for path in filter(Path.is_file, self.folder.rglob("*")):
+                store.put(f"{self._name}/{path.relative_to(self.folder)}", path)
+
+    def open(self, path="", **options):
+        return fl.open_corpus(f"{self.url}/{path}", storage_options=self.options, **options)
+
+    def both(self, path="", **options):
+        """The corpus from the bucket, and from the disk."""
+        self.upload()
+        return self.open(path, **options), fl.open_corpus(self.folder / path, **options)
 
 
 def write_jsonl(path, records):

@@ -134,3 +134,44 @@ def buffered_rows(items, budget, min_samples, limit=None):
     while held:
         pop()
     return rows
+
+
+def block_order(n_rows, block_rows, width, key):
+    """The rows of an epoch under BlockShuffle: for each, its turn and its number in corpus order."""
+    n_blocks = -(-n_rows // block_rows)
+    blocks, n_groups = [permute(j, n_blocks, key_of(key, 0)) for j in range(n_blocks)], -(-n_blocks // width)
+    order = []
+    for group in range(n_groups):
+        size = n_blocks // n_groups + (group < n_blocks % n_groups)
+        members, blocks = blocks[:size], blocks[size:]
+        for visit in range(block_rows):
+            for turn, block in enumerate(members):
+                own = min(block_rows, n_rows - block * block_rows)
+                if visit < own:
+                    order.append((turn, block * block_rows + permute(visit, own, key_of(key_of(key, 1), block))))
+    return order
+
+
+def pack_block(inputs, seq_len, n_rows):
+    """`inputs` lists, for each document, the positions of its inputs in the block. Returns each row's pieces."""
+    cut = [own[at : at + seq_len] for own in inputs for at in range(0, len(own), seq_len)]
+    rows, latest_first = [[] for _ in range(n_rows)], list(range(n_rows))
+
+    def room(row):
+        return seq_len - sum(map(len, rows[row]))
+
+    for piece in sorted(cut, key=len, reverse=True):
+        while piece:
+            fitting = [row for row in latest_first if room(row) >= len(piece)]
+            row = min(fitting, key=room) if fitting else max(latest_first, key=room)
+            taken, piece = piece[: room(row)], piece[room(row) :]
+            rows[row].append(taken)
+            latest_first.insert(0, latest_first.pop(latest_first.index(row)))
+    return rows
+
+
+def sorted_step(rows, turns):
+    """`turns` has the turn of each row that comes from a block."""
+    return sorted(
+        rows, key=lambda row: (int(f"{turns[row]:064b}"[::-1], 2) if row in turns else key_of(0x6D6978, row), row)
+    )

@@ -49,8 +49,27 @@ def samplers(folder):
     }
 
 
+def block_and_view_samplers():
+    lengths = [(i * i * 7 + i) % 61 for i in range(400)]
+    corpus = fl.Corpus.from_arrays(np.arange(sum(lengths)), np.cumsum([0, *lengths]))
+    separated = fl.Corpus.from_arrays(np.arange(9000) ** 2 % 37, bos_id=1)
+    blocks = fl.BlockShuffle(block_tokens=200, width=12)
+    sources = {"a": fl.Packed(corpus, 48, seed=1, shuffle=blocks), "b": fl.Packed(corpus, 48)}
+    view = fl.concatenate([corpus.select(range(399, 0, -3)), corpus.select(range(10, 90))])
+    return {
+        "Windows, by block": fl.Windows(corpus, 16, seed=1, shuffle=blocks),
+        "Windows, by block, padded": fl.Windows(corpus, 17, pad=True, segments=True, shuffle=blocks),
+        "Packed, by block": sources["a"],
+        "Packed, by block, leading": fl.Packed(separated, 32, shuffle=blocks),
+        "Mix, by block": fl.Mix(sources, {0: {"a": 1, "b": 9}, 100: {"a": 3, "b": 1}}),
+        "Packed, a view": fl.Packed(view, 48),
+        "Map": fl.Map(sources["b"], lambda rows, keys: {"key": keys}, name="k", fields={"key": fl.Field((), "u8")}),
+    }
+
+
 def loaders(folder):
-    return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in samplers(folder).items()}
+    found = samplers(folder) | block_and_view_samplers()
+    return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in found.items()}
 
 
 def row_digests(folder):
@@ -79,6 +98,7 @@ def test_every_sampler_gives_the_rows_that_it_always_gave(tmp_path):
 
 def test_states_of_version_1_resume(tmp_path):
     datasets, saved = stateful(tmp_path), json.loads((V1 / "states.json").read_text())
+    saved |= json.loads((V1 / "block-and-view-states.json").read_text())
     assert saved.keys() == datasets.keys()
     for name, sample in saved.items():
         iterator = iter(datasets[name])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import fastloader as fl
 import reference
+from fastloader.corpus.documents import Separated
 from helpers import assert_same, counting, documents_of, epoch, refuses, run_python
 
 modes = pytest.mark.parametrize("read", ["mmap", "pread"])
@@ -73,7 +74,7 @@ def test_the_scan_is_cached_until_the_file_changes(tmp_path, cache_dir, monkeypa
     path = write(tmp_path / "a.bin", [1, 9, 2, 9])
     assert fl.open_corpus(path, eos_id=9).n_documents == 2
     with monkeypatch.context() as patch:
-        patch.setattr(fl.Corpus, "_scan", None)
+        patch.setattr(Separated, "_scan", None)
         assert fl.open_corpus(path, eos_id=9).n_documents == 2
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:

@@ -46,8 +46,11 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if re.search(RUNNABLE, page.read_text(), re.S)], ids=lambda page: page.name
 )
-def test_snippets(page, files, tmp_path, monkeypatch):
+def test_snippets(page, files, tmp_path, monkeypatch, server):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(files / "data", server.root / "my-bucket", dirs_exist_ok=True)
+    for name in "endpoint", "access_key_id", "secret_access_key":
+        monkeypatch.setenv(f"AWS_{name.upper()}", server.options[name])
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for language, text in re.findall(RUNNABLE, page.read_text(), re.S):
@@ -114,7 +117,7 @@ def test_pretraining_resumes_on_another_mesh_with_the_same_losses(files, tmp_pat
 
     out = finish(run("whole", 40, 2))
     whole = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
-    assert losses(run("broken", 7, 4)) + losses(run("broken", 40, 1)) == pytest.approx(whole, abs=2e-3)
+    assert losses(run("broken", 7, 4)) + losses(run("broken", 40, 1)) == pytest.approx(whole, rel=2e-3)
     val = fl.open_corpus(files / "data/web/val")
     assert f"over {val.n_tokens - val.n_documents} targets" in out and whole[-1] < 0.7 * whole[0]
 

@@ -17,6 +17,8 @@ SAMPLERS = {
     "random": lambda c: fl.RandomWindows(c, 4, segments=True),
     "within": lambda c: fl.RandomWindows(c, 4, within_documents=True),
     "packed": lambda c: fl.Packed(c, 6, max_segments=2),
+    "windows by block": lambda c: fl.Windows(c, 3, pad=True, shuffle=fl.BlockShuffle(block_tokens=10, width=3)),
+    "packed by block": lambda c: fl.Packed(c, 6, shuffle=fl.BlockShuffle(block_tokens=20, width=4)),
     "truncated": lambda c: fl.Packed(c, 6, overflow="truncate"),
     "dropped": lambda c: fl.Packed(c, 6, overflow="drop"),
     "masked": lambda c: fl.Packed(masked(c), 3, overflow="split"),

@@ -6,12 +6,12 @@ import os
 import socket
 import time
 
+import obstore
 import pytest
 
 from helpers import ROOT, run_python
 from object_server import ObjectServer, clean_environment
 
-obstore = pytest.importorskip("obstore")
 errors = obstore.exceptions
 
 CONTENT = os.urandom(3 << 20)
@@ -30,10 +30,7 @@ def running(tmp_path_factory):
 
 
 @pytest.fixture
-def server(running, monkeypatch):
-    cleaned = clean_environment(dict(os.environ))
-    for name in os.environ.keys() - cleaned.keys():
-        monkeypatch.delenv(name)
+def server(running):
     running.reset()
     return running
 

@@ -20,8 +20,8 @@ class Zeros(fl.Corpus):
     dtype = np.uint16
 
     def __init__(self, lengths):
-        self._offsets = np.concatenate([[0], np.cumsum(lengths)])
-        self.n_tokens = int(self._offsets[-1])
+        self.document_offsets = np.concatenate([[0], np.cumsum(lengths)])
+        self.n_tokens = int(self.document_offsets[-1])
 
     def tokens(self, start, stop):
         return np.zeros(stop - start, self.dtype)

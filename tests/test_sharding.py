@@ -152,3 +152,47 @@ def test_real_processes_two_and_then_one_through_orbax(tmp_path):
     assert [line[1:] for line in lines if line[0] == "built"][:2] == [["data", 6], ["model", 12]]
     assert lines.count(["refused"]) == 2
     assert [path.name for path in (tmp_path / "data" / "loader").iterdir()] == ["state.json"]
+
+
+def test_fields_are_sharded_by_their_declared_axes():
+    mesh, windows = Mesh(DEVICES.reshape(2, 4), ("data", "seq")), fl.Windows(counting(999), 8)
+    fields = {
+        "input_ids": (fl.Field((8,), np.int32, axes=("sequence",)), P("data", "seq")),
+        "pair": (fl.Field((2, 8), np.int32, axes=(None, "sequence")), P("data", None, "seq")),
+        "features": (fl.Field((8, 3), np.int32, axes=("sequence", None)), P("data", "seq", None)),
+        "histogram": (fl.Field((8,), np.int32, axes=(None,)), P("data")),
+    }
+
+    def reshape(rows, keys):
+        ids = rows["inputs"]
+        return {
+            "input_ids": ids,
+            "pair": np.stack([ids, -ids], 1),
+            "features": ids[..., None] * [1, 2, 3],
+            "histogram": ids,
+        }
+
+    sampler = fl.Map(windows, reshape, name="reshape", fields={name: field for name, (field, _) in fields.items()})
+    sharding, host = NamedSharding(mesh, P("data", "seq")), fl.Loader(sampler, 4, output="numpy").batch_at(1)
+    for name, array in fl.Loader(sampler, 4, sharding=sharding).batch_at(1).items():
+        assert array.sharding.spec == fields[name][1]
+        for shard in array.addressable_shards:
+            assert_same(shard.data, host[name][shard.index])
+    renamed = fl.Loader(windows, 4, sharding=sharding, transform=lambda batch, rows: {"input_ids": batch["inputs"]})
+    assert renamed.batch_at(0)["input_ids"].sharding == sharding
+    for axes in "sequence", ("time",), (None, None):
+        with refuses(ValueError, "axes"):
+            fl.Field((8,), np.int32, axes=axes)
+
+
+def test_a_field_with_no_declared_axes_is_sharded_like_inputs_if_it_has_that_shape():
+    class Own(fl.Sampler):
+        fields = dict.fromkeys(["inputs", "weights"], fl.Field((8,), np.int32)) | {"other": fl.Field((4,), np.int32)}
+
+        def fill(self, row_numbers, out):
+            for array in out.values():
+                array[:] = 0
+
+    sharding = NamedSharding(Mesh(DEVICES.reshape(2, 4), ("data", "seq")), P("data", "seq"))
+    specs = {name: array.sharding.spec for name, array in fl.Loader(Own(), 2, sharding=sharding).batch_at(0).items()}
+    assert specs == {"inputs": P("data", "seq"), "weights": P("data", "seq"), "other": P("data")}

@@ -1,14 +1,16 @@
 import gc
+import pickle
 import threading
 import weakref
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastloader as fl
 import reference
-from helpers import assert_resumes, assert_same, counting, epoch, refuses, take
+from helpers import assert_resumes, assert_same, counting, documents_of, epoch, refuses, take
 
 
 def test_overlapping_matches_count():
@@ -90,3 +92,116 @@ def test_an_epoch_of_another_size_or_content_is_refused():
     state = iter(fl.Loader(fl.PerEpoch(fresh), 4, start_step=6)).get_state()
     with refuses(ValueError, "current_epoch.corpus.tokens"):
         iter(fl.Loader(fl.PerEpoch(lambda e: fresh(2 * e)), 4)).set_state(state)
+
+
+def rare_mixture():
+    sources = {"common": fl.Windows(counting(999), 4), "rare": fl.Windows(counting(99), 4)}
+    return fl.Mix(sources, {"common": 7, "rare": 1})
+
+
+class Doubled(fl.Wrapper):
+    def __init__(self, sampler):
+        super().__init__(sampler)
+        self.fields["twice"] = fl.Field((4,), np.int32, axes=("sequence",))
+
+    def fill(self, row_numbers, out):
+        super().fill(row_numbers, out)
+        out["twice"][:] = 2 * out["inputs"]
+
+
+@pytest.mark.parametrize("wrap", [fl.Wrapper, Doubled, lambda s: fl.Map(s, lambda rows, keys: rows, name="same")])
+def test_a_wrapped_mixture_gives_every_rank_its_rare_source(wrap):
+    for rank in range(4):
+        options = {"output": "numpy", "rank": rank, "world_size": 4, "stop_step": 200}
+        wrapped, bare = list(fl.Loader(wrap(rare_mixture()), 8, **options)), fl.Loader(rare_mixture(), 8, **options)
+        assert 30 < sum(batch["source"].sum() for batch in wrapped) < 70
+        assert_same([batch["inputs"] for batch in wrapped], [batch["inputs"] for batch in bare])
+
+
+def test_a_wrapper_forwards_the_whole_interface():
+    methods = {name for name, value in vars(fl.Sampler).items() if callable(value) and not name.startswith("_")}
+    assert methods - vars(fl.Wrapper).keys() == {"rows"}
+    inner = fl.Streams(documents_of([9, 20, 4]), 4, 2)
+    ours, theirs = (fl.Loader(sampler, 2, output="numpy", epochs=2) for sampler in (Doubled(inner), inner))
+    assert (len(ours), ours.explain(3), ours.find(1)) == (len(theirs), theirs.explain(3), theirs.find(1))
+    assert iter(ours).get_state() == iter(theirs).get_state()
+    assert_same(ours.batch_at(3), {**theirs.batch_at(3), "twice": 2 * theirs.batch_at(3)["inputs"]})
+    with refuses(ValueError, "lanes=2"):
+        fl.Loader(Doubled(inner), 3)
+
+
+def test_overridden_hooks_are_called_once_a_step_wherever_they_are():
+    calls = []
+
+    class Announcing:
+        def announce(self, row_numbers):
+            calls.append(len(row_numbers))
+
+    class Mixed(Announcing, fl.Windows):
+        pass
+
+    class Filling(fl.MarkPattern):
+        def fill(self, row_numbers, out):
+            calls.append(len(row_numbers))
+            super().fill(row_numbers, out)
+
+    Filling.__module__ = "fastloader.pretend"
+    for sampler in Mixed(counting(99), 4), Filling(fl.Windows(counting(99), 4), [1]):
+        for outer in sampler, fl.Wrapper(sampler), fl.Mix({"only": sampler}, {"only": 1}):
+            calls.clear()
+            list(fl.Loader(outer, 3, stop_step=40, output="numpy"))
+            assert calls == [3] * 40
+    assert not fl.MarkPattern(fl.Wrapper(rare_mixture()), [1]).runs_user_code
+
+
+def add_key(rows, keys):
+    return {"text": rows["inputs"].astype(np.int64), "key": keys}
+
+
+KEYED = {"text": fl.Field((4,), np.int32), "key": fl.Field((), np.uint64)}
+
+
+def test_map_gives_each_row_a_hash_of_the_seed_and_its_number():
+    inner, numbers = fl.Windows(counting(99), 4), [5, 2**62, 0]
+    rows = pickle.loads(pickle.dumps(fl.Map(inner, add_key, name="keys", fields=KEYED, seed=7))).rows(numbers)
+    assert rows["key"].tolist() == [reference.key_of(7, number) for number in numbers]
+    assert_same(rows["text"], inner.rows(numbers)["inputs"])
+
+
+def test_map_on_one_source_and_around_a_mixture():
+    def negate(rows, keys):
+        rows["inputs"] *= -1
+        return rows
+
+    sources = {"common": fl.Windows(counting(999), 4), "rare": fl.Map(fl.Windows(counting(99), 4), negate, name="-")}
+    inside, plain = fl.Mix(sources, {"common": 7, "rare": 1}), rare_mixture().rows(range(99))
+    signs = np.where(plain["source"], -1, 1)[:, None]
+    assert_same(inside.rows(range(99)), {**plain, "inputs": signs * plain["inputs"]})
+    assert_same(fl.Map(inside, negate, name="-").rows(range(99))["inputs"], -signs * plain["inputs"])
+    assert_resumes(lambda: fl.Loader(fl.Map(inside, negate, name="-"), 8), 4)
+
+    state = iter(fl.Loader(fl.Map(inside, negate, name="-"), 8, start_step=1)).get_state()
+    for other, word in [
+        (fl.Map(inside, negate, name="v2"), "name was '-' but is 'v2'"),
+        (fl.Map(inside, negate, name="-", seed=1), "seed was 0"),
+        (fl.Map(rare_mixture(), negate, name="-"), "rows.sources.rare.sampler"),
+        (inside, "'Map'"),
+    ]:
+        with refuses(ValueError, word):
+            iter(fl.Loader(other, 8)).set_state(state)
+
+
+def test_what_a_map_returns_is_checked():
+    inner = fl.Windows(counting(99), 4)
+    for function, kind, words in [
+        (lambda rows, keys: None, TypeError, ["dict"]),
+        (lambda rows, keys: {**rows, "key": keys}, ValueError, ["'key'", "fields="]),
+        (lambda rows, keys: {**rows, "inputs": rows["inputs"][0]}, ValueError, ["int32[4]", "int32[2, 4]"]),
+        (lambda rows, keys: {**rows, "inputs": rows["inputs"] + 0.5}, ValueError, ["float64"]),
+        (lambda rows, keys: {**rows, "inputs": rows["inputs"] + np.int64(2**40)}, ValueError, ["int64"]),
+    ]:
+        with refuses(kind, "'mine'", *words):
+            fl.Map(inner, function, name="mine").rows([0, 1])
+    for options in {"name": ""}, {"name": "a", "fields": {"x": (4,)}}:
+        with refuses(TypeError):
+            fl.Map(inner, add_key, **options)

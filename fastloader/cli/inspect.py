@@ -10,20 +10,31 @@ from typing import Any, cast
 import numpy as np
 
 from fastloader.cli.report import render
-from fastloader.corpus import open_corpus
+from fastloader.corpus import Corpus, contents_of, open_corpus
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints
-from fastloader.corpus.files import FileCorpus
+from fastloader.corpus.files import FileContents
+from fastloader.corpus.locations import AnyFile, AnyPath, as_given, file_at
 from fastloader.corpus.manifest import TOKENS, read_manifest
-from fastloader.errors import INT32_MAX, BadValueError, check_int, file_errors
+from fastloader.corpus.remote.urls import parse_url
+from fastloader.errors import INT32_MAX, BadValueError, check_int
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
 from fastloader.samplers.packed import POLICIES
 from fastloader.tokenizers import load_tokenizer
 
+_HASH_BYTES = 1 << 25
+
+
+def _storage_option(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:  # the text is not quoted, since it may be a secret
+        raise argparse.ArgumentTypeError("write each as KEY=VALUE, such as skip_signature=true")
+    return name, value
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or whatever open_corpus takes")
+    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or any path or URL that open_corpus takes")
     add("--seq-len", type=int, metavar="N", help="show the fill and cuts of packing at this length")
     add("--overflow", choices=POLICIES, default="split", help="for documents longer than a row (default: split)")
     add("--max-segments", type=int, metavar="N", help="the most documents in a row")
@@ -37,6 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bos-id", type=int, metavar="ID", help="the token that starts a document")
     add("--doc-len", type=int, metavar="N", help="the length of every document")
     add("--tokenizer", help="for decoding, where the files do not say")
+    add(
+        "--storage-option",
+        type=_storage_option,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a keyword of obstore's store, such as endpoint; may be repeated. Keep keys in the environment",
+    )
 
 
 def _lengths(lengths: Ints) -> dict[str, Any]:
@@ -51,19 +70,25 @@ def _lengths(lengths: Ints) -> dict[str, Any]:
     }
 
 
-def _verify(corpus: FileCorpus) -> dict[str, Any]:
+def _sha256(file: AnyFile) -> str:
+    digest = hashlib.sha256()
+    for at in range(0, file.size, _HASH_BYTES):
+        digest.update(file.read(at, _HASH_BYTES))
+    return digest.hexdigest()
+
+
+def _verify(corpus: FileContents) -> dict[str, Any]:
     checked, limit = [], INT32_MAX + 1
     for shard in corpus.shards:
         path = shard.file.path
         if shard.format == "fastloader" and (manifest := read_manifest(path.parent)):
             limit = manifest.vocab_size or limit
             for name, expected in manifest.splits[path.stem].checksums.items():
-                with file_errors(path.parent / name), (path.parent / name).open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                        raise BadValueError(f"{file.name} does not match its checksum. Copy or prepare it again.")
+                if _sha256(file_at(path.parent / name)) != expected:
+                    raise BadValueError(f"{path.parent / name} does not match its checksum. Copy or prepare it again.")
                 checked.append(name)
-    if corpus._options["tokenizer"]:
-        limit = load_tokenizer(corpus._options["tokenizer"]).vocab_size
+    if corpus.options.tokenizer:
+        limit = load_tokenizer(corpus.options.tokenizer).vocab_size
     low, high = limit, 0
     for at in range(0, corpus.n_tokens, SCAN_TOKENS):
         ids = corpus.tokens(at, min(at + SCAN_TOKENS, corpus.n_tokens))
@@ -71,13 +96,13 @@ def _verify(corpus: FileCorpus) -> dict[str, Any]:
         if low < 0 or high >= limit:
             bad = int(ids.argmin() if low < 0 else ids.argmax())
             raise BadValueError(
-                f"Token {at + bad} of {corpus._name} is {ids[bad]}, outside the ids 0 to {limit - 1}. "
+                f"Token {at + bad} of {corpus.name} is {ids[bad]}, outside the ids 0 to {limit - 1}. "
                 "Check --dtype and --tokenizer."
             )
     return {"checksums": checked, "min_id": low, "max_id": high}
 
 
-def _batch(corpus: FileCorpus, sampler: Packed | Windows, step: int, batch_size: int) -> list[list[dict[str, Any]]]:
+def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int) -> list[list[dict[str, Any]]]:
     """For each row, its segments. A segment is its tokens, in runs that are learned or not."""
     numbers = first_row(step, batch_size) + np.arange(batch_size)
     batch = sampler.rows(numbers)
@@ -93,7 +118,7 @@ def _batch(corpus: FileCorpus, sampler: Packed | Windows, step: int, batch_size:
             runs = [
                 {
                     "learned": bool(flags[0]),
-                    "text": corpus.decode(run) if corpus._tokenizer else " ".join(map(str, run)),
+                    "text": corpus.decode(run) if contents_of(corpus).tokenizer else " ".join(map(str, run)),
                 }
                 for run, flags in zip(np.split(ids, cuts), np.split(shown, cuts), strict=True)
             ]
@@ -101,20 +126,21 @@ def _batch(corpus: FileCorpus, sampler: Packed | Windows, step: int, batch_size:
     return rows
 
 
-def _report(corpus: FileCorpus, options: dict[str, Any]) -> dict[str, Any]:
+def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
+    files = cast(FileContents, contents_of(corpus))
     report: dict[str, Any] = {
-        "path": corpus._name,
-        "format": ", ".join(dict.fromkeys(shard.format for shard in corpus.shards)),
-        "files": len(corpus.shards),
+        "path": files.name,
+        "format": ", ".join(dict.fromkeys(shard.format for shard in files.shards)),
+        "files": len(files.shards),
         "dtype": corpus.dtype.name,
-        "tokenizer": corpus._tokenizer,
+        "tokenizer": files.tokenizer,
         "eos_id": corpus.eos_id,
         "has_loss_mask": corpus.has_loss_mask,
         "n_tokens": corpus.n_tokens,
         "n_documents": corpus.n_documents,
     }
     if options["verify"]:
-        report["verified"] = _verify(corpus)
+        report["verified"] = _verify(files)
     if corpus.n_documents is not None:
         report["lengths"] = _lengths(corpus.document_lengths)
     if (seq_len := options["seq_len"]) is not None:
@@ -134,15 +160,18 @@ def run(paths: list[str], as_json: bool, **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
     opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer")}
+    opening["storage_options"] = dict(options["storage_option"])
 
     def report(given: Any, **changes: Any) -> dict[str, Any]:
-        return _report(cast(FileCorpus, open_corpus(given, **opening)), options | changes)
+        return _report(open_corpus(given, **opening), options | changes)
 
-    folder = Path(paths[0])
+    folder: AnyPath = parse_url(paths[0], opening["storage_options"], {}) or Path(paths[0])
     if len(paths) == 1 and (manifest := read_manifest(folder)):
         # Rows are shown for the training split alone.
         splits = {
-            name: report(folder / (name + TOKENS), **({} if name == "train" else {"step": None, "seq_len": None}))
+            name: report(
+                as_given(folder / (name + TOKENS)), **({} if name == "train" else {"step": None, "seq_len": None})
+            )
             for name, split in manifest.splits.items()
             if split.n_tokens
         }

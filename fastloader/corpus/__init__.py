@@ -1,7 +1,8 @@
-"""From files to tokens and documents."""
+"""From positions in a corpus to its tokens and documents. It knows nothing of rows."""
 
-from fastloader.corpus.base import Corpus
+from fastloader.corpus.base import Corpus, concatenate, contents_of
+from fastloader.corpus.contents import Contents
 from fastloader.corpus.manifest import Manifest
 from fastloader.corpus.opening import open_corpus
 
-__all__ = ["Corpus", "Manifest", "open_corpus"]
+__all__ = ["Contents", "Corpus", "Manifest", "concatenate", "contents_of", "open_corpus"]

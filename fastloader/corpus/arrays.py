@@ -1,6 +1,7 @@
-"""Checks on the arrays that make up a corpus, and the samples by which states know them."""
+"""Checks on the arrays that make up a corpus, and the samples of them that saved states record."""
 
 import hashlib
+import json
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, BadValueError
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-SCAN_TOKENS = 1 << 22  # how much of a corpus a pass over it holds at once
+SCAN_TOKENS = 1 << 22  # tokens read at once in a pass over a corpus
 _SAMPLES, _SAMPLE_TOKENS = 16, 64
 
 
 def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
-    """`values` as one dimension of contiguous, aligned, native integers, copied only if need be."""
+    """`values` as one dimension of contiguous, aligned, native integers, copied only if necessary."""
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -63,10 +64,18 @@ def check_offsets(name: object, offsets: Ints, n_tokens: int) -> Ints:
     return offsets
 
 
-def sample_digest(n: int, read: Any) -> str:
-    """A digest of fixed samples of a sequence of `n` integers, which `read(start, stop)` returns."""
-    digest, width = hashlib.sha256(), min(n, _SAMPLE_TOKENS)
-    for i in range(_SAMPLES):
-        start = (n - width) * i // (_SAMPLES - 1)
-        digest.update(np.asarray(read(start, start + width)).astype("<i8").tobytes())
-    return digest.hexdigest()[:16]
+def offsets_array(name: str, values: ArrayLike, n_tokens: int) -> Ints:
+    """A checked copy of a user's document offsets. Kernels trust them, so later edits must not reach them."""
+    return check_offsets(name, token_array(name, values).astype(np.int64), n_tokens)
+
+
+def sample_ranges(n: int) -> tuple[Ints, Ints]:
+    """The starts and counts of the fixed samples that a state takes of a sequence of `n` values."""
+    width = min(n, _SAMPLE_TOKENS)
+    return np.array([(n - width) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]), np.full(_SAMPLES, width)
+
+
+def digest_of(values: NDArray[Any] | list[Any]) -> str:
+    """A short digest of an array of integers, whatever its dtype, or of a list that is plain JSON."""
+    data = json.dumps(values).encode() if isinstance(values, list) else values.astype("<i8").tobytes()
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,32 +1,27 @@
-"""`Corpus`: one sequence of tokens, with optional document edges and an optional loss mask."""
+"""`Corpus`: one sequence of tokens, with optional documents and an optional loss mask."""
 
-import math
-from fractions import Fraction
-from functools import cached_property
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints, Mask, mask_array, sample_digest, token_array
-from fastloader.corpus.cache import cached
-from fastloader.corpus.storage import File
-from fastloader.errors import (
-    INT32_MAX,
-    INT32_MIN,
-    BadValueError,
-    OutOfRangeError,
-    check_int,
-    check_optional_int,
-)
+from fastloader.corpus import views
+from fastloader.corpus.arrays import Ints, Mask, token_array
+from fastloader.corpus.contents import Contents
+from fastloader.corpus.in_memory import ArrayContents
+from fastloader.corpus.subclasses import SETTINGS, SubclassContents, takes_ranges
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, OutOfRangeError, check_int
 from fastloader.tokenizers import load_tokenizer
+
+_CONTENTS = "_fastloader_contents"  # the key in an instance's dict; no subclass's own attribute will have this name
 
 
 class Corpus:
     """A sequence of token ids.
 
-    To read from elsewhere, subclass it with `n_tokens`, `dtype` and a thread-safe `tokens`. Set `eos_id`,
-    `bos_id` or `doc_len` as well to give it documents.
+    To read from elsewhere, subclass it with `n_tokens`, `dtype` and a thread-safe `read` or `tokens`. To give it
+    documents, also set `document_offsets`, `doc_len`, `eos_id` or `bos_id`.
     """
 
     n_tokens: int
@@ -36,18 +31,29 @@ class Corpus:
     doc_len: int | None = None
     has_loss_mask: bool = False
 
-    _tokenizer: str | None = None
-    _table: Ints | None = None  # the kernels' shard table, where all tokens have addresses
-    _built_in = False  # reading runs no user code
-
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         """The ids at positions `[start, stop)`, in `dtype`."""
-        raise NotImplementedError(f"{type(self).__name__} must define tokens(start, stop).")
+        if isinstance(contents := contents_of(self), SubclassContents) and not contents.batched:
+            raise NotImplementedError(f"{type(self).__name__} must define read(starts, counts) or tokens(start, stop).")
+        return contents.tokens(*_checked_range(contents, start, stop))
+
+    def read(self, starts: ArrayLike, counts: ArrayLike) -> NDArray[Any]:
+        """The ids of many ranges, end to end in one array: `counts[i]` of them from each `starts[i]`.
+
+        A subclass that overrides this gets one call for each batch, with int64 arrays.
+        """
+        contents = contents_of(self)
+        first, n = _checked_ranges(contents, starts, counts)
+        if isinstance(contents, SubclassContents) and type(self).tokens is not Corpus.tokens:
+            contents = SubclassContents(self, batched=False, indexed=False)  # its own `read` may be the caller
+        return contents.read(first, n)
 
     def loss_mask(self, start: int, stop: int) -> Mask:
         """Whether to learn each token of `[start, stop)`: all true without a stored mask."""
-        start, stop = self._check_range(start, stop)
-        return np.ones(stop - start, bool)
+        start, stop = _checked_range(contents := contents_of(self), start, stop)
+        return (
+            np.ones(stop - start, bool) if isinstance(contents, SubclassContents) else contents.loss_mask(start, stop)
+        )
 
     @staticmethod
     def from_arrays(
@@ -63,150 +69,140 @@ class Corpus:
 
         `doc_offsets` has one entry more than there are documents; `loss_mask` has one for each token.
         """
-        from fastloader.corpus.views import ArrayCorpus
-
-        corpus = ArrayCorpus(token_array("tokens", tokens), doc_offsets, loss_mask)
-        corpus._set_documents(eos_id, bos_id, doc_len)
-        return corpus
+        contents = ArrayContents(tokens, doc_offsets, loss_mask)
+        contents.set_document_options(eos_id, bos_id, doc_len)
+        return BuiltInCorpus(contents)
 
     @property
     def n_documents(self) -> int | None:
-        """None where no document edges are known."""
-        return None if self._offsets is None else len(self._offsets) - 1
+        """None if nothing says where documents start."""
+        return None if (documents := contents_of(self).documents) is None else documents.count
+
+    @property
+    def document_offsets(self) -> Ints | None:
+        """Read-only int64 `[n_documents + 1]`: where each document starts, then `n_tokens`. None without documents.
+
+        A subclass may set or override this, and is then never scanned for separators.
+        """
+        if "document_offsets" in vars(self):
+            return vars(self)["document_offsets"]  # type: ignore[no-any-return]
+        if (documents := contents_of(self).documents) is None:
+            return None
+        offsets = documents.offsets.view()
+        offsets.flags.writeable = False
+        return offsets
+
+    @document_offsets.setter
+    def document_offsets(self, offsets: Any) -> None:
+        if isinstance(self, BuiltInCorpus):
+            raise BadValueError("Only a subclass of Corpus can set document_offsets. Use Corpus.from_arrays.")
+        vars(self)["document_offsets"] = offsets
+        vars(self).pop(_CONTENTS, None)
 
     @property
     def document_lengths(self) -> Ints:
-        return np.diff(self._edges("document_lengths"))
+        return np.diff(contents_of(self).require_documents("document_lengths").offsets)
 
     def document(self, i: int) -> NDArray[Any]:
         """The ids of one document. A negative index counts from the end."""
-        edges = self._edges("document()")
-        if not -len(edges) < (i := check_int("The document index", i, -(2**62))) < len(edges) - 1:
-            raise OutOfRangeError(f"{self._name} has {len(edges) - 1} documents, so there is no document {i}.")
-        i %= len(edges) - 1
-        return self.tokens(int(edges[i]), int(edges[i + 1]))
+        documents = (contents := contents_of(self)).require_documents("document()")
+        if not -(n := documents.count) <= (i := check_int("The document index", i, -MAX_COUNT)) < n:
+            raise OutOfRangeError(f"{contents.name} has {n} documents, so there is no document {i}.")
+        return self.tokens(*documents.entries(i % n, i % n + 2).tolist())
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of some ids, without the negative ones."""
-        if self._tokenizer is None:
-            raise BadValueError(f"{self._name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
+        if (contents := contents_of(self)).tokenizer is None:
+            raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
         array = token_array("ids", ids)
-        return load_tokenizer(self._tokenizer).decode(array[array >= 0].tolist())
+        return load_tokenizer(contents.tokenizer).decode(array[array >= 0].tolist())
 
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """Two views, cut at the last document edge within `fraction` of the tokens.
+        """Two views, cut at the last document boundary within `fraction` of the tokens.
 
         With one document, or none known, the cut is at the token.
         """
-        if not isinstance(fraction, int | float | np.floating | Fraction) or not 0 < fraction < 1:
-            raise BadValueError(f"The fraction to split at must lie between 0 and 1, but is {fraction!r}.")
-        cut = math.floor(Fraction(str(fraction)) * self.n_tokens)
-        if self._offsets is not None and len(self._offsets) > 2:
-            cut = int(self._offsets[np.searchsorted(self._offsets, cut, "right") - 1])
-        if cut == 0:
-            raise BadValueError(
-                f"split({fraction}) leaves the first part of {self._name} empty: no document ends within that "
-                f"share of its {self.n_tokens} tokens. Raise the fraction."
-            )
-        from fastloader.corpus.views import CorpusView
+        first, second = views.split(contents_of(self), fraction)
+        return BuiltInCorpus(first), BuiltInCorpus(second)
 
-        return CorpusView(self, 0, cut), CorpusView(self, cut, int(self.n_tokens))
+    def select(self, documents: ArrayLike | range) -> "Corpus":
+        """A view of some documents, numbered from 0 in the order given.
+
+        `documents` is a sequence of ids, which may repeat, a range, or a bool for each document.
+        """
+        return BuiltInCorpus(views.select(contents_of(self), documents))
 
     def __repr__(self) -> str:
-        return f"<Corpus {self._name}: {self.n_tokens:,} tokens of {np.dtype(self.dtype)}>"
+        name = contents_of(self).name if isinstance(self, BuiltInCorpus) else f"the {type(self).__name__}"
+        return f"<Corpus {name}: {self.n_tokens:,} tokens of {np.dtype(self.dtype)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_table", "_offsets")}
+        return {k: value for k, value in vars(self).items() if k != _CONTENTS or isinstance(self, BuiltInCorpus)}
 
-    # The rest serves the samplers.
 
-    @property
-    def _name(self) -> str:
-        return f"the {type(self).__name__}"
+def _forwarded(name: str) -> Any:
+    return property(
+        lambda self: getattr(contents_of(self), name), lambda self, value: setattr(contents_of(self), name, value)
+    )
 
-    @property
-    def _leading(self) -> bool:
-        """Whether a separator starts each document, rather than ending it."""
-        return self.bos_id is not None and self.eos_id is None
 
-    @property
-    def _origin(self) -> tuple[list[File], Any] | None:
-        """The files and settings that decide the content, which key the cache."""
-        return None
+class BuiltInCorpus(Corpus):
+    """Every corpus that this package makes."""
 
-    @cached_property
-    def _offsets(self) -> Ints | None:
-        if self.doc_len is not None:
-            return np.append(np.arange(0, self.n_tokens, self.doc_len), self.n_tokens)
-        if self.eos_id is None and self.bos_id is None:
-            return None
-        if self._origin is None:
-            return self._scan()["offsets"]
-        return cached("documents", *self._origin, self._scan)["offsets"]
+    n_tokens, dtype, has_loss_mask, eos_id, bos_id, doc_len = map(_forwarded, SETTINGS)
 
-    def _scan(self) -> dict[str, Ints]:
-        separator, shift = (self.bos_id, 0) if self._leading else (self.eos_id, 1)
-        found = [np.zeros(1, np.int64)]
-        for at in range(0, self.n_tokens, SCAN_TOKENS):
-            tokens = np.asarray(self.tokens(at, min(at + SCAN_TOKENS, self.n_tokens)))
-            edges = np.flatnonzero(tokens == separator) + at + shift
-            found.append(edges[(edges > 0) & (edges < self.n_tokens)])
-        return {"offsets": np.concatenate([*found, np.array([self.n_tokens], np.int64)])}
+    def __init__(self, contents: Contents) -> None:
+        vars(self)[_CONTENTS] = contents
 
-    def _edges(self, purpose: str) -> Ints:
-        if self._offsets is None:
-            raise BadValueError(
-                f"{purpose} needs document edges, and {self._name} has none. Open it with eos_id= (the token "
-                "that ends a document), bos_id= (the one that starts it) or doc_len=."
-            )
-        return self._offsets
 
-    def _set_documents(self, eos_id: int | None, bos_id: int | None, doc_len: int | None) -> None:
-        limits = np.iinfo(self.dtype)
-        bounds = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
-        self.eos_id = check_optional_int(f"eos_id, for tokens of {self.dtype},", eos_id, *bounds)
-        self.bos_id = check_optional_int(f"bos_id, for tokens of {self.dtype},", bos_id, *bounds)
-        self.doc_len = check_optional_int("doc_len", doc_len)
-        if self.doc_len and self.n_tokens % self.doc_len:
-            raise BadValueError(
-                f"{self._name} holds {self.n_tokens} tokens, which is no multiple of doc_len={doc_len}. "
-                "Check doc_len and dtype."
-            )
+def contents_of(corpus: Corpus) -> Contents:
+    """The interface through which the rest of the package uses a corpus."""
+    if not isinstance(corpus, Corpus):
+        raise BadTypeError(
+            f"corpus must be a Corpus, but is a {type(corpus).__name__}. Make one with fl.open_corpus or "
+            "fl.Corpus.from_arrays."
+        )
+    contents: Contents | None = vars(corpus).get(_CONTENTS)
+    if contents is None or (
+        isinstance(contents, SubclassContents) and contents.settings != [getattr(corpus, n, None) for n in SETTINGS]
+    ):
 
-    def _check_range(self, start: int, stop: int) -> tuple[int, int]:
-        start, stop = check_int("start", start, -(2**62)), check_int("stop", stop, -(2**62))
-        if not 0 <= start <= stop <= self.n_tokens:
-            raise OutOfRangeError(f"{self._name} holds tokens [0, {self.n_tokens}), not [{start}, {stop}).")
-        return start, stop
+        def overrides(name: str) -> bool:
+            return name in vars(corpus) or getattr(type(corpus), name) is not getattr(Corpus, name)
 
-    def _read(self, starts: Ints, counts: Ints) -> tuple[NDArray[Any], Mask | None]:
-        """The tokens and mask of many ranges, end to end."""
-        ranges = list(zip(starts.tolist(), (starts + counts).tolist(), strict=True))
-        parts = [token_array(f"What {self._name}'s tokens() returns", self.tokens(*span)) for span in ranges]
-        for (start, stop), part in zip(ranges, parts, strict=True):
-            if len(part) != stop - start or not np.array_equal(part, part.astype(self.dtype, copy=False)):
-                raise BadValueError(
-                    f"tokens({start}, {stop}) of {self._name} returned {len(part)} ids of {part.dtype}, but must "
-                    f"return {stop - start} that fit {np.dtype(self.dtype)}."
-                )
-        tokens = np.concatenate(parts, dtype=np.dtype(self.dtype).newbyteorder("="), casting="unsafe")
-        if not self.has_loss_mask:
-            return tokens, None
-        return tokens, mask_array("loss_mask", np.concatenate([self.loss_mask(*r) for r in ranges]), len(tokens))
+        batched = overrides("read") and (not overrides("tokens") or takes_ranges(corpus.read))
+        contents = SubclassContents(corpus, batched=batched, indexed=overrides("document_offsets"))
+        vars(corpus)[_CONTENTS] = contents
+    return contents
 
-    def _announce(self, starts: Ints, counts: Ints) -> None:
-        """Warns of a coming `_read`."""
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        """The content, as saved states know it: the same wherever and however it is stored."""
-        identity = {"n_tokens": int(self.n_tokens), "tokens": sample_digest(int(self.n_tokens), self.tokens)}
-        if self.has_loss_mask:
-            identity["loss_mask"] = sample_digest(int(self.n_tokens), self.loss_mask)
-        return identity
+def concatenate(corpora: Iterable[Corpus]) -> Corpus:
+    """A view of several corpora end to end, in the order given. Their dtypes may differ, but not their tokenizers.
 
-    @cached_property
-    def _document_identity(self) -> dict[str, Any]:
-        edges = self._edges("This sampler")
-        sampled = sample_digest(len(edges), lambda start, stop: edges[start:stop])
-        return {"n_documents": len(edges) - 1, "documents": sampled, "leading_separators": self._leading}
+    It has documents if all of them do. If some have a loss mask, all tokens of the others are learned.
+    """
+    if isinstance(corpora, str) or not isinstance(corpora, Iterable):
+        raise BadTypeError(f"concatenate takes a list of corpora, but got a {type(corpora).__name__}.")
+    given = list(corpora)
+    if not (parts := [contents_of(corpus) for corpus in given]):
+        raise BadValueError("concatenate got no corpus. Give at least one.")
+    return BuiltInCorpus(views.Concatenation(parts)) if len(parts) > 1 else given[0]
+
+
+def _checked_range(contents: Contents, start: int, stop: int) -> tuple[int, int]:
+    start, stop = check_int("start", start, -MAX_COUNT), check_int("stop", stop, -MAX_COUNT)
+    if not 0 <= start <= stop <= contents.n_tokens:
+        raise OutOfRangeError(f"{contents.name} holds tokens [0, {contents.n_tokens}), not [{start}, {stop}).")
+    return start, stop
+
+
+def _checked_ranges(contents: Contents, starts: ArrayLike, counts: ArrayLike) -> tuple[Ints, Ints]:
+    first, n = token_array("starts", starts).astype(np.int64), token_array("counts", counts).astype(np.int64)
+    if len(first) != len(n):
+        raise BadValueError(f"starts has {len(first)} entries, but counts has {len(n)}. Give one count for each start.")
+    if (outside := (first < 0) | (n < 0) | (n > contents.n_tokens - first)).any():
+        i = int(outside.argmax())
+        raise OutOfRangeError(
+            f"{contents.name} holds tokens [0, {contents.n_tokens}), but range {i} is {n[i]} tokens from {first[i]}."
+        )
+    return first, n

@@ -1,6 +1,6 @@
-"""Named arrays in one file that is either whole or ignored.
+"""Named arrays in one checksummed file. A damaged or partly written file is ignored.
 
-The file holds a checksum, a JSON header, then the arrays at 64-byte edges. It is written under another
+The file holds a checksum, a JSON header, then the arrays aligned to 64 bytes. It is written under another
 name and renamed, so several processes may write the same one at once.
 """
 
@@ -23,7 +23,7 @@ _PREFIX = struct.Struct("<II")  # CRC-32 of all that follows the prefix, and the
 
 
 def read_bundle(path: Path, stamp: str) -> Arrays | None:
-    """The arrays, mapped. None if the file is missing, cut, damaged or has another stamp."""
+    """The arrays, mapped. None if the file is missing, truncated, damaged or has another stamp."""
     try:
         data = File.at(path).map()
         checksum, size = _PREFIX.unpack_from(data.data)

@@ -1,32 +1,36 @@
 """Derived indexes, kept in a cache folder so that data may be read-only and shared.
 
-An entry that is stale, cut or damaged is built again. With nowhere to write, it stays in memory.
+An entry that is stale, truncated or damaged is built again. If the folder is not writable, it stays in memory.
 """
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import platformdirs
 
 from fastloader.corpus.bundle import Arrays, read_bundle, write_bundle
-from fastloader.corpus.storage import File
+from fastloader.corpus.locations import AnyFile
 
-_VERSION = 1  # raise it when what any entry holds changes
-
-
-def _folder() -> Path:
-    if chosen := os.environ.get("FASTLOADER_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fastloader")
+_VERSION = 2  # raise it whenever the contents of any entry change
 
 
-def cached(kind: str, files: list[File], settings: Any, build: Callable[[], Arrays]) -> Arrays:
-    """What `build` returns, which must depend only on the files and the settings."""
-    name = hashlib.sha256(repr(([str(file.path) for file in files], settings)).encode()).hexdigest()
-    stamp = hashlib.sha256(repr((_VERSION, name, files)).encode()).hexdigest()
-    path = _folder() / f"{kind}-{name[:32]}.index"
+class CacheKey(NamedTuple):
+    """All that an entry depends on. The `repr` of `settings` must be the same in every process."""
+
+    files: Sequence[AnyFile]
+    settings: Any
+
+
+def cached(kind: str, key: CacheKey, build: Callable[[], Arrays]) -> Arrays:
+    """What `build` returns, from the cache if the files are unchanged."""
+    name = hashlib.sha256(repr(([str(file.path) for file in key.files], key.settings)).encode()).hexdigest()
+    stamp = hashlib.sha256(repr((_VERSION, name, key.files)).encode()).hexdigest()
+    folder = os.environ.get("FASTLOADER_CACHE_DIR") or platformdirs.user_cache_dir("fastloader")
+    path = Path(folder, f"{kind}-{name[:32]}.index")
     if (arrays := read_bundle(path, stamp)) is None:
         arrays = build()
         try:

@@ -3,16 +3,16 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
+from fastloader.corpus.locations import AnyPath
 from fastloader.errors import BadValueError, file_errors
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "val", "test")
 TOKENS, OFFSETS, MASK = ".bin", ".offsets.npy", ".mask"  # suffixes of a split's files
-WORK = ".unfinished"  # the folder of a run that has not ended
-REPLACING = "replacing"  # in WORK, from the moment when finished files start to move into place
+WORK = ".unfinished"  # the working folder of an unfinished run
+REPLACING = "replacing"  # a marker in WORK, present while the finished files are being moved into place
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Manifest:
         return json.dumps({"format": "fastloader", **dataclasses.asdict(self)}, indent=2) + "\n"
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: AnyPath) -> Manifest | None:
     """The folder's manifest, or None if it has none of ours."""
     path = folder / MANIFEST
     if not path.is_file():
@@ -65,7 +65,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     )
 
 
-def unfinished(folder: Path) -> BadValueError:
+def unfinished(folder: AnyPath) -> BadValueError:
     return BadValueError(
         f"{folder} is an unfinished corpus: it has no {MANIFEST}. Run the same prepare command again to finish it."
     )

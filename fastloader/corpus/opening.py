@@ -2,27 +2,33 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastloader.corpus import manifest as layout
-from fastloader.corpus.base import Corpus
-from fastloader.corpus.files import FileCorpus
+from fastloader.corpus.base import BuiltInCorpus, Corpus
+from fastloader.corpus.files import FileContents, OpenOptions
 from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES
-from fastloader.corpus.paths import PathLike, Paths, as_list, is_glob, matches, natural_key, without_repeats
+from fastloader.corpus.locations import AnyPath, appended
+from fastloader.corpus.paths import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
+from fastloader.corpus.remote.client import check_options
+from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
+from fastloader.corpus.remote.urls import Bucket, Url, parse_url
 from fastloader.errors import BadValueError, MissingFileError, check_choice, check_optional_int, file_errors
 
 
-def _is_sidecar(path: Path) -> bool:
+def _is_sidecar(path: AnyPath) -> bool:
     return path.name.lower().endswith(SIDECAR_SUFFIXES)
 
 
-def _listed(given: Path, folder: Path, pattern: str) -> list[Path]:
-    """The token files of a folder whose names match, unless they would pour held-out data into training."""
+def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
+    """The token files of a folder whose names match. Refuses a set that would mix held-out data into training."""
     with file_errors(folder):
-        paths = [folder / name for name in os.listdir(folder) if re.match(pattern, name)]
+        paths: list[AnyPath] = [path for path in folder.iterdir() if re.match(pattern, path.name)]
     files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
     words = {word for path in files for word in re.findall("[a-z]+", path.stem.lower())}
     if "train" in words and (held_out := words & {"val", "valid", "validation", "test"}):
@@ -33,18 +39,28 @@ def _listed(given: Path, folder: Path, pattern: str) -> list[Path]:
     return files
 
 
-def _files(path: Path) -> list[Path]:
-    if is_glob(path):
-        found = matches(path)
+def _globbed(path: AnyPath) -> list[AnyPath] | None:
+    """The files that a glob matches, or None if the path is not a glob."""
+    if isinstance(path, Path):
+        return [*matches(path)] if is_glob(path) else None
+    if not any(mark in path.key for mark in "*?[") or path.is_file():
+        return None
+    if not (found := path.glob()):
+        raise MissingFileError(f"{path} matches no file. Check the pattern.")
+    return [*found]
+
+
+def _files(path: AnyPath) -> list[AnyPath]:
+    if found := _globbed(path):
         return [file for file in found if not _is_sidecar(file)] or found
     if path.is_file():
         return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
-    for suffix in TOKEN_SUFFIXES:
-        if (whole := Path(f"{path}{suffix}")).is_file():
+    for suffix in TOKEN_SUFFIXES if path.name else ():
+        if (whole := appended(path, suffix)).is_file():
             return [whole]
     folder = path if path.is_dir() else path.parent
     if folder.is_dir():
-        if (folder / layout.WORK).exists() and not (folder / layout.MANIFEST).exists():
+        if not (folder / layout.MANIFEST).is_file() and (folder / layout.WORK).is_dir():
             raise layout.unfinished(folder)
         if files := _listed(path, folder, r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"):
             return files
@@ -52,6 +68,27 @@ def _files(path: Path) -> list[Path]:
         f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, or make one with "
         "`fastloader prepare`."
     )
+
+
+def _look_around(url: Url) -> None:
+    """Asks at once about the files that opening one corpus usually looks for, in place of a round trip for each."""
+    if url.key and not any(mark in url.key for mark in "*?["):
+        stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
+        suffixes = [".idx", ".bin.index", ".bin.loss", layout.OFFSETS, *TOKEN_SUFFIXES]
+        keys = {url.key, (url.parent / layout.MANIFEST).key, *(stem.key + suffix for suffix in suffixes)}
+        in_parallel(url.bucket.describe, list(keys))
+
+
+def _resolve(given: list[AnyPath]) -> list[AnyPath]:
+    """Each file that the paths mean, once however it is spelled, in natural order."""
+    urls = [path for path in given if isinstance(path, Url)]
+    if len(urls) == 1:
+        _look_around(urls[0])
+    unique: dict[str, AnyPath] = {}
+    for files in in_parallel(_files, given, MAX_THREADS if urls else 1):
+        for file in files:
+            unique.setdefault(str(file) if isinstance(file, Url) else os.path.realpath(file), file.absolute())
+    return sorted(unique.values(), key=natural_key)
 
 
 def open_corpus(
@@ -63,17 +100,20 @@ def open_corpus(
     doc_len: int | None = None,
     read: str = "mmap",
     tokenizer: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Corpus:
     """Opens token files in place, as one sequence, in natural order.
 
     Args:
-        paths: a file, a prefix such as `data/train`, a folder, a glob, or a list of them.
+        paths: a file, a prefix such as `data/train`, a folder, a glob, or a list of them. Each is a local
+            path, or an `s3://`, `gs://`, `az://` or `https://` URL.
         dtype: for files that do not record their width. The default is uint16.
         eos_id: the token that ends a document, for files with no index of documents.
         bos_id: the token that starts one.
         doc_len: the length of every document.
-        read: "mmap", or "pread" for network file systems and flat resident memory.
+        read: for local files: "mmap", or "pread" for network file systems and to keep tokens out of resident memory.
         tokenizer: what `decode` uses, where the files do not say.
+        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
     """
     try:
         stored = None if dtype is None else np.dtype(dtype)
@@ -81,13 +121,18 @@ def open_corpus(
             raise TypeError
     except TypeError:
         raise BadValueError(f"dtype must be a little-endian integer type like 'uint16', but is {dtype!r}.") from None
-    options = {
-        "dtype": stored,
-        "eos_id": eos_id,
-        "bos_id": bos_id,
-        "doc_len": check_optional_int("doc_len", doc_len),
-        "read": check_choice("read", read, ("mmap", "pread")),
-        "tokenizer": None if tokenizer is None else os.fspath(tokenizer),
-    }
-    files = without_repeats(file.absolute() for path in as_list(paths) for file in _files(path))
-    return FileCorpus(sorted(files, key=natural_key), options)
+    options = OpenOptions(
+        dtype=stored,
+        eos_id=eos_id,
+        bos_id=bos_id,
+        doc_len=check_optional_int("doc_len", doc_len),
+        read=check_choice("read", read, ("mmap", "pread")),
+        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+        storage_options=check_options(storage_options),
+    )
+    buckets: dict[str, Bucket] = {}
+    given = [parse_url(path, options.storage_options, buckets) or as_path(path, "paths") for path in as_items(paths)]
+    contents = FileContents(_resolve(given), options)
+    for bucket in buckets.values():
+        bucket.warn_of_hidden_files()
+    return BuiltInCorpus(contents)

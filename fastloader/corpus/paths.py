@@ -1,4 +1,4 @@
-"""Turns what users type for a set of files into paths, in an order that no file system can change."""
+"""Turns what users type for a set of local files into paths, in an order that does not depend on the file system."""
 
 import glob
 import os
@@ -12,17 +12,22 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
 
-def natural_key(path: Path) -> tuple[list[str | int], str]:
+def natural_key(path: object) -> tuple[list[str | int], str]:
     """Sorts `shard2` before `shard10`."""
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
 
 
 def as_list(paths: Paths, name: str = "paths") -> list[Path]:
-    items = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    return [as_path(item, name) for item in as_items(paths, name)]
+
+
+def as_items(paths: Paths, name: str = "paths") -> list[object]:
+    """One path or many, unchecked, as a list."""
+    items: list[object] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
     if not items:
         raise BadValueError(f"{name} is empty. Give at least one file or glob.")
-    return [as_path(item, name) for item in items]
+    return items
 
 
 def as_path(path: object, name: str) -> Path:
@@ -38,7 +43,7 @@ def is_glob(path: Path) -> bool:
 
 
 def matches(pattern: Path, root: Path = Path()) -> list[Path]:
-    """The files that a glob matches, in natural order. None is an error."""
+    """The files that a glob matches, in natural order. No match is an error."""
     found = [root / name for name in glob.glob(str(pattern), root_dir=root, recursive=True)]
     if not (files := [path for path in found if not path.is_dir()]):
         raise MissingFileError(f"{root / pattern} matches no file. Check the pattern and the working folder.")

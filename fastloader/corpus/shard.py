@@ -1,29 +1,27 @@
 """What a format says about one token file."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastloader.corpus.arrays import Ints
-from fastloader.corpus.storage import File
+from fastloader.corpus.documents import Documents
+from fastloader.corpus.locations import AnyFile
 from fastloader.errors import BadValueError
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Where a file's tokens, documents and mask lie. Making one checks the sizes."""
+    """Where a file's tokens, documents and mask lie. The sizes are checked when it is made."""
 
     format: str
-    file: File
+    file: AnyFile
     dtype: np.dtype[Any]
     n_tokens: int
     header_bytes: int = 0
-    index: File | None = None
-    read_index: Callable[[File], Ints] | None = None  # gives documents + 1 offsets, in tokens
-    mask: File | None = None
+    index: AnyFile | None = None
+    documents: Documents | None = None  # read from `index`
+    mask: AnyFile | None = None
     eos_id: int | None = None
     bos_id: int | None = None
     doc_len: int | None = None
@@ -43,7 +41,3 @@ class Shard:
                 f"{self.mask.path} has {self.mask.size} bytes, but must have one for each of {self.n_tokens} "
                 "tokens. Copy or write it again."
             )
-
-
-def sidecar(path: Path) -> File | None:
-    return File.at(path) if path.is_file() else None

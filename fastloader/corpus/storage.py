@@ -36,7 +36,7 @@ class File:
     path: Path
     size: int
     stamp: tuple[int, int]  # inode and modification time
-    # Gives away to the cache a rewrite that put the old modification time back. A mere `chmod` moves it too.
+    # ctime is in the cache key, so a rewrite with a restored mtime is noticed. Reads ignore it: `chmod` changes it.
     change_time: int = field(compare=False)
 
     @classmethod
@@ -64,8 +64,8 @@ class File:
                     raise self.changed()
                 left, offset = left[n:], offset + n
 
-    def announce(self, offsets: Ints, sizes: Ints) -> None:
-        """Has the system start reading byte ranges, where it can be told to."""
+    def prefetch(self, offsets: Ints, sizes: Ints) -> None:
+        """Asks the system to start reading these byte ranges, on systems that support it."""
         if hasattr(os, "posix_fadvise"):
             opened = _open(self)
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
@@ -77,7 +77,7 @@ class File:
 
 
 class _Opened:
-    """Closes with its last reference, so that no thread loses a descriptor which it is reading."""
+    """A descriptor that closes when its last reference goes, so it stays open while any thread reads it."""
 
     descriptor = -1
 
@@ -113,7 +113,7 @@ def read_scattered(files: Sequence[File], which: Ints, offsets: Ints, sizes: Int
     opened = {number: _open(files[number]) for number in numbers}
     descriptors = np.array([opened[number].descriptor for number in which.tolist()], np.int64)
     if (failed := read_ranges(descriptors, offsets, sizes, at, raw)) >= 0:
-        for i in range(failed, len(offsets)):  # a short read is retried, and a real error named
+        for i in range(failed, len(offsets)):  # retries a short read, and raises a real error with the file's name
             files[which[i]].read_into(raw[at[i] : at[i] + sizes[i]], int(offsets[i]))
 
 
@@ -126,7 +126,7 @@ class _Map:
         if self.address == -1:
             reason = os.strerror(ctypes.get_errno())
             raise StorageError(f"{file.path} cannot be mapped: {reason}. Pass read='pread'.")
-        if random:  # else each fault reads megabytes around the few kilobytes that are wanted
+        if random:  # otherwise each page fault reads megabytes around the few kilobytes that are wanted
             _libc.madvise(self.address, self.size, mmap.MADV_RANDOM)
         data = (self.address, True)
         self.__array_interface__ = {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
@@ -136,8 +136,8 @@ class _Map:
             unmap(self.address, self.size)
 
 
-def copy_mapped(source: NDArray[Any], out: NDArray[Any]) -> None:
-    """Copies a stretch of a map that does not read ahead by itself."""
+def copy_mapped(out: NDArray[Any], source: NDArray[Any]) -> None:
+    """Copies part of a map. Read-ahead is off for our maps, so the pages are requested first."""
     if source.nbytes > mmap.PAGESIZE:
         first = source.ctypes.data - source.ctypes.data % mmap.PAGESIZE
         end = source.ctypes.data + source.nbytes
@@ -147,7 +147,7 @@ def copy_mapped(source: NDArray[Any], out: NDArray[Any]) -> None:
 
 
 class DiskWatch:
-    """Says whether reads are worth announcing: at first, and for as long as the process keeps reading.
+    """Says whether prefetching pages is worth its cost: at first, and while the process keeps reading from disk.
 
     `mincore` would be more direct, but Linux reports as resident every page of a file that the caller
     may not write.
@@ -155,15 +155,15 @@ class DiskWatch:
 
     def __init__(self) -> None:
         self._seen = (-1, -1)
-        self._credit = 0
+        self._cold_calls = 0
 
     def is_cold(self) -> bool:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         blocks, faults = self._seen
         self._seen = usage.ru_inblock, usage.ru_majflt
         if usage.ru_inblock != blocks:
-            self._credit = max(self._credit, 4)
-        elif usage.ru_majflt != faults:  # this file system counts no blocks, so announced reads do not show
-            self._credit = 256
-        self._credit -= 1
-        return self._credit >= 0
+            self._cold_calls = max(self._cold_calls, 4)
+        elif usage.ru_majflt != faults:  # this file system counts no blocks, so prefetched reads are invisible
+            self._cold_calls = 256
+        self._cold_calls -= 1
+        return self._cold_calls >= 0

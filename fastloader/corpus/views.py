@@ -1,99 +1,229 @@
-"""Corpora over what is already at hand: arrays in memory, and a range of another corpus."""
+"""The contents of views: a range of a corpus, a selection of its documents, or several corpora end to end.
 
+A view copies no tokens, and never reads any but its own. Its documents are numbered from 0.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask, check_offsets, mask_array, token_array
-from fastloader.corpus.base import Corpus
-from fastloader.corpus.storage import File
-from fastloader.errors import BadValueError
-from fastloader_kernels.rows import FIRST, MASK, TOKENS, table_of
+from fastloader.corpus.arrays import Ints, digest_of, sample_ranges
+from fastloader.corpus.cache import CacheKey
+from fastloader.corpus.contents import Contents, shared_value
+from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
+from fastloader.corpus.extents import Extents
+from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
 
-
-class ArrayCorpus(Corpus):
-    _built_in = True
-    _name = "the in-memory corpus"
-
-    def __init__(self, tokens: NDArray[Any], offsets: ArrayLike | None, mask: ArrayLike | None) -> None:
-        if len(tokens) == 0:
-            raise BadValueError("tokens is empty. A corpus needs at least one token.")
-        self._tokens, self.n_tokens, self.dtype = tokens, len(tokens), tokens.dtype
-        self._mask = None if mask is None else mask_array("loss_mask", mask, len(tokens))
-        self.has_loss_mask = mask is not None
-        self._given = None
-        if offsets is not None:  # copied, because kernels trust them
-            copy = token_array("doc_offsets", offsets).astype(np.int64)
-            self._given = check_offsets("doc_offsets", copy, len(tokens))
-
-    @cached_property
-    def _table(self) -> Ints:  # type: ignore[override]
-        return table_of(self._tokens, self._mask)
-
-    @cached_property
-    def _offsets(self) -> Ints | None:
-        return super()._offsets if self._given is None else self._given
-
-    def tokens(self, start: int, stop: int) -> NDArray[Any]:
-        return self._tokens[slice(*self._check_range(start, stop))].copy()
-
-    def loss_mask(self, start: int, stop: int) -> Mask:
-        if self._mask is None:
-            return super().loss_mask(start, stop)
-        return self._mask[slice(*self._check_range(start, stop))].copy()
+_CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
 
 
-class CorpusView(Corpus):
-    """One side of a split. No read of it reaches the other side."""
-
-    def __init__(self, whole: Corpus, start: int, stop: int) -> None:
-        self._whole, self._start, self._stop = whole, start, stop
-        self.n_tokens = stop - start
-        for name in "dtype", "eos_id", "bos_id", "has_loss_mask", "_tokenizer", "_built_in":
-            setattr(self, name, getattr(whole, name))
-        self.doc_len = whole.doc_len if whole.doc_len != whole.n_tokens else None
+class _PartOf(Contents):
+    def __init__(self, whole: Contents) -> None:
+        self._whole, self.dtype, self.has_loss_mask = whole, whole.dtype, whole.has_loss_mask
+        self.eos_id, self.bos_id, self.tokenizer = whole.eos_id, whole.bos_id, whole.tokenizer
+        self.doc_len = whole.doc_len if whole.doc_len and whole.n_tokens % whole.doc_len == 0 else None
 
     @property
-    def _name(self) -> str:
-        return f"{self._whole._name}[{self._start}:{self._stop}]"
+    def separator_starts_document(self) -> bool:
+        return self._whole.separator_starts_document
+
+    def _key(self, *choice: object) -> CacheKey | None:
+        key = self._whole.cache_key
+        return key and CacheKey(key.files, (key.settings, *choice))
+
+
+class _Range(_PartOf):
+    """Tokens `[start, stop)`, which are the given documents or, with None, lie within one."""
+
+    def __init__(self, whole: Contents, start: int, stop: int, documents: range | None, *, selected: bool) -> None:
+        super().__init__(whole)
+        self._start, self._range, self._selected = start, documents, selected
+        self.name, self.n_tokens = f"{whole.name}[{start}:{stop}]", stop - start
+        if not selected:
+            self.doc_len = whole.doc_len if whole.doc_len != whole.n_tokens else None
+
+    @cached_property
+    def selection(self) -> str | None:
+        if not self._selected and self._whole.selection is None:
+            return None  # saved states know the sides of a split by their content alone
+        return digest_of([self._whole.selection, self._start, self.n_tokens, str(self._range)])
 
     @property
-    def _origin(self) -> tuple[list[File], Any] | None:
-        origin = self._whole._origin
-        return origin and (origin[0], (origin[1], self._start, self._stop))
+    def cache_key(self) -> CacheKey | None:
+        return self._key(self._start, self.n_tokens, self._range)
 
     @cached_property
-    def _table(self) -> Ints | None:  # type: ignore[override]
-        if (whole := self._whole._table) is None:
-            return None
-        first = np.searchsorted(whole[:, FIRST], self._start, "right") - 1
-        table = whole[first : np.searchsorted(whole[:, FIRST], self._stop) + 1].copy()
-        skipped = self._start - table[0, FIRST]
-        table[0, TOKENS] += skipped * self.dtype.itemsize
-        table[0, MASK] += skipped if table[0, MASK] else 0
-        table[:, FIRST] = np.clip(table[:, FIRST] - self._start, 0, self.n_tokens)
-        return table
+    def extents(self) -> Extents:
+        return self._whole.extents.take(lambda: [(np.array([self._start]), np.array([self.n_tokens]))])
 
     @cached_property
-    def _offsets(self) -> Ints | None:
-        if (whole := self._whole._offsets) is None:
+    def documents(self) -> Documents | None:
+        if (whole := self._whole.documents) is None:
             return None
-        if len(whole) == 2:
-            return np.array([0, self.n_tokens], np.int64)
-        # Empty documents at the cut go to the first side.
-        first = np.searchsorted(whole, self._start, "right") - 1 if self._start else 0
-        return whole[first : np.searchsorted(whole, self._stop, "right")] - self._start
+        if self._range is None:
+            return Listed(np.array([0, self.n_tokens]))
+        return Sliced(whole, self._range.start, self._range.stop, self._start)
 
-    def tokens(self, start: int, stop: int) -> NDArray[Any]:
-        return self._whole.tokens(*(self._start + at for at in self._check_range(start, stop)))
 
-    def loss_mask(self, start: int, stop: int) -> Mask:
-        return self._whole.loss_mask(*(self._start + at for at in self._check_range(start, stop)))
+class _Selection(_PartOf):
+    """Documents by id. It takes 36 bytes for each: 4 for the id, 8 for the offset and 24 for the extent."""
 
-    def _read(self, starts: Ints, counts: Ints) -> tuple[NDArray[Any], Mask | None]:
-        return self._whole._read(starts + self._start, counts)
+    def __init__(self, whole: Contents, ids: NDArray[Any]) -> None:
+        super().__init__(whole)
+        self._ids, self.name = ids, f"a selection of {len(ids):,} documents of {whole.name}"
+        self.n_tokens = sum(int(counts.sum()) for _, counts in self._ranges())
 
-    def _announce(self, starts: Ints, counts: Ints) -> None:
-        self._whole._announce(starts + self._start, counts)
+    def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
+        offsets = self._whole.require_documents("select()").offsets
+        for at in range(0, len(self._ids), _CHUNK):
+            ids = self._ids[at : at + _CHUNK].astype(np.int64)
+            yield (starts := offsets[ids]), offsets[ids + 1] - starts
+
+    @cached_property
+    def selection(self) -> str | None:
+        return digest_of([self._whole.selection, hashlib.sha256(self._ids.data).hexdigest()])
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        return self._key(self.selection)
+
+    @cached_property
+    def extents(self) -> Extents:
+        return self._whole.extents.take(self._ranges)
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        offsets, at = np.zeros(len(self._ids) + 1, np.int64), 0
+        for _, counts in self._ranges():
+            offsets[at + 1 : at + 1 + len(counts)] = offsets[at] + np.cumsum(counts)
+            at += len(counts)
+        return Listed(offsets)
+
+
+def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
+    if not isinstance(fraction, int | float | np.floating | Fraction) or not 0 < fraction < 1:
+        raise BadValueError(f"The fraction to split at must lie between 0 and 1, but is {fraction!r}.")
+    cut, before, after = math.floor(Fraction(str(fraction)) * whole.n_tokens), None, None
+    if (documents := whole.documents) is not None and documents.count > 1:
+        first = documents.at(cut)  # empty documents at the cut go to the first side
+        cut, before, after = int(documents.entries(first, first + 1)[0]), range(first), range(first, documents.count)
+    if cut == 0:
+        raise BadValueError(
+            f"split({fraction}) leaves the first part of {whole.name} empty: no document ends within that "
+            f"share of its {whole.n_tokens} tokens. Raise the fraction."
+        )
+    return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)
+
+
+def _chosen(whole: Contents, given: Any, n_documents: int) -> range | NDArray[Any]:
+    """The checked ids: a range if they are consecutive, however they were given, and otherwise a private array."""
+    if not isinstance(given, range):
+        try:
+            array = np.asarray(given)
+        except ValueError:
+            array = np.array(None)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+            found = f"{array.dtype}{list(array.shape)}" if array.ndim else f"a {type(given).__name__}"
+            raise BadTypeError(f"select() takes a list of ids, a range, or a bool for each document, but got {found}.")
+        if array.dtype == bool and len(array) != n_documents:
+            raise BadValueError(
+                f"select() got {len(array)} bools, but {whole.name} has {n_documents} documents. Give one for each."
+            )
+        given = np.flatnonzero(array) if array.dtype == bool else array
+    if len(given) == 0:
+        raise BadValueError(f"The selection from {whole.name} is empty. Choose at least one document.")
+    for number in (given[0], given[-1]) if isinstance(given, range) else (given.min(), given.max()):
+        if not 0 <= number < n_documents:
+            raise OutOfRangeError(
+                f"{whole.name} has {n_documents} documents, so there is no document {number} to select. "
+                f"Give ids from 0 to {n_documents - 1}."
+            )
+    first, dtype = int(given[0]), np.uint32 if n_documents <= 1 << 32 else np.int64
+    if int(given[-1]) - first == len(given) - 1 and (isinstance(given, range) or np.all(given[1:] > given[:-1])):
+        return range(first, first + len(given))
+    return (np.arange(first, given.stop, given.step) if isinstance(given, range) else given).astype(dtype)
+
+
+def select(whole: Contents, given: Any) -> Contents:
+    documents = whole.require_documents("select()")
+    view: Contents
+    if isinstance(ids := _chosen(whole, given, documents.count), range):
+        start, stop = (int(documents.entries(i, i + 1)[0]) for i in (ids.start, ids.stop))
+        view = _Range(whole, start, stop, ids, selected=True)
+    else:
+        view = _Selection(whole, ids)
+    if view.n_tokens == 0:
+        raise BadValueError(f"The documents selected from {whole.name} are all empty. Choose one that has tokens.")
+    return view
+
+
+class Concatenation(Contents):
+    def __init__(self, parts: Sequence[Contents]) -> None:
+        self._parts, self.name = parts, f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
+        self.n_tokens = sum(part.n_tokens for part in parts)
+        self.has_loss_mask = any(part.has_loss_mask for part in parts)
+        dtype = np.result_type(*{part.dtype for part in parts})
+        self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)  # NumPy makes uint64 and int64 a float
+        self.eos_id, self.bos_id, self.doc_len = (shared_value(parts, name) for name in ("eos_id", "bos_id", "doc_len"))
+        if self.doc_len and any(part.n_tokens % self.doc_len for part in parts):
+            self.doc_len = None
+
+        tokenizers = {part.tokenizer: part for part in parts if part.tokenizer is not None}
+        if len(tokenizers) > 1:
+            a, b, *_ = tokenizers.values()
+            raise BadValueError(
+                f"{a.name} has the tokenizer {a.tokenizer!r}, but {b.name} has {b.tokenizer!r}. Prepare them with one "
+                "tokenizer or, if these are the same, open both with the same tokenizer=."
+            )
+        self.tokenizer = next(iter(tokenizers), None)
+        if bare := [part for part in parts if part.documents is None]:
+            self._without_documents: Contents | None = bare[0]
+        else:
+            self._without_documents = None
+            if len(kinds := {part.separator_starts_document: part for part in parts}) > 1:
+                raise BadValueError(
+                    f"In {kinds[True].name} a separator starts each document, but not in {kinds[False].name}, so they "
+                    "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
+                )
+
+    @property
+    def separator_starts_document(self) -> bool:
+        return all(part.separator_starts_document for part in self._parts)
+
+    @cached_property
+    def selection(self) -> str | None:
+        """Samples of every part, so that swapping two of equal size shows."""
+        samples, first = [], 0
+        for part in self._parts:
+            starts, counts = sample_ranges(part.n_tokens)
+            samples.append((starts[::5] + first, counts[::5]))
+            first += part.n_tokens
+        tokens = self.read(*map(np.concatenate, zip(*samples, strict=True)))
+        return digest_of([digest_of(tokens), *([part.n_tokens, part.selection] for part in self._parts)])
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        keys = [key for part in self._parts if (key := part.cache_key) is not None]
+        if len(keys) < len(self._parts):
+            return None
+        return CacheKey([file for key in keys for file in key.files], [(len(k.files), k.settings) for k in keys])
+
+    @cached_property
+    def extents(self) -> Extents:
+        return Extents.join([part.extents for part in self._parts])
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        if self._without_documents is not None:
+            return None
+        return Joined([part.require_documents("") for part in self._parts], [part.n_tokens for part in self._parts])
+
+    def require_documents(self, purpose: str) -> Documents:
+        """Names the part at fault."""
+        return self.documents or (self._without_documents or self).require_documents(purpose)

@@ -7,13 +7,13 @@ import numpy as np
 
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.memory import Pool
+from fastloader.loader.ordering import StepOrder
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler
-from fastloader_kernels.order import permute_steps
 
 Transform = Callable[[Arrays, Ints], Mapping[str, Any]]
 
-_SPARE_BLOCKS = 8
+_SPARE_BUFFERS = 8
 
 
 class Builder:
@@ -28,35 +28,39 @@ class Builder:
         transform: Transform | None,
     ) -> None:
         self.sampler, self.schedule, self.slots, self.transform = sampler, schedule, slots, transform
-        self.fields = dict(sampler.fields)
+        self.order, self.fields = StepOrder(sampler, schedule), dict(sampler.fields)
         if with_valid:
             if "valid" in self.fields:
                 raise BadValueError("The sampler has a field 'valid', which epochs= adds itself. Rename it.")
-            self.fields["valid"] = Field((), bool)
+            self.fields["valid"] = Field((), bool, axes=())
         self._with_valid = with_valid
         self._pool: Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None}
 
-    def row_numbers(self, step: int, n_steps: int, slots: Ints) -> Ints:
-        """`[n_steps, len(slots)]` for steps of one size, with -1 past the end of a finite pass."""
-        size, first = self.schedule.run(step)[0], self.schedule.position(step)
-        if self.sampler._periodic:
-            permute_steps(step, size, slots, shuffled := np.empty((n_steps, len(slots)), np.int64))
-            slots = shuffled
-        positions = np.arange(first, first + n_steps * size, size)[:, None] + slots
-        if first + n_steps * size <= self.schedule.n_positions:
-            return self.schedule.rows(positions)
-        return np.where(positions < self.schedule.n_positions, self.schedule.rows(positions), -1)
+    def _own_by_step(self, step: int, n_steps: int) -> Ints:
+        return self.order.row_numbers(step, n_steps, self.slots[self.schedule.batch_size_at(step)[0]])
+
+    def own_rows(self, step: int, stop: int) -> Ints:
+        """The row numbers that this process builds in steps `[step, stop)`, in order."""
+        found = []
+        while step < stop:
+            end = min(stop, self.schedule.batch_size_at(step)[1])
+            found.append(self._own_by_step(step, end - step).reshape(-1))
+            step = end
+        rows = np.concatenate(found)
+        return rows[rows >= 0]
 
     def build(self, step: int, n_steps: int) -> list[Arrays]:
         """The batches of consecutive steps of one size, from one call to the sampler."""
-        by_step = self.row_numbers(step, n_steps, self.slots[self.schedule.run(step)[0]])
+        by_step = self._own_by_step(step, n_steps)
         numbers, pool = by_step.reshape(-1), self._pool
-        if pool is None or pool.n_rows != len(numbers):
-            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BLOCKS)
-        arrays = out = pool.take()
+        if pool is None or pool.n_rows < len(numbers):
+            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BUFFERS)
+        elif pool.n_rows > 2 * len(numbers):  # a short run of steps must not hold a large buffer
+            pool = Pool(self.fields, len(numbers), 0)
+        arrays = out = pool.take(len(numbers))
         if self._with_valid:
             n_real = np.count_nonzero(np.greater_equal(numbers, 0, out=arrays["valid"]))
             numbers, out = numbers[:n_real], {name: arrays[name][:n_real] for name in self.sampler.fields}

@@ -17,7 +17,7 @@ from fastloader.loader.placement import Placement
 
 
 class _Producer:
-    """Runs on one thread. It does not refer to the iterator, so dropping that stops it."""
+    """Runs on one thread. It does not refer to the iterator, so the iterator can be dropped, which stops it."""
 
     def __init__(self, cursor: Cursor, placement: Placement) -> None:
         self.cursor, self._placement, self.failed = cursor, placement, False
@@ -38,7 +38,7 @@ class _Producer:
         return jax.tree.unflatten(tree, placed.values())
 
     def __call__(self) -> tuple[Any, Snapshot]:
-        if self.failed:  # what is queued behind an error must not move the source on
+        if self.failed:  # calls that were queued behind an error must not advance the source
             raise StopIteration
         self.failed = True
         result = self._place(next(self.cursor)), self.cursor.snapshot()

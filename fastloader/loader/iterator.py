@@ -1,97 +1,56 @@
-"""The loader's iterator. Its whole state is one step number; Grain's threads build the steps after it."""
+"""The loader's iterator. Its whole state is one step number. Grain's threads build the steps after it."""
 
 import asyncio
 import dataclasses
 import json
-import sys
+import os
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable
+from typing import Any
 
 import grain
 import jax
 
-from fastloader.errors import file_errors
+from fastloader.corpus.remote.requests import Traffic
+from fastloader.errors import BadValueError, OutageError, file_errors
 from fastloader.iterators.closing import ClosingIterator
 from fastloader.iterators.state import State
+from fastloader.loader.budget import Budget
+from fastloader.loader.building import Builder
+from fastloader.loader.datasets import Indexed
+from fastloader.loader.outputs import HostOutput
+from fastloader.loader.placement import Placement
+from fastloader.loader.readahead import ReadAhead
 from fastloader.loader.resuming import state_at, step_of
-
-if TYPE_CHECKING:
-    from fastloader.loader.loader import Loader
+from fastloader.loader.tasks import Result, Tasks, Workers, run_steps
 
 _STATE_FILE = "state.json"
 
 
 @dataclasses.dataclass
 class LoaderStats:
-    """Of this process's rows. `tokens` counts the slots of `inputs`. Seconds add up over the workers."""
+    """For this process's rows. `tokens` is the size of `inputs`, with padding. Seconds are summed over the workers."""
 
     batches: int = 0
     tokens: int = 0
     bytes: int = 0
     build_seconds: float = 0.0
     place_seconds: float = 0.0
-    wait_seconds: float = 0.0  # for which `next` kept its caller waiting
-
-
-@dataclasses.dataclass
-class _Task:
-    """Consecutive steps, each with its tokens and bytes, and then the error that the next one raised."""
-
-    batches: list[tuple[dict[str, Any], int, int]] = dataclasses.field(default_factory=list)
-    error: BaseException | None = None
-    build_seconds: float = 0.0
-    place_seconds: float = 0.0
-
-
-class Indexed(grain.MapDataset):
-    """A function of `range(length)`."""
-
-    def __init__(self, function: Callable[[int], Any], length: int) -> None:
-        super().__init__()
-        self._function, self._length = function, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return self.slice(index)
-        # Grain's `repeat` relies on an index past the end wrapping round.
-        return self._function(int(index) % self._length)
-
-
-def _run(loader: "Loader", step: int, stop: int) -> _Task:
-    """Builds and places steps `[step, stop)`, as many at once as have one size."""
-    task, at_once = _Task(), sys.maxsize
-    while step < stop:
-        size, change = loader._schedule.run(step)
-        n_steps = min(stop - step, change - step, at_once)
-        try:
-            started = time.perf_counter()
-            host = loader._builder.build(step, n_steps)
-            built = time.perf_counter()
-            batches = loader._deliver(host, size)
-        except Exception as error:
-            if n_steps > 1:  # find the step at fault, so that those before it still arrive
-                at_once = 1
-                continue
-            task.error = error
-            break
-        task.build_seconds += built - started
-        task.place_seconds += time.perf_counter() - built
-        tokens = host[0]["inputs"].size if "inputs" in host[0] else 0
-        n_bytes = sum([array.nbytes for array in host[0].values()])
-        task.batches += [(batch, tokens, n_bytes) for batch in batches]
-        step += n_steps
-    return task
+    wait_seconds: float = 0.0  # how long `next` kept its caller waiting
+    requests: int = 0  # to object stores, including what was read ahead, but not retries
+    bytes_fetched: int = 0
 
 
 class LoaderIterator(ClosingIterator):
-    def __init__(self, loader: "Loader") -> None:
-        self._loader, self._step, self._totals = loader, loader._start, LoaderStats()
-        self._tasks: Any = None
+    def __init__(
+        self, builder: Builder, output: Placement | HostOutput, workers: Workers, budget: Budget, steps: range
+    ) -> None:
+        self._builder, self._output, self._workers, self._budget = builder, output, workers, budget
+        self._step, self._stop, self._totals, self._traffic = steps.start, steps.stop, LoaderStats(), Traffic()
+        self._results: Any = None  # Grain's iterator over the tasks' results, once it has started
+        self._read_ahead: ReadAhead | None = None
+        self._process = os.getpid()  # in which it started
         self._ready: deque[tuple[dict[str, Any], int, int]] = deque()
         self._error: BaseException | None = None
         super().__init__()
@@ -103,41 +62,50 @@ class LoaderIterator(ClosingIterator):
 
     @property
     def stats(self) -> LoaderStats:
-        return dataclasses.replace(self._totals)
+        return dataclasses.replace(self._totals, **vars(self._traffic))
 
     def start_prefetch(self) -> None:
         """Starts building now, rather than at the first `next`."""
         self._check_open()
-        loader, first = self._loader, self._step
-        if self._tasks is None and first < loader._stop:
-            group, stop = loader._steps_per_task, loader._stop
-            singles = min(loader._tasks_ahead + 1, stop - first)  # so that the first batch comes at once
+        if self._results is not None or self._step >= self._stop:
+            return
+        builder, output, tasks = self._builder, self._output, Tasks(self._workers, self._step, self._stop)
+        ahead = ReadAhead(
+            builder, range(self._step, self._stop), self._workers.steps_ahead, self._budget, self._traffic
+        )
+        self._process, self._read_ahead = os.getpid(), ahead
 
-            def start(task: int) -> int:
-                return min(first + task + max(0, task - singles) * (group - 1), stop)
+        def run(task: int) -> Result:
+            return run_steps(builder, output, ahead, tasks.start(task), tasks.start(task + 1))
 
-            n_tasks = singles + -(-(stop - first - singles) // group)
-            tasks = Indexed(lambda task: _run(loader, start(task), start(task + 1)), n_tasks)
-            options = grain.ReadOptions(num_threads=loader._threads, prefetch_buffer_size=loader._tasks_ahead)
-            self._tasks = iter(tasks.to_iter_dataset(options))
-            self._tasks.start_prefetch()
+        options = grain.ReadOptions(num_threads=self._workers.threads, prefetch_buffer_size=self._workers.tasks_ahead)
+        self._results = iter(Indexed(run, tasks.count).to_iter_dataset(options))
+        self._results.start_prefetch()
 
     def _wait(self) -> None:
-        started = time.perf_counter()
+        started = time.monotonic()
         self.start_prefetch()
-        if self._step >= self._loader._stop:
+        if self._step >= self._stop:
             raise StopIteration
+        if self._process != os.getpid() and (self._workers.threads or self._budget.is_remote):
+            raise BadValueError(
+                "This iterator was started before a fork, and its threads do not exist in the child. Make a new one "
+                "there, or start workers with the 'spawn' method."
+            )
         while not self._ready:
-            if isinstance(self._error, StopIteration):  # it would pass for the end of the data
+            if isinstance(self._error, OutageError) and self._error.time < started:  # it may be over by now
+                self._release()
+                self.start_prefetch()
+            if isinstance(self._error, StopIteration):  # the caller would mistake it for the end of the data
                 raise RuntimeError(f"Building step {self._step} raised StopIteration.") from self._error
             if self._error is not None:
                 raise self._error
-            task = next(self._tasks)
-            self._ready.extend(task.batches)
-            self._error = task.error
-            self._totals.build_seconds += task.build_seconds
-            self._totals.place_seconds += task.place_seconds
-        self._totals.wait_seconds += time.perf_counter() - started
+            result = next(self._results)
+            self._ready.extend(result.batches)
+            self._error = result.error
+            self._totals.build_seconds += result.build_seconds
+            self._totals.place_seconds += result.place_seconds
+        self._totals.wait_seconds += time.monotonic() - started
 
     def __next__(self) -> dict[str, Any]:
         step, totals = self._step, self._totals
@@ -150,29 +118,31 @@ class LoaderIterator(ClosingIterator):
             totals.bytes += n_bytes
             self._step = step + 1
             return batch
-        except BaseException:  # Ctrl-C too: Grain has lost a task, so start again from this step
+        except BaseException:  # after any error or Ctrl-C, Grain has lost a task, so restart from this step
             self._step = step
             self._release()
             raise
 
     def _release(self) -> None:
-        tasks, self._tasks, self._error = self._tasks, None, None
+        running = self._read_ahead, self._results
+        self._read_ahead = self._results = self._error = None
         self._ready.clear()
-        if tasks is not None:
-            tasks.close()
+        for part in running if self._process == os.getpid() else ():  # after a fork, their locks may never be free
+            if part is not None:
+                part.close()
 
     def get_state(self) -> State:
         """Plain JSON, the same on every host."""
-        return state_at(self._loader.sampler, self._loader._schedule, self._step)
+        return state_at(self._builder.sampler, self._builder.schedule, self._step)
 
     def set_state(self, state: State) -> None:
-        """Resumes from a state saved on any number of hosts. One whose past differs is refused."""
-        step = step_of(self._loader.sampler, self._loader._schedule, state)
+        """Resumes from a state saved on any number of hosts. It is refused if the steps before it would differ."""
+        step = step_of(self._builder.sampler, self._builder.schedule, state)
         self._release()
         self._step = step
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax. Grain would write a file for each process, which no other count can restore."""
+        """For Orbax. Grain would write a file for each process, and could not restore on another number."""
         text = json.dumps(self.get_state(), indent=2)
         primary = not jax.distributed.is_initialized() or jax.process_index() == 0
 

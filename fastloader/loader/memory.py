@@ -1,8 +1,8 @@
 """Recycles the memory of batches, but only once nothing refers to it.
 
-Filling fresh pages costs more than the kernels do. JAX on CPU aliases host arrays, and users keep views,
-so a block goes back to the pool when the non-array object that owns it dies. A finalizer on an array
-would not do: NumPy points the `base` of a view past it.
+Page faults on fresh memory cost more than the kernels do. But JAX on CPU aliases host arrays, and users keep views,
+so a buffer returns to the pool only when its `_Lease` is garbage collected. A finalizer on an array would fire too
+early, because NumPy sets a view's `base` to the owner of the memory, not to the array that it was made from.
 """
 
 import math
@@ -18,13 +18,13 @@ _ALIGNMENT = 64  # JAX copies anything less aligned
 
 
 class _Lease:
-    __slots__ = ("__array_interface__", "_block", "_free")
+    __slots__ = ("__array_interface__", "_buffer", "_free")
 
-    def __init__(self, block: tuple[Any, dict[str, Any]], free: deque[Any]) -> None:
-        self._block, self._free, self.__array_interface__ = block, free, block[1]
+    def __init__(self, buffer: tuple[Any, dict[str, Any]], free: deque[Any]) -> None:
+        self._buffer, self._free, self.__array_interface__ = buffer, free, buffer[1]
 
     def __del__(self) -> None:
-        self._free.append(self._block)
+        self._free.append(self._buffer)
 
 
 class Pool:
@@ -33,17 +33,18 @@ class Pool:
     def __init__(self, fields: Mapping[str, Field], n_rows: int, spare: int) -> None:
         self.n_rows, self._layout, self._size = n_rows, [], 0
         for name, field in fields.items():
-            self._layout.append((name, (n_rows, *field.shape), field.dtype, self._size))
+            self._layout.append((name, field.shape, field.dtype, self._size))
             self._size += n_rows * math.prod(field.shape) * field.dtype.itemsize
             self._size += -self._size % _ALIGNMENT
         self._free: deque[Any] = deque(maxlen=spare)
 
-    def take(self) -> Arrays:
+    def take(self, n_rows: int) -> Arrays:
+        """The fields of up to `self.n_rows` rows."""
         try:
-            block = self._free.pop()  # the latest is the likeliest to be in the processor's cache
+            buffer = self._free.pop()  # the latest is the likeliest to be in the processor's cache
         except IndexError:
             memory = np.empty(self._size + _ALIGNMENT, np.uint8)
             data = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, False
-            block = memory, {"version": 3, "shape": (self._size,), "typestr": "|u1", "data": data}
-        whole = np.asarray(_Lease(block, self._free))
-        return {name: np.ndarray(shape, dtype, whole, offset) for name, shape, dtype, offset in self._layout}
+            buffer = memory, {"version": 3, "shape": (self._size,), "typestr": "|u1", "data": data}
+        whole = np.asarray(_Lease(buffer, self._free))
+        return {name: np.ndarray((n_rows, *shape), dtype, whole, offset) for name, shape, dtype, offset in self._layout}

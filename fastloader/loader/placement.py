@@ -9,13 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
-from fastloader.samplers.base import Arrays, Ints
+from fastloader.samplers.base import Arrays, Field, Ints
 
 Put = Callable[[NDArray[Any]], jax.Array]
 
 
 def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> Put | None:
-    """A way to make arrays like `model` at a fifth of the cost, or None if this jaxlib has none.
+    """A function that makes arrays like `model` at a fifth of the cost, or None if this jaxlib has none.
 
     JAX's public functions work out the same shapes and shardings on every call, holding the GIL, and then
     call jaxlib's `batched_device_put`. That has no stability promise, so it is used only after it has
@@ -44,9 +44,13 @@ def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> 
 
 
 class Placement:
-    """Captures JAX's thread-local defaults when it is made, because workers do not see them."""
+    """Captures JAX's thread-local settings when it is made, because worker threads do not see them.
 
-    def __init__(self, sharding: Any) -> None:
+    `fields` declare the axes of the arrays that will be placed, as far as they are known.
+    """
+
+    def __init__(self, sharding: Any, fields: Mapping[str, Field] | None = None) -> None:
+        self._fields = fields or {}
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         self._committed = True
         self._puts: dict[Any, list[tuple[str, Put]]] = {}
@@ -93,12 +97,29 @@ class Placement:
             raise BadValueError(f"{n_local} rows are not divisible among this process's devices in {self._by_rows}.")
         return size
 
+    def _axes(self, name: str, batch: Mapping[str, Any]) -> tuple[str | None, ...]:
+        """A field's declared axes. Any other field, such as one that a transform added, is judged by its shape."""
+        shape, field = batch[name].shape[1:], self._fields.get(name)
+        if field is not None and field.axes is not None and field.shape == shape:
+            return field.axes
+        if "inputs" in batch:
+            sequences = {batch["inputs"].shape[1:]}
+        else:
+            sequences = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
+        return ("sequence",) if len(shape) == 1 and shape in sequences and name != "cu_seqlens" else ()
+
+    def _sharding(self, axes: tuple[str | None, ...]) -> Sharding:
+        if "sequence" not in axes:
+            return self._by_rows
+        if len(axes) == 1 or not isinstance(self._whole, NamedSharding):
+            return self._whole
+        rows, sequence = (*self._whole.spec, None, None)[:2]
+        return self._whole.update(spec=PartitionSpec(rows, *(sequence if axis else None for axis in axes)))
+
     def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:
-        """The whole sharding applies to fields shaped like `inputs`, and its batch axis to the others."""
-        tokens = batch["inputs"].shape if "inputs" in batch and batch["inputs"].ndim == 2 else None
         specs = {}
         for name, array in batch.items():
-            sharding = self._whole if array.shape == tokens and name != "cu_seqlens" else self._by_rows
+            sharding = self._sharding(self._axes(name, batch))
             shape = (batch_size, *array.shape[1:])
             self._indices(sharding, shape, f"Field {name!r} of shape {shape}")
             with jax.enable_x64(self._x64):
@@ -111,11 +132,11 @@ class Placement:
         for device, index in self._indices(spec.sharding, spec.shape, name).items():
             start, stop, _ = index[0].indices(batch_size)
             first = int(np.searchsorted(slots, start))
-            parts[device] = (slice(first, first + stop - start), *index[1:2])
+            parts[device] = (slice(first, first + stop - start), *index[1:])
 
         def public(host: NDArray[Any]) -> jax.Array:
             with jax.enable_x64(self._x64):
-                if not self._committed:  # so that jit may move it, as it may what `jax.device_put(x)` gives
+                if not self._committed:  # uncommitted, like the result of `jax.device_put(x)`, so that jit may move it
                     with jax.default_device(next(iter(parts))):
                         return jax.device_put(host)  # type: ignore[no-any-return]
                 shards = [jax.device_put(host[part], device) for device, part in parts.items()]
@@ -126,7 +147,7 @@ class Placement:
         return put if spec.dtype == batch[name].dtype else lambda array: put(_narrowed(name, array, spec.dtype))
 
     def place(self, batches: list[Arrays], batch_size: int) -> list[dict[str, Any]]:
-        """`batches` are alike in fields and shapes."""
+        """All `batches` have the same fields and shapes."""
         key = batch_size, *((name, array.shape, array.dtype) for name, array in batches[0].items())
         if (puts := self._puts.get(key)) is None:
             puts = self._puts[key] = [(name, self._make_put(name, batches[0], batch_size)) for name in batches[0]]

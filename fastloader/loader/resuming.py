@@ -1,4 +1,4 @@
-"""A loader's state: the step, and the settings that decided the batches before it."""
+"""A loader's state: the step, and the settings that determined the batches before it."""
 
 from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain

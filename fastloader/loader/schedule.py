@@ -1,6 +1,6 @@
 """Which rows each step takes.
 
-Steps take consecutive *positions*. A position is a row number, but for the skipped ranges before it.
+Steps take consecutive *positions*. position = row number - skipped rows before it.
 """
 
 import bisect
@@ -61,7 +61,7 @@ class Schedule:
     def _positions_before(self, row: int) -> int:
         return row - sum(min(stop, row) - start for start, stop in self.skips if start < row)
 
-    def run(self, step: int) -> tuple[int, int]:
+    def batch_size_at(self, step: int) -> tuple[int, int]:
         """The size of a step's batch, and the next step at which that changes."""
         i = bisect.bisect_right(self._steps, step)
         return self.sizes[i - 1], self._steps[i] if i < len(self._steps) else sys.maxsize
@@ -71,7 +71,7 @@ class Schedule:
         return self._positions[i] + (step - self._steps[i]) * self.sizes[i]
 
     def place(self, position: int) -> tuple[int, int]:
-        """The step that takes a position, and its index among that step's."""
+        """The step that takes a position, and the position's index within that step."""
         i = bisect.bisect_right(self._positions, position) - 1
         steps, index = divmod(position - self._positions[i], self.sizes[i])
         return self._steps[i] + steps, index
@@ -87,8 +87,12 @@ class Schedule:
         position = self._positions_before(row)
         return position if self.row(position) == row and position < self.n_positions else None
 
+    def step_of_row(self, row: int) -> int:
+        """The step that takes a row or, if the row is skipped, the next one that is not."""
+        return self.place(self._positions_before(row))[0]
+
     def past(self, step: int, next_row: int) -> dict[str, str]:
-        """The settings that decided the steps before `step`, which end at `next_row`."""
+        """The batch sizes and skips that applied before `step`. `next_row` is the first row not yet taken."""
         sizes = (
             f"{size} from step {first}" for first, size in zip(self._steps, self.sizes, strict=True) if first < step
         )

@@ -1,6 +1,7 @@
 """From row numbers to arrays."""
 
 from fastloader.samplers.base import Field, Sampler, Span
+from fastloader.samplers.blocks import BlockShuffle
 from fastloader.samplers.latents import LatentWindows
 from fastloader.samplers.marking import MarkPattern
 from fastloader.samplers.mix import Mix
@@ -9,10 +10,13 @@ from fastloader.samplers.per_epoch import PerEpoch
 from fastloader.samplers.streams import Streams
 from fastloader.samplers.timeline import Timeline
 from fastloader.samplers.windows import RandomWindows, Windows
+from fastloader.samplers.wrappers import Map, Wrapper
 
 __all__ = [
+    "BlockShuffle",
     "Field",
     "LatentWindows",
+    "Map",
     "MarkPattern",
     "Mix",
     "Packed",
@@ -23,4 +27,5 @@ __all__ = [
     "Streams",
     "Timeline",
     "Windows",
+    "Wrapper",
 ]

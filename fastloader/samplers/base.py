@@ -1,26 +1,30 @@
 """`Sampler`: an endless, numbered sequence of rows of fixed shape."""
 
 import abc
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from fastloader.corpus.arrays import Ints as Ints
+from fastloader.corpus.bundle import Arrays as Arrays
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
-
-Ints = NDArray[np.int64]
-Arrays = dict[str, NDArray[Any]]
+from fastloader.samplers.routes import Filter, Footprint, Route
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Field:
-    """The shape and dtype of one field of one row."""
+    """The shape and dtype of one field of one row.
+
+    `axes` has an entry for each size in `shape`: "sequence" for the axis that the second entry of a sharding's spec
+    splits, and None for the others. Without `axes`, a field has a sequence axis if it is shaped like `inputs`.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
+    axes: tuple[str | None, ...] | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple | list):
@@ -29,6 +33,17 @@ class Field:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
         if self.dtype.hasobject:
             raise BadTypeError("A field cannot hold Python objects. Give it a numeric dtype.")
+        if (axes := self.axes) is not None:
+            if (
+                not isinstance(axes, tuple | list)
+                or len(axes) != len(self.shape)
+                or [a for a in axes if a is not None] not in ([], ["sequence"])
+            ):
+                raise BadValueError(
+                    f"axes must be a tuple with one entry for each size in {self.shape}, all None but for at most "
+                    f"one 'sequence'. It is {axes!r}."
+                )
+            object.__setattr__(self, "axes", tuple(axes))
 
 
 class Span(NamedTuple):
@@ -43,24 +58,35 @@ class Span(NamedTuple):
 class Sampler(abc.ABC):
     """Row `g` is a pure function of `g` and the sampler's data and settings.
 
-    A subclass sets `fields` and `rows_per_epoch`, and implements `fill`. The other methods are optional.
+    A subclass sets `fields` and `rows_per_epoch`, and implements `fill`. The other methods are optional. To change
+    the rows of another sampler, subclass `Wrapper`, which forwards all of this interface.
 
     Attributes:
         fields: the `Field` of each name in a row.
         rows_per_epoch: `n`, where rows `[e * n, (e + 1) * n)` are epoch `e`; None if there are no epochs.
-        lanes: the one batch size that is right, where each row continues the one a step earlier.
+        lanes: the required batch size, if each row continues the row one step earlier.
+        shuffle_within_step: the rows follow a repeating pattern, so the loader must permute the rows of each step.
+            Otherwise some hosts might never see some kinds of row.
+        runs_user_code: `fill` or `announce` may be slow or expect one batch, so the loader calls them once a step.
+            It becomes true in any subclass that overrides either without setting this.
     """
 
     fields: dict[str, Field]
     rows_per_epoch: int | None = None
     lanes: int | None = None
 
-    _periodic = False  # the rows follow a pattern, so the loader permutes each step's
-    _built_in = False  # `fill` runs no user code, so the loader may build many steps in one call
+    shuffle_within_step: bool = False
+    runs_user_code: bool = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        nearest = next(vars(base) for base in cls.__mro__ if {"fill", "announce", "runs_user_code"} & vars(base).keys())
+        if "runs_user_code" not in nearest:
+            cls.runs_user_code = True
 
     @abc.abstractmethod
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
-        """Writes row `row_numbers[i]` to `out[name][i]`, whole: `out` holds leftovers. Must be thread-safe."""
+        """Writes all of row `row_numbers[i]` to `out[name][i]`. `out` is uninitialized. Must be thread-safe."""
 
     def rows(self, row_numbers: ArrayLike) -> Arrays:
         """Any rows, in any order, as new arrays."""
@@ -72,15 +98,15 @@ class Sampler(abc.ABC):
         return out
 
     def identity(self, n_rows: int) -> dict[str, Any]:
-        """Plain JSON that names all that decides the first `n_rows` rows. A state must match it."""
+        """Plain JSON for everything that determines the first `n_rows` rows. A saved state must match it."""
         fields = ", ".join(f"{name}: {f.dtype}{list(f.shape)}" for name, f in sorted(self.fields.items()))
         return {"sampler": type(self).__name__, "rows_per_epoch": int(self.rows_per_epoch or 0), "fields": fields}
 
     def announce(self, row_numbers: Ints) -> None:  # noqa: B027
-        """Called before `fill` with the same rows: a chance to start all their reads at once."""
+        """Called just before `fill`, with the same rows, so that all their reads can be started at once."""
 
     def lengths(self, row_numbers: Ints) -> Ints | None:
-        """How many inputs of each row precede its padding. None if all do, or if `segment_ids` tells."""
+        """How many inputs of each row come before its padding. None if there is none, or `segment_ids` shows it."""
         return None
 
     def spans(self, row_number: int) -> list[Span]:
@@ -90,6 +116,14 @@ class Sampler(abc.ABC):
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         """The sorted numbers of the rows whose spans include a document, in one epoch of its source."""
         raise BadTypeError(f"{type(self).__name__} cannot find documents. Define its find() method.")
+
+    def footprints(self) -> list[Footprint]:
+        """For the loader: what each token sampler inside this one asks of storage."""
+        return []
+
+    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
+        """For the loader: which of these rows come from each token sampler whose footprint is `wanted`."""
+        return iter(())
 
 
 def allocate(fields: Mapping[str, Field], n_rows: int) -> Arrays:
@@ -105,7 +139,7 @@ def fill_scattered(sampler: Sampler, row_numbers: Ints, where: Ints, out: Arrays
 
 
 def scattered_lengths(shares: Iterable[tuple[Sampler, Ints]], row_numbers: Ints) -> Ints:
-    """`lengths` of rows that are shared out among samplers."""
+    """`lengths` of rows that come from several samplers. Each share is a sampler and the indices of its rows."""
     lengths = np.empty(len(row_numbers), np.int64)
     for sampler, where in shares:
         own = sampler.lengths(row_numbers[where])
@@ -127,7 +161,7 @@ def as_row_numbers(values: ArrayLike) -> Ints:
 
 
 def check_fill(fields: Mapping[str, Field], row_numbers: ArrayLike, out: Arrays) -> tuple[Ints, Arrays]:
-    """The arguments of `fill`, fit for kernels, with `out` cut down to `fields`."""
+    """Checks the arguments of `fill` so that kernels can trust them. The returned `out` has only `fields`."""
     numbers, own = as_row_numbers(row_numbers), {}
     for name, field in fields.items():
         array, shape = out.get(name), (len(numbers), *field.shape)
@@ -139,14 +173,18 @@ def check_fill(fields: Mapping[str, Field], row_numbers: ArrayLike, out: Arrays)
     return numbers, own
 
 
+def check_fields(name: str, fields: Any) -> Mapping[str, Field]:
+    if not isinstance(fields, Mapping) or not fields or not all(isinstance(f, Field) for f in fields.values()):
+        raise BadTypeError(f"{name} must map each name to an fl.Field, but is {fields!r}.")
+    return fields
+
+
 def check_sampler(name: str, sampler: Any) -> Sampler:
     if not isinstance(sampler, Sampler):
         raise BadTypeError(
             f"{name} must be a Sampler, such as fl.Windows(corpus, seq_len), but is a {type(sampler).__name__}."
         )
-    fields = getattr(sampler, "fields", None)
-    if not isinstance(fields, Mapping) or not fields or not all(isinstance(f, Field) for f in fields.values()):
-        raise BadTypeError(f"{type(sampler).__name__}.fields must map each name to an fl.Field, but is {fields!r}.")
+    check_fields(f"{type(sampler).__name__}.fields", getattr(sampler, "fields", None))
     if sampler.rows_per_epoch is not None:
         check_int(f"{type(sampler).__name__}.rows_per_epoch", sampler.rows_per_epoch)
     return sampler
@@ -156,14 +194,3 @@ def check_find(document: int, n_documents: int, epoch: int, source: str | None) 
     if source is not None:
         raise BadValueError(f"source={source!r} was given, but only a Mix has sources. Leave it out.")
     return check_int("document", document, 0, n_documents - 1), check_int("epoch", epoch, 0)
-
-
-def without_cached(sampler: Sampler) -> dict[str, Any]:
-    """What to pickle. Cached properties hold addresses, or arrays as large as an index, and are made again."""
-    kind = type(sampler)
-    return {k: value for k, value in vars(sampler).items() if not isinstance(getattr(kind, k, None), cached_property)}
-
-
-def is_built_in(sampler: Sampler) -> bool:
-    """Whether filling runs only this package's code, which a subclass's `fill` is not."""
-    return sampler._built_in and type(sampler).fill.__module__.startswith("fastloader.")

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import sample_digest
-from fastloader.corpus.cache import cached
+from fastloader.corpus.arrays import digest_of, sample_ranges
+from fastloader.corpus.cache import CacheKey, cached
 from fastloader.corpus.paths import PathLike, as_path
 from fastloader.corpus.storage import DiskWatch, File, read_scattered
 from fastloader.corpus.tracks import load_codes, track_names
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
+from fastloader.pickling import without_cached
 from fastloader.samplers.base import (
     Arrays,
     Field,
@@ -24,9 +25,8 @@ from fastloader.samplers.base import (
     as_row_numbers,
     check_fill,
     check_find,
-    without_cached,
 )
-from fastloader.samplers.timeline import Timeline
+from fastloader.samplers.timeline import Timeline, kernel_constants
 from fastloader_kernels import unpermute
 from fastloader_kernels.audio import locate_frames, pool_matrix_into
 
@@ -58,7 +58,7 @@ class LatentWindows(Sampler):
     """
 
     rows_per_epoch: int
-    _built_in = True
+    runs_user_code = False
 
     def __init__(
         self,
@@ -113,14 +113,14 @@ class LatentWindows(Sampler):
         n_latents, ragged = divmod(file.size, self._latent_bytes)
         if ragged:
             raise BadValueError(
-                f"{file.path} has {file.size} bytes, which is no whole number of latents of {self._latent_bytes} "
+                f"{file.path} has {file.size} bytes, which is not a whole number of latents of {self._latent_bytes} "
                 "bytes. Copy it again, or check the timeline's latent_dim."
             )
         return int(np.searchsorted(self.timeline.boundaries(n_frames), n_latents, "right")) - 1
 
     @cached_property
     def _codes(self) -> dict[str, NDArray[Any]]:
-        """The code rows of all tracks, end to end, and where each track's start."""
+        """The code rows of all tracks, end to end, and the row at which each track starts."""
 
         def build() -> dict[str, NDArray[Any]]:
             codes = []
@@ -132,7 +132,7 @@ class LatentWindows(Sampler):
 
         if sum(file.size for file in self._code_files) < _CACHE_BYTES:
             return build()
-        return cached("codes", self._code_files, self.timeline.codebooks, build)
+        return cached("codes", CacheKey(self._code_files, self.timeline.codebooks), build)
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
@@ -141,7 +141,7 @@ class LatentWindows(Sampler):
         """Each row's track, first frame and first latent, and its window-relative bounds."""
         places = np.empty((len(numbers), 3), np.int64)
         bounds = np.empty((len(numbers), self.timeline.window_frames + 1), np.int32)
-        constants = np.array(list(self.timeline._constants.values()), np.int64)
+        constants = np.array(list(kernel_constants(self.timeline).values()), np.int64)
         tracks = self._first_windows, self._n_frames, self._usable
         locate_frames(numbers, np.uint64(self.seed), self.shuffle, self.random_crop, *tracks, constants, places, bounds)
         return places, bounds
@@ -165,7 +165,7 @@ class LatentWindows(Sampler):
         if self._watch.is_cold():
             places, bounds = self._locate(as_row_numbers(row_numbers))
             for place, size in zip(places, bounds[:, -1:].astype(np.int64), strict=True):
-                self._files[place[0]].announce(place[2:] * self._latent_bytes, size * self._latent_bytes)
+                self._files[place[0]].prefetch(place[2:] * self._latent_bytes, size * self._latent_bytes)
 
     @cached_property
     def _content(self) -> dict[str, str]:
@@ -174,7 +174,9 @@ class LatentWindows(Sampler):
             latents.update(file.read(file.size // 2, 256))
         return {
             "frames": hashlib.sha256(self._n_frames.tobytes() + self._usable.tobytes()).hexdigest()[:16],
-            "codes": sample_digest(len(codes), lambda start, stop: codes[start:stop]),
+            "codes": digest_of(
+                np.concatenate([codes[at : at + n] for at, n in zip(*sample_ranges(len(codes)), strict=True)])
+            ),
             "latents": latents.hexdigest()[:16],
         }
 

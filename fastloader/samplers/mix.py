@@ -1,13 +1,14 @@
 """Rows of several samplers, in exact proportion."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fastloader.corpus.storage import DiskWatch
-from fastloader.errors import BadTypeError, BadValueError
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError
+from fastloader.pickling import without_cached
 from fastloader.samplers.base import (
     Arrays,
     Field,
@@ -18,17 +19,18 @@ from fastloader.samplers.base import (
     check_fill,
     check_sampler,
     fill_scattered,
-    is_built_in,
     scattered_lengths,
-    without_cached,
 )
 from fastloader.samplers.dealing import Dealer
 from fastloader.samplers.pieces import PieceReader, PieceSampler
+from fastloader.samplers.routes import Filter, Footprint, Route
 
 
 def _own_fields(sampler: Sampler) -> dict[str, Field]:
-    """Without the `source` of an inner mixture, which the outer one replaces."""
-    return {name: field for name, field in sampler.fields.items() if name != "source" or not sampler._periodic}
+    """The sampler's fields, less the `source` field of an inner mixture, which the outer mixture replaces."""
+    return {
+        name: field for name, field in sampler.fields.items() if name != "source" or not sampler.shuffle_within_step
+    }
 
 
 def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
@@ -36,8 +38,14 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
     owners: dict[str, str] = {}
     for source, sampler in sources.items():
         for name, field in _own_fields(sampler).items():
-            fields.setdefault(name, field)
+            first = fields.setdefault(name, field)
             owners.setdefault(name, source)
+            if first == field and first.axes is None:
+                fields[name] = field
+            elif first == field and field.axes not in (None, first.axes):
+                raise BadValueError(
+                    f"Field {name!r} has axes {first.axes}, but {field.axes} in {source!r}. Make them equal."
+                )
     if "source" in fields:
         raise BadValueError(f"Source {owners['source']!r} has a field 'source', which Mix adds itself. Rename it.")
     for source, sampler in sources.items():
@@ -53,6 +61,32 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
     return fields
 
 
+def _each(samplers: Sequence[Sampler], sources: Ints) -> Iterator[tuple[Sampler, Ints]]:
+    """Each sampler that `sources` names, with the indices of its rows."""
+    for source in np.unique(sources[sources >= 0]).tolist():
+        yield samplers[source], np.flatnonzero(sources == source)
+
+
+class _OtherSources:
+    """Like a `PieceReader`, for sources that must be called one at a time, through their own methods."""
+
+    def __init__(self, samplers: Sequence[Sampler]) -> None:
+        self._samplers = samplers
+
+    def wants_announce(self) -> bool:
+        return True
+
+    def announce(self, sources: Ints, numbers: Ints) -> None:
+        for sampler, where in _each(self._samplers, sources):
+            sampler.announce(numbers[where])
+
+    def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
+        for sampler, where in _each(self._samplers, sources):
+            fill_scattered(sampler, numbers, where, out)
+            if "loss_mask" in out and "loss_mask" not in sampler.fields:
+                out["loss_mask"][where] = True
+
+
 class Mix(Sampler):
     """Each source gives its rows in its own order, and repeats by its own epochs.
 
@@ -62,7 +96,7 @@ class Mix(Sampler):
             A source that is left out weighs 0.
     """
 
-    _periodic = True
+    shuffle_within_step = True
 
     def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[Any, Any]) -> None:
         if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
@@ -71,61 +105,72 @@ class Mix(Sampler):
         self._samplers = [check_sampler(f"Source {name!r}", sampler) for name, sampler in sources.items()]
         for name, sampler in sources.items():
             if sampler.lanes is not None:
-                raise BadValueError(f"Source {name!r} has lanes that a Mix would break. Give it a Loader of its own.")
-        self.fields = {**_common_fields(sources), "source": Field((), np.int32)}
-        self._built_in = all(is_built_in(sampler) for sampler in self._samplers)
+                raise BadValueError(
+                    f"Source {name!r} has lanes, whose rows must stay in order. Give it a Loader of its own."
+                )
+        self.fields = {**_common_fields(sources), "source": Field((), np.int32, axes=())}
         self._dealer = Dealer(self.names, weights)
-        self._watch = DiskWatch()
+
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return any(sampler.runs_user_code for sampler in self._samplers)
 
     @cached_property
-    def _fused(self) -> tuple[list[tuple[PieceReader, Ints]], Ints]:
-        """Readers that each serve many sources in one call, with each source's place in them or -1.
-        Then the sources that no reader serves, likewise."""
-        groups: dict[Any, dict[int, PieceSampler]] = {}
-        alone = np.arange(len(self.names))
+    def _readers(self) -> list[tuple[PieceReader | _OtherSources, Ints]]:
+        """Readers that each serve many sources in one call. With each, every source's number in it, or -1."""
+        kinds: dict[Hashable, dict[int, Any]] = {}
         for i, sampler in enumerate(self._samplers):
-            if isinstance(sampler, PieceSampler) and is_built_in(sampler) and sampler.corpus._table is not None:
-                groups.setdefault((type(sampler)._locator, sampler.corpus.dtype), {})[i] = sampler
-                alone[i] = -1
+            joinable = type(sampler).fill is PieceSampler.fill and not sampler.runs_user_code
+            kinds.setdefault(sampler.reader_kind if joinable else None, {})[i] = sampler  # type: ignore[attr-defined]
         readers = []
-        for group in groups.values():
-            places = np.full(len(self.names), -1)
-            places[list(group)] = range(len(group))
-            readers.append((PieceReader(list(group.values())), places))
-        return readers, alone if alone.max() >= 0 else alone[:0]
+        for kind, group in kinds.items():
+            numbers, samplers = np.full(len(self.names), -1), list(group.values())
+            numbers[list(group)] = range(len(group))
+            reader: PieceReader | _OtherSources = _OtherSources(samplers) if kind is None else PieceReader.of(samplers)
+            readers.append((reader, numbers))
+        return readers
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
 
-    def _each(self, sources: Ints) -> Iterator[tuple[Sampler, Ints]]:
-        for source in np.unique(sources[sources >= 0]).tolist():
-            yield self._samplers[source], np.flatnonzero(sources == source)
-
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         rows, out = check_fill(self.fields, row_numbers, out)
         sources, numbers = self._dealer.deal(rows)
-        readers, alone = self._fused
-        for reader, places in readers:
-            reader.fill(places[sources], numbers, out)
-        if len(alone):
-            for sampler, where in self._each(alone[sources]):
-                fill_scattered(sampler, numbers, where, out)
-                if "loss_mask" in out and "loss_mask" not in sampler.fields:
-                    out["loss_mask"][where] = True
+        for reader, own in self._readers:
+            reader.fill(own[sources], numbers, out)
         out["source"][:] = sources
 
     def announce(self, row_numbers: Ints) -> None:
-        (readers, alone), cold = self._fused, self._watch.is_cold()
-        if cold or len(alone):
+        if readers := [entry for entry in self._readers if entry[0].wants_announce()]:
             sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))
-            for reader, places in readers if cold else ():
-                reader.announce(reader.locate(places[sources], numbers))
-            for sampler, where in self._each(alone[sources]) if len(alone) else ():
-                sampler.announce(numbers[where])
+            for reader, own in readers:
+                reader.announce(own[sources], numbers)
 
     def lengths(self, row_numbers: Ints) -> Ints:
         sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))
-        return scattered_lengths(self._each(sources), numbers)
+        return scattered_lengths(_each(self._samplers, sources), numbers)
+
+    @cached_property
+    def _footprints(self) -> list[list[Footprint]]:
+        return [sampler.footprints() for sampler in self._samplers]
+
+    def footprints(self) -> list[Footprint]:
+        return [footprint for own in self._footprints for footprint in own]
+
+    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
+        sources, numbers = self._dealer.deal(row_numbers)
+        for source in np.unique(sources).tolist():
+            if any(map(wanted, self._footprints[source])):
+                where = np.flatnonzero(sources == source)
+                for route in self._samplers[source].route_rows(numbers[where], wanted):
+                    yield route.within(where, functools.partial(self._last_row_up_to, source))
+
+    def _last_row_up_to(self, source: int, number: int) -> int:
+        return self._dealer.row_of(source, min(number, self._rows_ever[source] - 1)) or 0
+
+    @cached_property
+    def _rows_ever(self) -> list[int]:
+        return self._dealer.given(MAX_COUNT)
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         given = zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True)

@@ -1,4 +1,4 @@
-"""Documents packed into rows by best fit over the whole corpus, any row on demand."""
+"""Documents packed into rows by best fit, over the whole corpus or block by block. Any row is built on demand."""
 
 import hashlib
 from dataclasses import dataclass
@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus import Corpus
+from fastloader.corpus.arrays import SCAN_TOKENS
 from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_optional_int
-from fastloader.samplers.base import Ints, Span, check_find
+from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.base import Ints, Span
+from fastloader.samplers.block_packing import BlockPacker
+from fastloader.samplers.blocks import BlockShuffle, check_shuffle
+from fastloader.samplers.locators import Locator
 from fastloader.samplers.pieces import PieceSampler
-from fastloader.samplers.planning import cuts, make_plan
-from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH
-from fastloader_kernels.order import derive_key, unpermute_index
-from fastloader_kernels.packing import BLOCK, OVERFLOWS, Plan, locate_packed
+from fastloader.samplers.planning import cuts, make_plan, rows_holding
+from fastloader_kernels.packing import OVERFLOWS, Plan, locate_packed
 
 POLICIES = (*OVERFLOWS, "error")
 
@@ -50,9 +53,8 @@ class Packed(PieceSampler):
         overflow: what becomes of a document longer than a row: "split", "truncate", "drop" or "error".
             The default is "split", but "error" for a corpus with a loss mask.
         max_segments: the most pieces in a row. Adds `cu_seqlens`.
+        shuffle: True to shuffle all rows together, or a `BlockShuffle`, which packs each block on its own.
     """
-
-    _locator = locate_packed
 
     def __init__(
         self,
@@ -63,97 +65,133 @@ class Packed(PieceSampler):
         overflow: str | None = None,
         max_segments: int | None = None,
         pad_id: int = 0,
+        shuffle: bool | BlockShuffle = True,
     ) -> None:
         super().__init__(corpus, seq_len, seed, pad_id)
         default = "error" if corpus.has_loss_mask else "split"
         self.overflow = check_choice("overflow", default if overflow is None else overflow, POLICIES)
         self.max_segments = check_optional_int("max_segments", max_segments, 1, INT32_MAX)
-        self._set_fields(segments=True, padded=True, max_segments=self.max_segments)
+        self.fields = token_fields(self.seq_len, segments=True, masked=True, max_segments=self.max_segments)
+        self.shuffle = check_shuffle(shuffle)
+        if not self.shuffle:
+            raise BadValueError(
+                f"shuffle must be True or a BlockShuffle, but is {shuffle!r}. Packed has no fixed order."
+            )
+        self.rows_per_epoch = self._check_plan() if self.blocks is None else self._check_blocks(self.blocks)
 
-        plan, (trained, masked_pieces) = self._plan, self._planned[1].tolist()
-        pairs, excess, n_long, n_empty, n_single = plan.totals.tolist()
-        if self.overflow == "error" and n_long:
-            full, remainders = cuts(plan.edges, 0, len(plan.edges) - 1, self.seq_len, "split", plan.leading)
-            sizes = full * self.seq_len + remainders + 1
-            first = int(np.argmax(sizes > self.seq_len + 1))
+    def _check_plan(self) -> int:
+        plan, name, stats = self._plan, self.contents.name, self.stats
+        if self.overflow == "error" and stats.long_documents:
+            sizes = self._pairs(plan.offsets, len(plan.offsets) - 1) + 1
+            first, n_long = int(np.argmax(sizes > self.seq_len + 1)), stats.long_documents
             others = f" (the first of {n_long} that are too long)" if n_long > 1 else ""
-            raise too_long(f"Document {first} of {corpus._name}{others}", sizes[first], self.seq_len)
+            raise too_long(f"Document {first} of {name}{others}", sizes[first], self.seq_len)
         if plan.n_rows == 0:
             raise BadValueError(
-                f"{corpus._name} has nothing to pack: {n_empty + n_single} documents have fewer than two tokens, "
-                f"{n_long} are longer than seq_len={seq_len}, and {masked_pieces} pieces are wholly masked. "
-                "Check the documents, the mask and overflow=."
+                f"{name} has nothing to pack: {stats.empty_documents + stats.one_token_documents} documents have fewer "
+                f"than two tokens, {stats.long_documents} are longer than seq_len={self.seq_len}, and "
+                f"{stats.masked_pieces} pieces are wholly masked. Check the documents, the mask and overflow=."
             )
-        self.rows_per_epoch, kept = plan.n_rows, plan.kept
+        return plan.n_rows
+
+    def _check_blocks(self, blocks: BlockPacker) -> int:
+        conflicts = {
+            f"the loss mask of {self.contents.name}": self.contents.has_loss_mask,
+            f"max_segments={self.max_segments}": self.max_segments is not None,
+            f"overflow={self.overflow!r}": self.overflow != "split",
+        }
+        if conflict := next((what for what, found in conflicts.items() if found), None):
+            raise BadValueError(
+                f"BlockShuffle may cut a document that would fit a row, so Packed cannot use it with {conflict}. "
+                "Leave out shuffle=."
+            )
+        if blocks.n_rows == 0:
+            raise BadValueError(f"{self.contents.name} has one token, so nothing to pack. Give it more tokens.")
+        return blocks.n_rows
+
+    @cached_property
+    def blocks(self) -> BlockPacker | None:
+        if not isinstance(self.shuffle, BlockShuffle):
+            return None
+        return BlockPacker(self.shuffle, self.contents, self.seq_len, self.seed, self.pad_id)
+
+    @cached_property
+    def _planned(self) -> tuple[Plan, Ints]:
+        overflow = "split" if self.overflow == "error" else self.overflow
+        return make_plan(self.contents, self.seq_len, overflow, self.max_segments)
+
+    @property
+    def _plan(self) -> Plan:
+        return self._planned[0]
+
+    def _pairs(self, offsets: Ints, n_documents: int) -> Ints:
+        """The pairs in each of the first documents. `offsets` has the next document's too, unless there is none."""
+        full, remainders = cuts(offsets, 0, n_documents, self.seq_len, "split", self.contents.separator_starts_document)
+        return full * self.seq_len + remainders
+
+    def _count_documents(self) -> list[int]:
+        """What `Plan.totals` would hold, from one pass over the offsets."""
+        documents, totals = self._documents, np.zeros(5, np.int64)
+        for first in range(0, documents.count, SCAN_TOKENS):
+            n = min(SCAN_TOKENS, documents.count - first)
+            offsets = np.append(documents.entries(first, first + n + 1), self.contents.n_tokens)
+            pairs, empty = self._pairs(offsets, n), np.diff(offsets[:-1]) == 0
+            single = (pairs == 0) & ~empty
+            totals += np.array([pairs.sum(), 0, np.sum(pairs > self.seq_len), empty.sum(), single.sum()])
+        return list(totals.tolist())
+
+    @cached_property
+    def stats(self) -> PackStats:
+        """Under `BlockShuffle` this reads all document offsets, the first time that it is asked for."""
+        if self.blocks is None:
+            (trained, masked_pieces), totals = self._planned[1].tolist(), self._plan.totals.tolist()
+            kept, slots = self._plan.kept, self._plan.n_rows * self.seq_len
+        else:
+            totals, trained, masked_pieces = self._count_documents(), 0, 0
+            kept, slots = totals[0], self.blocks.n_rows * self.seq_len
+        pairs, excess, n_long, n_empty, n_single = totals
         truncated = excess if self.overflow == "truncate" else 0
-        self.stats = PackStats(
+        return PackStats(
             pairs=pairs,
             kept=kept,
-            trained=trained if corpus.has_loss_mask else kept,
+            trained=trained if self.contents.has_loss_mask else kept,
             truncated=truncated,
             dropped=pairs - kept - truncated,
-            padding=plan.n_rows * self.seq_len - kept,
-            fill=plan.fill,
+            padding=slots - kept,
+            fill=kept / max(1, slots),
             long_documents=n_long,
             empty_documents=n_empty,
             one_token_documents=n_single,
             masked_pieces=masked_pieces,
         )
 
-    @cached_property
-    def _planned(self) -> tuple[Plan, Ints]:
-        overflow = "split" if self.overflow == "error" else self.overflow
-        return make_plan(self.corpus, self.seq_len, overflow, self.max_segments)
-
-    @property
-    def _plan(self) -> Plan:
-        return self._planned[0]
-
-    def _recipe(self) -> dict[str, Any]:
-        return self._plan.settings()
+    def _make_locator(self) -> Locator:
+        return self.blocks or self._kernel_locator(locate_packed, **self._plan.settings())
 
     @cached_property
     def _lengths_digest(self) -> str:
         return hashlib.sha256(self._plan.classes.tobytes()).hexdigest()[:16]
 
     def _settings(self) -> dict[str, Any]:
+        if self.blocks is not None:
+            own = {"shuffle": self.blocks.identity, "pad_id": self.pad_id}
+            return {"sampler": "Packed", **own, **self.contents.document_identity(scan=False)}
         return {
             "sampler": "Packed",
             "overflow": self._plan.overflow,
             "max_segments": self.max_segments,
             "pad_id": self.pad_id,
-            **self.corpus._document_identity,
+            **self.contents.document_identity(),
             "piece_lengths": self._lengths_digest,
         }
 
     def spans(self, row_number: int) -> list[Span]:
-        """One span a segment. Where separators lead, its last target is the next document's separator."""
+        """One span for each segment. If separators start documents, a span stops before the next separator."""
         pieces = self._pieces([row_number])[["start", "length"]].tolist()
-        return [self._span(start, start + length + 1) for start, length in pieces]
-
-    def _ranks(self, document: int) -> list[tuple[int, range]]:
-        """The lengths of a document's pieces, and their ranks among the pieces of that length."""
-        plan, block = self._plan, document // BLOCK
-        full, remainders = cuts(plan.edges, block * BLOCK, document + 1, self.seq_len, plan.overflow, plan.leading)
-        ends = plan.blocks[block] + np.array([full[:-1].sum(), full.sum()])
-        ends -= np.searchsorted(plan.holes + np.arange(len(plan.holes)), ends)
-        length = int(remainders[-1])
-        owners = plan.order[plan.classes[length] : plan.classes[length + 1]]
-        mine = np.searchsorted(owners, owners.dtype.type(document), "left")
-        listed = bool(mine < len(owners) and owners[mine] == document)
-        return [(self.seq_len, range(*ends)), (length, range(mine, mine + listed))]
+        return [self._span(start, start + length + 1) for start, length in pieces if length]
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
-        plan, key, rows = self._plan, self._key(epoch), set()
-        for length, ranks in self._ranks(document):
-            runs = np.flatnonzero(plan.runs[:, LENGTH] == length)
-            runs = runs[np.argsort(plan.runs[runs, FIRST_RANK])]
-            size, class_key = plan.classes[length + 1] - plan.classes[length], np.uint64(derive_key(key, length))
-            for rank in ranks:
-                slot = unpermute_index(rank, size, class_key)
-                run = runs[np.searchsorted(plan.runs[runs, FIRST_RANK], slot, "right") - 1]
-                pattern = np.searchsorted(plan.patterns[:, FIRST_RUN], run, "right") - 1
-                row = plan.patterns[pattern, FIRST_ROW] + (slot - plan.runs[run, FIRST_RANK]) // plan.runs[run, COUNT]
-                rows.add(epoch * plan.n_rows + unpermute_index(row, plan.n_rows, key))
-        return sorted(rows)
+        start, stop, epoch = self._to_find(document, epoch, source)
+        if self.blocks is not None:
+            return self.blocks.rows_holding(start, stop, epoch)
+        return rows_holding(self._plan, int(document), self.seed, epoch)

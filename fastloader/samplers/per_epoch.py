@@ -1,5 +1,6 @@
-"""Data that is made afresh for each epoch."""
+"""Data that is made anew for each epoch."""
 
+import functools
 import os
 import threading
 from collections import OrderedDict
@@ -20,6 +21,7 @@ from fastloader.samplers.base import (
     fill_scattered,
     scattered_lengths,
 )
+from fastloader.samplers.routes import Filter, Footprint, Route
 
 _HELD = 3  # a batch may straddle two epochs while the next is built
 _IDENTITIES = 4096
@@ -42,13 +44,14 @@ class PerEpoch(Sampler):
         if first.rows_per_epoch is None:
             raise BadValueError("make_sampler(0) has no epochs. Mix samplers that are each a PerEpoch instead.")
         self.fields, self.rows_per_epoch, self.lanes = first.fields, first.rows_per_epoch, first.lanes
-        # Kept for longer than the samplers, because states are saved behind the prefetching.
+        self._footprints = [own._replace(rows_valid=self.rows_per_epoch) for own in first.footprints()]
+        # Identities outlive their samplers, because a state may be saved for an epoch that prefetching has left.
         self._identities = {0: first.identity(self.rows_per_epoch)}
-        self._forget()
+        self._reset_cache()
         self._held[0] = Future()
         self._held[0].set_result(first)
 
-    def _forget(self) -> None:
+    def _reset_cache(self) -> None:
         self._process, self._lock = os.getpid(), threading.Lock()
         self._held: OrderedDict[int, Future[Sampler]] = OrderedDict()
 
@@ -73,8 +76,8 @@ class PerEpoch(Sampler):
             future.set_exception(error)
 
     def _request(self, epoch: int) -> Future[Sampler]:
-        if self._process != os.getpid():  # forked or unpickled: the building threads are not here
-            self._forget()
+        if self._process != os.getpid():  # forked or unpickled: the threads that were building epochs do not exist here
+            self._reset_cache()
         with self._lock:
             if (future := self._held.get(epoch)) is None:
                 future = self._held[epoch] = Future()
@@ -114,9 +117,19 @@ class PerEpoch(Sampler):
     def lengths(self, row_numbers: Ints) -> Ints:
         return scattered_lengths(self._each(row_numbers), row_numbers)
 
+    def footprints(self) -> list[Footprint]:
+        """Those of epoch 0."""
+        return self._footprints
+
+    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
+        for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist():
+            where, last = np.flatnonzero(epochs == epoch), (epoch + 1) * self.rows_per_epoch - 1
+            for route in self._get(epoch).route_rows(row_numbers[where], wanted):
+                yield route.within(where, functools.partial(min, last))
+
     def identity(self, n_rows: int) -> dict[str, Any]:
         epoch, within = divmod(n_rows, self.rows_per_epoch)
-        epoch = epoch if within else 0  # between two epochs, neither need exist any more or yet
+        epoch = epoch if within else 0  # at a boundary, the last epoch may be gone and the next not yet built
         current = self._identities.get(epoch) or self._get(epoch).identity((epoch + 1) * self.rows_per_epoch)
         return {"sampler": "PerEpoch", "first_epoch": self._identities[0], "current_epoch": current}
 

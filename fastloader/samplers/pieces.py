@@ -1,97 +1,148 @@
-"""What the samplers of token rows share: they locate pieces of a corpus, and kernels copy those out."""
+"""The base of the samplers of token rows: a locator finds each row's pieces, and an assembler copies them out."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fastloader.corpus import Corpus
-from fastloader.corpus.storage import DiskWatch
-from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, BadValueError, check_int, check_seed
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, Span, as_row_numbers, check_fill, without_cached
-from fastloader_kernels.files import announce_pieces
-from fastloader_kernels.order import derive_key
-from fastloader_kernels.pieces import locate, make_recipe
-from fastloader_kernels.rows import FIRST, fill_rows, packed_fields, table_of
+from fastloader.corpus import Contents, Corpus, contents_of
+from fastloader.corpus.documents import Documents, Listed
+from fastloader.errors import INT32_MAX, INT32_MIN, check_int, check_seed
+from fastloader.pickling import without_cached
+from fastloader.samplers.assembler import Assembler
+from fastloader.samplers.base import Arrays, Ints, Sampler, Span, as_row_numbers, check_fill, check_find
+from fastloader.samplers.blocks import BlockOrder
+from fastloader.samplers.locators import KernelLocator, Locator
+from fastloader.samplers.routes import Filter, Footprint, Ranges, Route
+from fastloader_kernels.pieces import Pieces
 
-_COMMON = ("seed", "pad_id", "seq_len", "rows_per_epoch")
+_MAX_JOINED_EXTENTS = 1 << 16  # joining copies the table, so a large selection is better read on its own
+
+
+class PieceReader(NamedTuple):
+    """Fills the rows of one or more samplers. `sources` and `numbers` are as for `Locator.locate`."""
+
+    locator: Locator
+    assembler: Assembler
+
+    @staticmethod
+    def of(samplers: Sequence["PieceSampler"]) -> "PieceReader":
+        """One reader for samplers that have the same `reader_kind`."""
+        assembler, locators = Assembler([s.contents for s in samplers]), [s.locator for s in samplers]
+        return PieceReader(locators[0].join(locators, assembler.bases) if len(locators) > 1 else locators[0], assembler)
+
+    def wants_announce(self) -> bool:
+        return self.assembler.wants_prefetch()
+
+    def announce(self, sources: Ints, numbers: Ints) -> None:
+        self.assembler.prefetch(self.locator.locate(sources, numbers))
+
+    def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
+        self.assembler.fill(self.locator.locate(sources, numbers), out)
 
 
 class PieceSampler(Sampler):
-    """A subclass gives a locating kernel and its recipe."""
+    """A subclass sets `fields` and `rows_per_epoch`, and defines `_make_locator`, `_settings` and `find`."""
 
     rows_per_epoch: int
-    _locator: ClassVar[Any]
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, pad_id: int) -> None:
-        if not isinstance(corpus, Corpus):
-            raise BadTypeError(
-                f"corpus must be a Corpus, but is a {type(corpus).__name__}. Make one with fl.open_corpus or "
-                "fl.Corpus.from_arrays."
-            )
-        check_int(f"n_tokens of {corpus._name}", getattr(corpus, "n_tokens", None))
-        if np.dtype(getattr(corpus, "dtype", None)).kind not in "iu":
-            raise BadTypeError(f"dtype of {corpus._name} must be an integer type.")
+        contents_of(corpus)  # checks it
         self.corpus = corpus
         self.seq_len = check_int("seq_len", seq_len, 1, INT32_MAX)
         self.seed = check_seed(seed)
         self.pad_id = check_int("pad_id", pad_id, INT32_MIN, INT32_MAX)
-        self._built_in = corpus._built_in
 
     @abc.abstractmethod
-    def _recipe(self) -> dict[str, Any]:
-        """The settings of the locating kernel, beyond those that every sampler has."""
+    def _make_locator(self) -> Locator: ...
 
     @abc.abstractmethod
     def _settings(self) -> dict[str, Any]:
         """The subclass's part of the identity."""
 
-    def _set_fields(self, *, segments: bool, padded: bool, max_segments: int | None = None) -> None:
-        fields = packed_fields(self.seq_len, max_segments)
-        if not segments:
-            del fields["segment_ids"], fields["positions"]
-            if not padded and not self.corpus.has_loss_mask:
-                del fields["loss_mask"]
-        self.fields = {name: Field(*field) for name, field in fields.items()}
-
-    def _key(self, epoch: int) -> np.uint64:
-        return np.uint64(derive_key(np.uint64(self.seed), epoch))
+    def _kernel_locator(self, kernel: Any, **settings: Any) -> KernelLocator:
+        common = {name: getattr(self, name) for name in ("seed", "pad_id", "seq_len", "rows_per_epoch")}
+        return KernelLocator(kernel, [{**common, "n_tokens": self.contents.n_tokens, **settings}])
 
     @cached_property
-    def _reader(self) -> "PieceReader":
-        return PieceReader([self])
+    def contents(self) -> Contents:
+        return contents_of(self.corpus)
+
+    @cached_property
+    def locator(self) -> Locator:
+        return self._make_locator()
+
+    @cached_property
+    def blocks(self) -> BlockOrder | None:
+        """The order of the rows, under `BlockShuffle`."""
+        return None
+
+    @cached_property
+    def _reader(self) -> PieceReader:
+        return PieceReader.of([self])
+
+    @property
+    def reader_kind(self) -> Hashable:
+        """A `Mix` fills the rows of all sources of one kind with one `PieceReader`."""
+        extents = self.contents.extents
+        if len(extents) > _MAX_JOINED_EXTENTS:
+            return id(self)
+        return self.locator.kind, "in place" if extents.addresses is not None else self.contents.dtype.str
+
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return self.contents.extents.runs_user_code
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
 
-    def _pieces(self, row_numbers: Any) -> NDArray[Any]:
+    def _pieces(self, row_numbers: Any) -> Pieces:
         numbers = as_row_numbers(row_numbers)
-        return self._reader.locate(np.zeros(len(numbers), np.int64), numbers)
+        return self.locator.locate(np.zeros(len(numbers), np.int64), numbers)
 
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         self._reader.fill(np.zeros(len(numbers), np.int64), numbers, out)
 
     def announce(self, row_numbers: Ints) -> None:
-        if self._reader.watch.is_cold():
-            self._reader.announce(self._pieces(row_numbers))
+        if self._reader.wants_announce():
+            self._reader.assembler.prefetch(self._pieces(row_numbers))
 
     def lengths(self, row_numbers: Ints) -> Ints:
         pieces = self._pieces(row_numbers)
         return np.bincount(pieces["row"], pieces["length"], len(row_numbers)).astype(np.int64)
 
     def identity(self, n_rows: int) -> dict[str, Any]:
-        common = {"seq_len": self.seq_len, "seed": self.seed, "corpus": dict(self.corpus._identity)}
+        common = {"seq_len": self.seq_len, "seed": self.seed, "corpus": dict(self.contents.identity)}
         return {**self._settings(), **common}
 
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.contents.extents.remote_bytes, self.blocks.group_share if self.blocks else 0)
+
+    def footprints(self) -> list[Footprint]:
+        return [self.footprint]
+
+    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
+        if wanted(self.footprint):
+            yield Route(self, np.arange(len(row_numbers)), row_numbers, lambda row: row)
+
+    def piece_ranges(self, row_numbers: Ints) -> Ranges:
+        pieces = self._pieces(row_numbers)
+        return Ranges(pieces["row"], pieces["start"], pieces["length"] + 1)
+
     @cached_property
-    def _edges(self) -> Ints:
-        """The documents that `spans` and `find` speak of. A corpus with none known is document 0."""
-        offsets = self.corpus._offsets
-        return np.array([0, self.corpus.n_tokens]) if offsets is None else offsets
+    def _documents(self) -> Documents:
+        """The documents that `spans` and `find` refer to. A corpus with none known is document 0."""
+        return self.contents.documents or Listed(np.array([0, self.contents.n_tokens]))
+
+    def _to_find(self, document: int, epoch: int, source: str | None) -> tuple[int, int, int]:
+        """Checks the arguments of `find`. Returns where the document starts and stops, and the epoch."""
+        document, epoch = check_find(document, self._documents.count, epoch, source)
+        start, stop = self._documents.entries(document, document + 2).tolist()
+        return start, stop, epoch
 
     def spans(self, row_number: int) -> list[Span]:
         pieces = self._pieces([row_number])
@@ -103,67 +154,7 @@ class PieceSampler(Sampler):
         return spans
 
     def _span(self, start: int, stop: int) -> Span:
-        """The part of tokens `[start, stop)` that lies in the first one's document."""
-        document = int(np.searchsorted(self._edges, start, "right")) - 1
-        first, last = self._edges[document : document + 2].tolist()
+        """The part of tokens `[start, stop)` that lies in the same document as `start`."""
+        document = self._documents.at(start)
+        first, last = self._documents.entries(document, document + 2).tolist()
         return Span(None, document, start - first, min(stop, last) - first)
-
-
-class PieceReader:
-    """Fills rows of one sampler, or of many with one locating kernel over mapped corpora of one dtype.
-
-    `sources[i]` says which sampler gives row `i`; where it is negative the row is left alone.
-    """
-
-    def __init__(self, samplers: Sequence[PieceSampler]) -> None:
-        self._corpora = [sampler.corpus for sampler in samplers]
-        self._locator = type(samplers[0])._locator
-        self._like = np.empty(0, np.dtype(self._corpora[0].dtype).newbyteorder("="))
-        self._pieces_per_row = 1.0
-        self.watch = DiskWatch()
-        # Held here, because recipes point into their arrays, which a sampler's racing threads may compute twice.
-        self._settings = [{**{name: getattr(s, name) for name in _COMMON}, **s._recipe()} for s in samplers]
-        self._recipes = np.concatenate([make_recipe(settings) for settings in self._settings])
-        self._bases = np.cumsum([0] + [corpus.n_tokens for corpus in self._corpora])
-        self._recipes["base"] = self._bases[:-1]
-        self._table = None
-        if tables := [corpus._table for corpus in self._corpora if corpus._table is not None]:
-            shards = [table[:-1].copy() for table in tables] + [np.zeros((1, 3), np.int64)]
-            for table, base in zip(shards, self._bases, strict=True):
-                table[:, FIRST] += base
-            self._table = np.concatenate(shards)
-
-    def locate(self, sources: Ints, numbers: Ints) -> NDArray[Any]:
-        pieces = locate(self._locator, self._recipes, sources, numbers, int(len(numbers) * self._pieces_per_row))
-        if len(pieces) > len(numbers) * self._pieces_per_row:  # only a hint, so threads may race for it
-            self._pieces_per_row = 1.5 * len(pieces) / len(numbers)
-        return pieces
-
-    def announce(self, pieces: NDArray[Any]) -> None:
-        if self._table is None:
-            self._corpora[0]._announce(pieces["start"].copy(), pieces["length"] + 1)
-        else:
-            announce_pieces(self._table, self._like.itemsize, pieces)
-
-    def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
-        pieces = staged = self.locate(sources, numbers)
-        if len(pieces) == 0:
-            return
-        table = self._table
-        if table is None:  # read the pieces first, and point the kernels at that copy
-            counts = pieces["length"] + 1
-            tokens, mask = self._corpora[0]._read(pieces["start"].copy(), counts)
-            table, staged = table_of(tokens, mask), pieces.copy()
-            staged["start"] = np.cumsum(counts) - counts
-        if (failed := fill_rows(self._like, table, staged, out)) >= 0:
-            raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
-
-    def _overflow(self, start: int, length: int) -> BadValueError:
-        which = int(np.searchsorted(self._bases, start, "right")) - 1
-        corpus, start = self._corpora[which], start - int(self._bases[which])
-        tokens = np.asarray(corpus.tokens(start, start + length + 1))
-        at = int(np.argmax((tokens > INT32_MAX) | (tokens < INT32_MIN)))
-        return BadValueError(
-            f"Token {start + at} of {corpus._name} is {tokens[at]}, which does not fit int32. "
-            f"Check that dtype={tokens.dtype} is right for this data."
-        )

@@ -1,23 +1,27 @@
-"""Makes, or loads from the cache, the packing plan of a corpus."""
+"""The packing plan of a whole corpus: making it or loading it from the cache, and finding a document in it."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus import Corpus
+from fastloader.corpus import Contents
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints, Mask
-from fastloader.corpus.cache import cached
-from fastloader_kernels.packing import OVERFLOWS, Plan, build_index, cut_documents
+from fastloader.corpus.cache import CacheKey, cached
+from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH
+from fastloader_kernels.order import derive_key, unpermute_index
+from fastloader_kernels.packing import OVERFLOWS, STRIDE, Plan, build_index, cut_documents
 
-# Below these sizes, planning is quicker than a trip to the cache.
+# Below these sizes, planning is quicker than reading the cache.
 _CACHE_DOCUMENTS, _CACHE_MASK_TOKENS = 100_000, 1 << 24
 
 
-def cuts(edges: Ints, first: int, stop: int, seq_len: int, overflow: str, leading: bool) -> tuple[Ints, Ints]:
+def cuts(
+    offsets: Ints, first: int, stop: int, seq_len: int, overflow: str, separator_starts_document: bool
+) -> tuple[Ints, Ints]:
     """For documents `[first, stop)`: how many full pieces each has, and its remainder's length."""
     full, remainders = np.empty((2, stop - first), np.int64)
-    cut_documents(edges, first, seq_len, OVERFLOWS.index(overflow), leading, full, remainders)
+    cut_documents(offsets, first, seq_len, OVERFLOWS.index(overflow), separator_starts_document, full, remainders)
     return full, remainders
 
 
@@ -35,37 +39,71 @@ def count_learned(mask: Mask, starts: Ints, lengths: Ints) -> Ints:
     return np.asarray(running[starts + lengths] - running[starts])
 
 
-def _scan_mask(corpus: Corpus, edges: Ints, seq_len: int, overflow: str) -> tuple[Mask, Ints, Ints]:
-    """Which remainders have something to learn, the ranks of the full pieces that do not, and two totals:
-    targets to learn, and pieces left out."""
-    keep, gone, totals = np.zeros(len(edges) - 1, bool), [], np.zeros(2, np.int64)
+def _scan_mask(corpus: Contents, offsets: Ints, seq_len: int, overflow: str) -> tuple[Mask, Ints, Ints]:
+    """Finds the pieces whose targets are all masked, which are left out.
+
+    Returns whether to keep each document's remainder, the ranks of the full pieces that are left out, and two totals:
+    the targets to learn, and the pieces left out.
+    """
+    keep_remainder, masked_piece_ranks, totals = np.zeros(len(offsets) - 1, bool), [], np.zeros(2, np.int64)
     first = n_full = 0
-    while first < len(keep):
-        stop = max(first + 1, int(np.searchsorted(edges, edges[first] + SCAN_TOKENS, "right")) - 1)
-        mask = corpus.loss_mask(int(edges[first]), min(int(edges[stop]) + 1, corpus.n_tokens))
-        full, remainders = cuts(edges, first, stop, seq_len, overflow, corpus._leading)
-        owners, starts, lengths = list_pieces(full, remainders, edges[first:stop] - edges[first], seq_len)
+    while first < len(keep_remainder):
+        stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + SCAN_TOKENS, "right")) - 1)
+        mask = corpus.loss_mask(int(offsets[first]), min(int(offsets[stop]) + 1, corpus.n_tokens))
+        full, remainders = cuts(offsets, first, stop, seq_len, overflow, corpus.separator_starts_document)
+        owners, starts, lengths = list_pieces(full, remainders, offsets[first:stop] - offsets[first], seq_len)
         learned, is_full = count_learned(mask, starts, lengths), lengths == seq_len
-        keep[first + owners[~is_full]] = learned[~is_full] > 0
-        gone.append(n_full + np.flatnonzero(learned[is_full] == 0))
+        keep_remainder[first + owners[~is_full]] = learned[~is_full] > 0
+        masked_piece_ranks.append(n_full + np.flatnonzero(learned[is_full] == 0))
         totals += learned.sum(), np.sum(learned == 0)
         first, n_full = stop, n_full + int(full.sum())
-    return keep, np.concatenate(gone), totals
+    return keep_remainder, np.concatenate(masked_piece_ranks), totals
 
 
-def make_plan(corpus: Corpus, seq_len: int, overflow: str, max_segments: int | None) -> tuple[Plan, Ints]:
+def make_plan(corpus: Contents, seq_len: int, overflow: str, max_segments: int | None) -> tuple[Plan, Ints]:
     """The plan and, for a corpus with a mask, the totals of `_scan_mask`."""
-    edges = corpus._edges("Packed")
-    settings = seq_len, overflow, corpus._leading, max_segments
+    offsets = corpus.require_documents("Packed").offsets
+    settings = seq_len, overflow, corpus.separator_starts_document, max_segments
 
     def build() -> dict[str, NDArray[Any]]:
-        keep, gone, totals = np.empty(0, bool), edges[:0], np.zeros(2, np.int64)
+        keep_remainder, masked_piece_ranks, totals = np.empty(0, bool), offsets[:0], np.zeros(2, np.int64)
         if corpus.has_loss_mask:
-            keep, gone, totals = _scan_mask(corpus, edges, seq_len, overflow)
-        return {**build_index(edges, *settings, keep, gone), "mask_totals": totals}
+            keep_remainder, masked_piece_ranks, totals = _scan_mask(corpus, offsets, seq_len, overflow)
+        return {**build_index(offsets, *settings, keep_remainder, masked_piece_ranks), "mask_totals": totals}
 
-    large = len(edges) > _CACHE_DOCUMENTS or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS)
-    origin = corpus._origin
-    arrays = cached("plan", origin[0], (origin[1], settings), build) if large and origin else build()
+    large = len(offsets) > _CACHE_DOCUMENTS or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS)
+    key = corpus.cache_key if large else None
+    arrays = cached("plan", CacheKey(key.files, (key.settings, settings)), build) if key else build()
     mask_totals = arrays.pop("mask_totals")
-    return Plan(edges, seq_len, overflow, corpus._leading, max_segments, **arrays), mask_totals
+    return Plan(offsets, seq_len, overflow, corpus.separator_starts_document, max_segments, **arrays), mask_totals
+
+
+def _ranks(plan: Plan, document: int) -> list[tuple[int, range]]:
+    """The lengths of a document's pieces, and their ranks among the pieces of that length."""
+    first = document // STRIDE * STRIDE
+    full, remainders = cuts(
+        plan.offsets, first, document + 1, plan.seq_len, plan.overflow, plan.separator_starts_document
+    )
+    ends = plan.full_before[document // STRIDE] + np.array([full[:-1].sum(), full.sum()])
+    ends -= np.searchsorted(plan.kept_before_masked + np.arange(len(plan.kept_before_masked)), ends)
+    length = int(remainders[-1])
+    owners = plan.order[plan.classes[length] : plan.classes[length + 1]]
+    mine = np.searchsorted(owners, owners.dtype.type(document), "left")
+    listed = bool(mine < len(owners) and owners[mine] == document)
+    return [(plan.seq_len, range(*ends)), (length, range(mine, mine + listed))]
+
+
+def rows_holding(plan: Plan, document: int, seed: int, epoch: int) -> list[int]:
+    """The sorted numbers of an epoch's rows that hold a piece of a document."""
+    key, rows = np.uint64(derive_key(np.uint64(seed), epoch)), set()
+    for length, ranks in _ranks(plan, document):
+        runs = np.flatnonzero(plan.runs[:, LENGTH] == length)
+        runs = runs[np.argsort(plan.runs[runs, FIRST_RANK])]
+        size, class_key = plan.classes[length + 1] - plan.classes[length], np.uint64(derive_key(key, length))
+        for rank in ranks:
+            slot = unpermute_index(rank, size, class_key)
+            run = runs[np.searchsorted(plan.runs[runs, FIRST_RANK], slot, "right") - 1]
+            pattern = np.searchsorted(plan.patterns[:, FIRST_RUN], run, "right") - 1
+            row = plan.patterns[pattern, FIRST_ROW] + (slot - plan.runs[run, FIRST_RANK]) // plan.runs[run, COUNT]
+            rows.add(epoch * plan.n_rows + unpermute_index(row, plan.n_rows, key))
+    return sorted(rows)

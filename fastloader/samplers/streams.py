@@ -6,7 +6,10 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError, check_int
-from fastloader.samplers.base import Field, check_find
+from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.base import Field
+from fastloader.samplers.blocks import BlockShuffle
+from fastloader.samplers.locators import Locator
 from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.windows import PairStats
 from fastloader_kernels import unpermute
@@ -17,7 +20,7 @@ from fastloader_kernels.windows import locate_streams
 class Streams(PieceSampler):
     """Row `i` of a step continues row `i` of the step before.
 
-    The corpus is cut into streams of `stream_len + 1` tokens, the last perhaps shorter. Each epoch deals
+    The corpus is cut into streams of `stream_len + 1` tokens, the last perhaps shorter. Each epoch takes
     them `lanes` at a time, padded to whole rows. `reset` is true where the model must first clear its state.
     `stats.dropped` counts the pairs that would join one stream to the next.
 
@@ -28,7 +31,6 @@ class Streams(PieceSampler):
     """
 
     lanes: int
-    _locator = locate_streams
 
     def __init__(
         self,
@@ -49,14 +51,18 @@ class Streams(PieceSampler):
         self.stream_len = check_int("stream_len", stream_len)
         if n_tokens <= self.stream_len:
             raise BadValueError(
-                f"{corpus._name} holds {n_tokens} tokens, but one stream of stream_len={stream_len} needs "
+                f"{self.contents.name} holds {n_tokens} tokens, but one stream of stream_len={stream_len} needs "
                 f"{stream_len + 1}. Lower stream_len."
+            )
+        if isinstance(shuffle, BlockShuffle):
+            raise BadValueError(
+                "Streams already reads long runs of tokens, and takes no BlockShuffle. Pass shuffle=True."
             )
         self.shuffle, self.reset_at_documents = bool(shuffle), bool(reset_at_documents)
         if self.reset_at_documents:
-            corpus._edges("reset_at_documents=True")
-        self._set_fields(segments=False, padded=True)
-        self.fields["reset"] = Field((self.seq_len,), bool)
+            self.contents.require_documents("reset_at_documents=True")
+        self.fields = token_fields(self.seq_len, segments=False, masked=True)
+        self.fields["reset"] = Field((self.seq_len,), bool, axes=("sequence",))
 
         whole, left = divmod(n_tokens, self.stream_len + 1)
         self._n_streams = whole + (left > 1)
@@ -65,19 +71,19 @@ class Streams(PieceSampler):
         kept = whole * self.stream_len + max(0, left - 1)
         self.stats = PairStats(kept, n_tokens - 1 - kept, self.rows_per_epoch * self.seq_len - kept)
 
-    def _recipe(self) -> dict[str, Any]:
-        edges = {"edge_flags": RESET, "edges": self._edges} if self.reset_at_documents else {"edge_flags": -1}
-        own = {name: getattr(self, name) for name in ("shuffle", "lanes", "stream_len")}
-        return {"n_tokens": self.corpus.n_tokens, "choices": self._n_streams, **own, **edges}
+    def _make_locator(self) -> Locator:
+        settings = {name: getattr(self, name) for name in ("shuffle", "lanes", "stream_len")} | {"boundary_flags": -1}
+        if self.reset_at_documents:
+            settings.update(boundary_flags=RESET, offsets=self._documents.offsets)
+        return self._kernel_locator(locate_streams, choices=self._n_streams, **settings)
 
     def _settings(self) -> dict[str, Any]:
-        documents = self.corpus._document_identity if self.reset_at_documents else {}
+        documents = self.contents.document_identity() if self.reset_at_documents else {}
         own = ("lanes", "stream_len", "shuffle", "pad_id", "reset_at_documents")
         return {"sampler": "Streams", **{name: getattr(self, name) for name in own}, **documents}
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
-        first, last = self._edges[document : document + 2].tolist()
+        first, last, epoch = self._to_find(document, epoch, source)
         size, rows = self.stream_len + 1, []
         streams = np.arange(first // size, min(self._n_streams, (last - 1) // size + 1) if first < last else 0)
         places = unpermute(streams, self._n_streams, seed=self.seed, epoch=epoch) if self.shuffle else streams

@@ -1,7 +1,6 @@
 """Maps the frames of an audio track to ranges of its latents."""
 
 import dataclasses
-import functools
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -59,18 +58,12 @@ class Timeline:
                     f"{self.window_latents}. Increase window_latents."
                 )
 
-    @functools.cached_property
-    def _constants(self) -> dict[str, int]:
-        """The timeline's constants, in the order of the kernel's arguments."""
-        names = "chunk_frames", "hop_frames", "hop_latents", "margin_frames", "rate_latents", "rate_frames"
-        return {name: getattr(self, name) for name in names}
-
     def boundaries(self, n_frames: int) -> Ints:
         """Returns int64 `[n_frames + 1]`. Frame `j` covers latents `result[j]:result[j + 1]`.
 
         Pass the frame count of the whole track, because the boundaries of a shorter track are not a prefix of these.
         """
-        return kernels.frame_boundaries(check_int("n_frames", n_frames, 0, 2**31 - 1), **self._constants)
+        return kernels.frame_boundaries(check_int("n_frames", n_frames, 0, 2**31 - 1), **kernel_constants(self))
 
     def pool_matrix(self, bounds: ArrayLike) -> NDArray[np.float32]:
         """Returns float32 `[..., frames, window_latents]`, where row `j` averages the latents of frame `j`.
@@ -81,3 +74,9 @@ class Timeline:
             return kernels.pool_matrix(bounds, self.window_latents)
         except (ValueError, TypeError) as error:
             raise BadValueError(f"{error} Pass increasing bounds, counted from the window's first latent.") from None
+
+
+def kernel_constants(timeline: Timeline) -> dict[str, int]:
+    """The constants that the kernels take, in their order."""
+    names = "chunk_frames", "hop_frames", "hop_latents", "margin_frames", "rate_latents", "rate_frames"
+    return {name: getattr(timeline, name) for name in names}

@@ -8,9 +8,13 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError
-from fastloader.samplers.base import Ints, check_find
+from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.base import Ints
+from fastloader.samplers.blocks import BlockOrder, BlockShuffle, check_shuffle
+from fastloader.samplers.locators import Locator
 from fastloader.samplers.pieces import PieceSampler
 from fastloader_kernels import unpermute
+from fastloader_kernels.blocks import locate_block_windows
 from fastloader_kernels.pieces import CUT
 from fastloader_kernels.windows import locate_windows
 
@@ -27,30 +31,26 @@ class PairStats:
 
 
 class _Windows(PieceSampler):
-    _locator = locate_windows
-
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, pad: bool, pad_id: int, segments: bool) -> None:
         super().__init__(corpus, seq_len, seed, pad_id)
         self.segments = bool(segments)
         if self.segments:
-            corpus._edges("segments=True")
-        self._set_fields(segments=self.segments, padded=pad)
+            self.contents.require_documents("segments=True")
+        self.fields = token_fields(self.seq_len, segments=self.segments, masked=pad or self.contents.has_loss_mask)
 
     def _check_holds(self, needed: int, remedy: str) -> None:
         if self.corpus.n_tokens < needed:
             raise BadValueError(
-                f"{self.corpus._name} holds {self.corpus.n_tokens} tokens, but one window of "
+                f"{self.contents.name} holds {self.corpus.n_tokens} tokens, but one window of "
                 f"seq_len={self.seq_len} needs {needed}. {remedy}"
             )
 
-    def _recipe(self) -> dict[str, Any]:
+    def _segment_settings(self) -> dict[str, Any]:
+        """For the kernel: whether to cut windows at documents, and whether to learn the pair that joins two."""
         if not self.segments:
-            return {"n_tokens": self.corpus.n_tokens, "edge_flags": -1}
-        return {
-            "n_tokens": self.corpus.n_tokens,
-            "edge_flags": 0 if self.corpus._leading else CUT,
-            "edges": self._edges,
-        }
+            return {"boundary_flags": -1}
+        flags = 0 if self.contents.separator_starts_document else CUT
+        return {"boundary_flags": flags, "offsets": self._documents.offsets}
 
 
 class RandomWindows(_Windows):
@@ -70,32 +70,31 @@ class RandomWindows(_Windows):
         self.rows_per_epoch = -(-(int(corpus.n_tokens) - 1) // self.seq_len)
         if self.within_documents and self._cumulative[-1] == 0:
             raise BadValueError(
-                f"The longest document of {corpus._name} has {corpus.document_lengths.max()} tokens, but one "
+                f"The longest document of {self.contents.name} has {corpus.document_lengths.max()} tokens, but one "
                 f"window of seq_len={seq_len} needs {seq_len + 1}. Lower seq_len, or use Packed."
             )
 
     @cached_property
     def _cumulative(self) -> Ints:
         """The number of windows that lie inside the documents before each one."""
-        counts = np.diff(self.corpus._edges("within_documents=True"), prepend=0)
+        counts = np.diff(self.contents.require_documents("within_documents=True").offsets, prepend=0)
         counts -= self.seq_len
         return np.cumsum(np.maximum(counts, 0, out=counts), out=counts)
 
-    def _recipe(self) -> dict[str, Any]:
+    def _make_locator(self) -> Locator:
+        settings = {**self._segment_settings(), "choices": self.contents.n_tokens - self.seq_len}
         if self.within_documents:
-            inside = {"choices": self._cumulative[-1], "cumulative": self._cumulative, "edges": self._edges}
-            return {**super()._recipe(), **inside}
-        return {**super()._recipe(), "choices": self.corpus.n_tokens - self.seq_len}
+            settings.update(choices=self._cumulative[-1], cumulative=self._cumulative, offsets=self._documents.offsets)
+        return self._kernel_locator(locate_windows, **settings)
 
     def _settings(self) -> dict[str, Any]:
-        documents = self.corpus._document_identity if self.segments or self.within_documents else {}
+        documents = self.contents.document_identity() if self.segments or self.within_documents else {}
         options = {"within_documents": self.within_documents, "segments": self.segments}
         return {"sampler": "RandomWindows", **options, **documents}
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        """Draws have no inverse, so this replays all of the epoch's."""
-        document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
-        first, last = self._edges[document : document + 2]
+        """Random draws cannot be inverted, so this goes through all of the epoch's."""
+        first, last, epoch = self._to_find(document, epoch, source)
         found: set[int] = set()
         stop = (epoch + 1) * self.rows_per_epoch
         for at in range(epoch * self.rows_per_epoch, stop if first < last else 0, _FIND_ROWS):
@@ -109,7 +108,7 @@ class Windows(_Windows):
     """Window `i` starts at token `i * seq_len`, and each appears once an epoch.
 
     Args:
-        shuffle: permute the windows afresh each epoch.
+        shuffle: permute the windows again each epoch: all together, or by a `BlockShuffle`.
         pad: keep the last, partial window, filled with `pad_id`, and add `loss_mask`.
         segments: add `segment_ids`, `positions` and `loss_mask`, which follow the documents.
     """
@@ -120,13 +119,13 @@ class Windows(_Windows):
         seq_len: int,
         *,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | BlockShuffle = True,
         pad: bool = False,
         pad_id: int = 0,
         segments: bool = False,
     ) -> None:
         super().__init__(corpus, seq_len, seed, pad, pad_id, segments)
-        self.shuffle, self.pad = bool(shuffle), bool(pad)
+        self.shuffle, self.pad = check_shuffle(shuffle), bool(pad)
         if self.pad:
             self._check_holds(2, "Give it more tokens.")
         else:
@@ -136,20 +135,30 @@ class Windows(_Windows):
         slots = self.rows_per_epoch * self.seq_len
         self.stats = PairStats(min(pairs, slots), max(0, pairs - slots), max(0, slots - pairs))
 
-    def _recipe(self) -> dict[str, Any]:
-        return {**super()._recipe(), "shuffle": self.shuffle}
+    @cached_property
+    def blocks(self) -> BlockOrder | None:
+        if not isinstance(self.shuffle, BlockShuffle):
+            return None
+        return BlockOrder(self.shuffle, self.seq_len, self.rows_per_epoch, self.contents.n_tokens, self.seed)
+
+    def _make_locator(self) -> Locator:
+        if self.blocks is None:
+            return self._kernel_locator(locate_windows, shuffle=self.shuffle, **self._segment_settings())
+        return self._kernel_locator(locate_block_windows, **self.blocks.settings, **self._segment_settings())
 
     def _settings(self) -> dict[str, Any]:
-        documents = self.corpus._document_identity if self.segments else {}
-        options = {"shuffle": self.shuffle, "pad": self.pad, "pad_id": self.pad_id, "segments": self.segments}
+        documents = self.contents.document_identity() if self.segments else {}
+        shuffle = self.blocks.identity if self.blocks else self.shuffle
+        options = {"shuffle": shuffle, "pad": self.pad, "pad_id": self.pad_id, "segments": self.segments}
         return {"sampler": "Windows", **options, **documents}
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        document, epoch = check_find(document, len(self._edges) - 1, epoch, source)
-        first, last = self._edges[document : document + 2].tolist()
+        first, last, epoch = self._to_find(document, epoch, source)
         n = self.rows_per_epoch
         if first == last or first > self.stats.kept:
             return []
         windows = np.arange(max(0, first - 1) // self.seq_len, min(n, (last - 1) // self.seq_len + 1))
+        if (blocks := self.blocks) is not None:
+            return sorted(blocks.row_number(*divmod(window, blocks.block_rows), epoch) for window in windows.tolist())
         rows = unpermute(windows, n, seed=self.seed, epoch=epoch) if self.shuffle else windows
         return sorted((epoch * n + rows).tolist())

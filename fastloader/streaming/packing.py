@@ -20,7 +20,7 @@ from fastloader.samplers.packed import POLICIES, too_long
 from fastloader.samplers.planning import count_learned, cuts, list_pieces
 from fastloader_kernels.firstfit import take_rows
 from fastloader_kernels.pieces import PIECE
-from fastloader_kernels.rows import fill_rows, packed_fields, table_of
+from fastloader_kernels.rows import fill_rows, packed_fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +182,7 @@ class _PackIterator(StreamIterator):
         pieces["start"][: len(picks)], pieces["length"][: len(picks)] = buffer.starts[picks], buffer.lengths[picks]
         fields = packed_fields(options.seq_len, options.max_segments)
         batch = {name: np.empty((size, *shape), dtype) for name, (shape, dtype) in fields.items()}
-        fill_rows(buffer.tokens, table_of(buffer.tokens, buffer.mask), pieces, batch)
+        fill_rows(buffer.tokens, buffer.mask, pieces, batch)
 
         kept = int(pieces["length"].sum())
         stats = dataclasses.replace(

@@ -11,7 +11,7 @@ from fastloader_kernels.order import MAX_SIZE, derive_key, permute_into
 from fastloader_kernels.packing import OVERFLOWS, Plan, build_index, locate_packed
 from fastloader_kernels.patterns import match_pattern_into
 from fastloader_kernels.pieces import locate
-from fastloader_kernels.rows import fill_rows, gather_windows_into, packed_fields, table_of
+from fastloader_kernels.rows import fill_rows, gather_windows_into, packed_fields
 
 _INT32 = -(2**31), 2**31 - 1
 
@@ -100,8 +100,8 @@ def pack_rows(
 ) -> dict[str, NDArray[Any]]:
     """Any rows of a plan, with the fields of `fastloader.Packed`. Every `plan.n_rows` rows are an epoch."""
     source = _integers("tokens", tokens, 1)
-    if len(source) < plan.edges[-1]:
-        raise ValueError(f"tokens holds {len(source)} ids, but the plan's documents end at {plan.edges[-1]}.")
+    if len(source) < plan.offsets[-1]:
+        raise ValueError(f"tokens holds {len(source)} ids, but the plan's documents end at {plan.offsets[-1]}.")
     if plan.n_rows == 0:
         raise ValueError("The plan has no rows: no document that it keeps has two tokens or more.")
     rows = _within("row_numbers", row_numbers, 0, MAX_SIZE, 1)
@@ -109,7 +109,7 @@ def pack_rows(
     pieces = locate(locate_packed, recipe, np.zeros_like(rows), rows, 8 * len(rows))
     fields = packed_fields(plan.seq_len, plan.max_segments)
     out = {name: np.empty((len(rows), *shape), dtype) for name, (shape, dtype) in fields.items()}
-    if (failed := fill_rows(source, table_of(source), pieces, out)) >= 0:
+    if (failed := fill_rows(source, None, pieces, out)) >= 0:
         raise ValueError(f"The piece of tokens at {pieces[failed]['start']} holds an id beyond int32.")
     return out
 

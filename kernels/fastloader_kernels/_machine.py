@@ -26,6 +26,13 @@ def _leading_zeros(_: Any, value: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def _reverse_bits(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitreverse(args[0])
+
+    return types.int64(types.int64), generate
+
+
 def _pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
@@ -79,6 +86,7 @@ def _fence(_: Any) -> Any:
 
 multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 128-bit product
 leading_zeros = intrinsic(_leading_zeros)
+reverse_bits = intrinsic(_reverse_bits)
 pointer = intrinsic(_pointer)  # casts an integer address to `void *`, for `numba.carray`
 prefetch = intrinsic(_prefetch)  # prefetches the cache line at an address; safe for invalid addresses
 widen_line = _widen_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions

@@ -10,11 +10,12 @@ import numpy as np
 
 from fastloader_kernels._compile import AnyInts, MasksOut, RowsOut, kernel
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
+from fastloader_kernels.extents import FIRST, TOKENS
 from fastloader_kernels.order import derive_key, draw_below, permute_index, unpermute_index
 from fastloader_kernels.packing import locate_packed
 from fastloader_kernels.patterns import match_pattern_into
 from fastloader_kernels.pieces import PIECE, Pieces
-from fastloader_kernels.rows import FIRST, TOKENS, copy_pieces, describe_pieces, gather_windows_into
+from fastloader_kernels.rows import copy_pieces, describe_pieces, gather_windows_into
 
 __all__ = [
     "PIECE",
@@ -46,8 +47,9 @@ def pack_rows_into(
     Needs outputs of one shape; the pieces of a row adjacent and no longer in sum than the row; and
     `0 <= start` and `start + length < len(tokens)`. Returns the first piece with an id beyond int32, or -1.
     """
-    table: Any = np.zeros((2, 3), np.int64)
-    table[0, TOKENS] = tokens.ctypes.data
-    table[1, FIRST] = len(tokens)
-    describe_pieces(table, pieces, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0])
-    return copy_pieces(tokens, table, pieces, inputs, targets)
+    extents: Any = np.zeros((3, 2), np.int64)
+    addresses: Any = np.zeros((1, 3), np.int64)
+    extents[FIRST, 1] = len(tokens)
+    addresses[0, TOKENS] = tokens.ctypes.data
+    describe_pieces(extents, addresses, pieces, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0])
+    return copy_pieces(tokens, extents, addresses, pieces, inputs, targets)

@@ -1,4 +1,4 @@
-"""System calls for many spans at once, so that a batch costs one release of the GIL. POSIX only."""
+"""System calls and copies for many byte ranges at once, so that a batch costs one release of the GIL. POSIX only."""
 
 import mmap
 
@@ -6,8 +6,9 @@ import numba
 import numpy as np
 
 from fastloader_kernels._compile import BytesOut, Ints, Table, helper, kernel
-from fastloader_kernels.pieces import Pieces, last_at_most
-from fastloader_kernels.rows import FIRST, MASK, TOKENS
+from fastloader_kernels._machine import pointer, prefetch
+from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, find_extents, run_at
+from fastloader_kernels.pieces import Pieces
 
 _int, _long = numba.types.int32, numba.types.int64
 _madvise = numba.types.ExternalFunction("madvise", _int(_long, _long, _int))
@@ -21,17 +22,30 @@ def _will_need(address: int, n_bytes: int) -> None:
 
 
 @kernel
-def announce_pieces(table: Table, itemsize: int, pieces: Pieces) -> None:
-    """Has the system start reading the pages that hold the pieces, all at once and without waiting."""
-    for piece in pieces:
-        start, stop = piece["start"], piece["start"] + piece["length"] + 1
-        shard = last_at_most(table[:-1, FIRST], start)
+def prefetch_pieces(extents: Table, addresses: Table, pieces: Pieces) -> None:
+    """Asks the system to start reading the mapped pages that hold the pieces. Does not wait for them."""
+    found = find_extents(extents, pieces)
+    for i in range(len(pieces)):
+        extent, start, stop = found[i], pieces[i]["start"], pieces[i]["start"] + pieces[i]["length"] + 1
         while start < stop:
-            n, offset = min(stop, table[shard + 1, FIRST]) - start, start - table[shard, FIRST]
-            _will_need(table[shard, TOKENS] + offset * itemsize, n * itemsize)
-            if table[shard, MASK]:
-                _will_need(table[shard, MASK] + offset, n)
-            start, shard = start + n, shard + 1
+            store, offset, n = run_at(extents, extent, start, stop)
+            itemsize = addresses[store, ITEMSIZE]
+            _will_need(addresses[store, TOKENS] + offset * itemsize, n * itemsize)
+            if addresses[store, MASK]:
+                _will_need(addresses[store, MASK] + offset, n)
+            extent, start = extent + 1, start + n
+
+
+@kernel
+def copy_ranges(addresses: Ints, sizes: Ints, destinations: Ints, out: BytesOut) -> None:
+    """Copies `sizes[i]` bytes from `addresses[i]` to `out[destinations[i]:]`."""
+    for i in range(len(sizes)):
+        if i + 1 < len(sizes):  # the processor cannot guess where the next range is
+            for at in range(0, min(sizes[i + 1], 2 * _PAGE), 64):
+                prefetch(addresses[i + 1] + at)
+        source, part = numba.carray(pointer(addresses[i]), sizes[i], np.uint8), out[destinations[i] :]
+        for j in range(len(source)):
+            part[j] = source[j]
 
 
 @kernel

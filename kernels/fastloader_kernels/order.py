@@ -1,17 +1,20 @@
 """The hash, permutation and bounded draw that decide the order of rows.
 
-Saved states rest on these results, so they are a format: docs/order.md defines them. Numba turns a
+Saved states depend on these results, so they are a format: docs/order.md defines them. Numba turns a
 mix of signed and unsigned integers into floats, hence the casts.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastloader_kernels._compile import Ints, IntsOut, TableOut, Word, helper, kernel
+from fastloader_kernels._compile import Ints, IntsOut, TableOut, Word, array, helper, kernel
 from fastloader_kernels._machine import leading_zeros, multiply_high
 
 MAX_SIZE = 1 << 62
+
+WordsOut = Annotated[NDArray[np.uint64], array(np.uint64, writable=True)]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ONE = np.uint64(1)
@@ -37,6 +40,13 @@ def _hash(key: Word, counter: Word) -> Word:
 def derive_key(seed: Word, number: int) -> Word:
     """The 64-bit key of one epoch of a seed, or one sub-key of a key."""
     return _hash(_mix(np.uint64(seed) + _GOLDEN), np.uint64(number))
+
+
+@kernel
+def derive_keys(seed: Word, numbers: Ints, out: WordsOut) -> None:
+    """`derive_key` of each number."""
+    for i in range(len(numbers)):
+        out[i] = derive_key(seed, numbers[i])
 
 
 @helper

@@ -5,8 +5,8 @@ The pieces of one length are a *class*, ranked in corpus order. The index costs 
 
 - `order` lists the documents that have a remainder, sorted by its length; `classes` says where each
   length starts in it.
-- Full pieces are not listed. `blocks` counts those before every 16th document, and `holes` notes the
-  ones left out, each as the number of kept pieces before it.
+- Full pieces are not listed. `full_before` counts those before every 16th document. For each one that is left
+  out because it is wholly masked, `kept_before_masked` has the number of kept ones before it.
 """
 
 from dataclasses import dataclass
@@ -24,15 +24,15 @@ from fastloader_kernels.pieces import PiecesOut, Recipes, emit, ints_at, last_at
 
 OVERFLOWS = ("split", "truncate", "drop")
 _SPLIT, _TRUNCATE, _DROP = range(3)
-BLOCK = 16
+STRIDE = 16
 
 
 @helper
-def _pairs(edges: Ints, document: int, leading: int) -> int:
-    """Where separators lead, the next document's separator is this one's last target."""
-    start, stop = edges[document], edges[document + 1]
-    borrowed = 1 if leading and stop < edges[len(edges) - 1] else 0
-    return stop - start - 1 + borrowed if stop > start else 0
+def _pairs(offsets: Ints, document: int, separator_starts_document: int) -> int:
+    """The pairs of a document. If separators start documents, the next one's separator is its last target."""
+    start, stop = offsets[document], offsets[document + 1]
+    extra = 1 if separator_starts_document and stop < offsets[len(offsets) - 1] else 0
+    return stop - start - 1 + extra if stop > start else 0
 
 
 @helper
@@ -48,45 +48,63 @@ def _cut(pairs: int, seq_len: int, overflow: int) -> tuple[int, int]:
 
 @kernel
 def cut_documents(
-    edges: Ints, first: int, seq_len: int, overflow: int, leading: int, full: IntsOut, remainders: IntsOut
+    offsets: Ints,
+    first: int,
+    seq_len: int,
+    overflow: int,
+    separator_starts_document: int,
+    full: IntsOut,
+    remainders: IntsOut,
 ) -> None:
     """For documents from `first` on, the number of full pieces and the length of the remainder."""
     for i in range(len(full)):
-        full[i], remainders[i] = _cut(_pairs(edges, first + i, leading), seq_len, overflow)
+        full[i], remainders[i] = _cut(_pairs(offsets, first + i, separator_starts_document), seq_len, overflow)
 
 
 @kernel
 def _count(
-    edges: Ints, overflow: int, leading: int, keep: Flags, histogram: IntsOut, blocks: IntsOut
+    offsets: Ints,
+    overflow: int,
+    separator_starts_document: int,
+    keep_remainder: Flags,
+    histogram: IntsOut,
+    full_before: IntsOut,
 ) -> tuple[int, int, int, int, int]:
-    """Fills the histogram and `blocks`. Returns the totals, in the order of `Plan.totals`."""
+    """Fills the histogram and `full_before`. Returns the totals, in the order of `Plan.totals`."""
     seq_len = len(histogram) - 1
     all_pairs = excess = n_long = n_empty = n_single = n_full = 0
-    for document in range(len(edges) - 1):
-        if document % BLOCK == 0:
-            blocks[document // BLOCK] = n_full
-        pairs = _pairs(edges, document, leading)
+    for document in range(len(offsets) - 1):
+        if document % STRIDE == 0:
+            full_before[document // STRIDE] = n_full
+        pairs = _pairs(offsets, document, separator_starts_document)
         full, remainder = _cut(pairs, seq_len, overflow)
         n_full += full
-        if len(keep) == 0 or keep[document]:
+        if len(keep_remainder) == 0 or keep_remainder[document]:
             histogram[remainder] += 1
         all_pairs += pairs
         excess += pairs - full * seq_len - remainder
         n_long += pairs > seq_len
         if pairs == 0:
-            n_empty += edges[document + 1] == edges[document]
-            n_single += edges[document + 1] != edges[document]
+            n_empty += offsets[document + 1] == offsets[document]
+            n_single += offsets[document + 1] != offsets[document]
     histogram[0] = 0
     histogram[seq_len] = n_full
     return all_pairs, excess, n_long, n_empty, n_single
 
 
 @kernel
-def _sort(edges: Ints, overflow: int, leading: int, keep: Flags, cursors: IntsOut, order: AnyIntsOut) -> None:
+def _sort(
+    offsets: Ints,
+    overflow: int,
+    separator_starts_document: int,
+    keep_remainder: Flags,
+    cursors: IntsOut,
+    order: AnyIntsOut,
+) -> None:
     seq_len = len(cursors) - 2
-    for document in range(len(edges) - 1):
-        _, remainder = _cut(_pairs(edges, document, leading), seq_len, overflow)
-        if remainder and (len(keep) == 0 or keep[document]):
+    for document in range(len(offsets) - 1):
+        _, remainder = _cut(_pairs(offsets, document, separator_starts_document), seq_len, overflow)
+        if remainder and (len(keep_remainder) == 0 or keep_remainder[document]):
             order[cursors[remainder]] = document
             cursors[remainder] += 1
 
@@ -95,17 +113,17 @@ def _sort(edges: Ints, overflow: int, leading: int, keep: Flags, cursors: IntsOu
 class Plan:
     """Which pieces share each row of an epoch. Only `n_rows`, `fill` and `recipe` are public."""
 
-    edges: NDArray[np.int64]
+    offsets: NDArray[np.int64]
     seq_len: int
     overflow: str
-    leading: bool
+    separator_starts_document: bool
     max_segments: int | None
     patterns: NDArray[np.int64]
     runs: NDArray[np.int64]
     classes: NDArray[np.int64]
     order: NDArray[Any]
-    blocks: NDArray[np.int64]
-    holes: NDArray[np.int64]
+    full_before: NDArray[np.int64]
+    kept_before_masked: NDArray[np.int64]
     totals: NDArray[np.int64]  # pairs; pairs lost to overflow; long, empty and one-token documents
 
     @property
@@ -122,8 +140,8 @@ class Plan:
         return self.kept / max(1, self.n_rows * self.seq_len)
 
     def settings(self) -> dict[str, Any]:
-        arrays = ("edges", "patterns", "runs", "classes", "order", "blocks", "holes")
-        own = {name: getattr(self, name) for name in ("seq_len", "leading", *arrays)}
+        arrays = ("offsets", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
+        own = {name: getattr(self, name) for name in ("seq_len", "separator_starts_document", *arrays)}
         policy = OVERFLOWS.index(self.overflow)
         return {"rows_per_epoch": self.n_rows, "overflow": policy, "order_width": self.order.itemsize, **own}
 
@@ -133,30 +151,38 @@ class Plan:
 
 
 def build_index(
-    edges: Ints, seq_len: int, overflow: str, leading: bool, max_segments: int | None, keep: Flags, gone: Ints
+    offsets: Ints,
+    seq_len: int,
+    overflow: str,
+    separator_starts_document: bool,
+    max_segments: int | None,
+    keep_remainder: Flags,
+    masked_piece_ranks: Ints,
 ) -> dict[str, NDArray[Any]]:
     """The arrays of a `Plan`.
 
-    `keep` is empty, or says for each document whether its remainder is packed. `gone` holds the
+    `keep_remainder` is empty, or says for each document whether its remainder is packed. `masked_piece_ranks` holds the
     sorted ranks of the full pieces that are not.
     """
-    n_documents, policy = len(edges) - 1, OVERFLOWS.index(overflow)
+    n_documents, policy = len(offsets) - 1, OVERFLOWS.index(overflow)
     histogram = np.zeros(seq_len + 1, np.int64)
-    blocks = np.empty(-(-n_documents // BLOCK), np.int64)
-    totals = np.array(_count(edges, policy, leading, keep, histogram, blocks), np.int64)
-    histogram[seq_len] -= len(gone)
+    full_before = np.empty(-(-n_documents // STRIDE), np.int64)
+    totals = np.array(
+        _count(offsets, policy, separator_starts_document, keep_remainder, histogram, full_before), np.int64
+    )
+    histogram[seq_len] -= len(masked_piece_ranks)
     classes = np.concatenate([[0], np.cumsum(histogram)])
     order = np.empty(classes[seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
-    _sort(edges, policy, leading, keep, classes.copy(), order)
+    _sort(offsets, policy, separator_starts_document, keep_remainder, classes.copy(), order)
     patterns, runs = pack_histogram(histogram, max_segments)
-    holes = gone - np.arange(len(gone))
+    kept_before_masked = masked_piece_ranks - np.arange(len(masked_piece_ranks))
     return {
         "patterns": patterns,
         "runs": runs,
         "classes": classes,
         "order": order,
-        "blocks": blocks,
-        "holes": holes,
+        "full_before": full_before,
+        "kept_before_masked": kept_before_masked,
         "totals": totals,
     }
 
@@ -164,22 +190,22 @@ def build_index(
 @helper
 def _piece_start(recipe: Any, length: int, rank: int) -> Any:
     """Where the piece with this rank in the class of this length starts."""
-    edges, seq_len = ints_at(recipe["edges_at"], recipe["n_edges"]), recipe["seq_len"]
+    offsets, seq_len = ints_at(recipe["offsets_at"], recipe["n_offsets"]), recipe["seq_len"]
     if length < seq_len:
         at = ints_at(recipe["classes_at"], seq_len + 2)[length] + rank
         if recipe["order_width"] == 4:
             document: Any = np.int64(numba.carray(pointer(recipe["order_at"]), at + 1, np.uint32)[at])
         else:
             document = ints_at(recipe["order_at"], at + 1)[at]
-        return edges[document] + _pairs(edges, document, recipe["leading"]) - length
-    rank += last_at_most(ints_at(recipe["holes_at"], recipe["n_holes"]), rank) + 1
-    blocks = ints_at(recipe["blocks_at"], recipe["n_blocks"])
-    block = last_at_most(blocks, rank)
-    rank, owner = rank - blocks[block], block * BLOCK
+        return offsets[document] + _pairs(offsets, document, recipe["separator_starts_document"]) - length
+    rank += last_at_most(ints_at(recipe["kept_before_masked_at"], recipe["n_kept_before_masked"]), rank) + 1
+    full_before = ints_at(recipe["full_before_at"], recipe["n_full_before"])
+    entry = last_at_most(full_before, rank)
+    rank, owner = rank - full_before[entry], entry * STRIDE
     while True:
-        full, _ = _cut(_pairs(edges, owner, recipe["leading"]), seq_len, recipe["overflow"])
+        full, _ = _cut(_pairs(offsets, owner, recipe["separator_starts_document"]), seq_len, recipe["overflow"])
         if rank < full:
-            return edges[owner] + rank * seq_len
+            return offsets[owner] + rank * seq_len
         rank, owner = rank - full, owner + 1
 
 

@@ -20,11 +20,14 @@ CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
 
 _COMMON = ("base", "rows_per_epoch", "seq_len", "pad_id")  # `base`: where the corpus lies in a table of several
-_WINDOWS = ("n_tokens", "shuffle", "edge_flags", "choices", "lanes", "stream_len")
-_PACKING = ("overflow", "leading", "order_width")
-_ARRAYS = ("edges", "cumulative", "patterns", "runs", "classes", "order", "blocks", "holes")
+_WINDOWS = ("n_tokens", "shuffle", "boundary_flags", "choices", "lanes", "stream_len")
+_BLOCKS = ("block_rows", "width")
+_PACKING = ("overflow", "separator_starts_document", "order_width")
+_ARRAYS = ("offsets", "cumulative", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
 _PLACES = [field for name in _ARRAYS for field in (f"{name}_at", f"n_{name}")]
-RECIPE = np.dtype([("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_PACKING, *_PLACES)])
+RECIPE = np.dtype(
+    [("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_BLOCKS, *_PACKING, *_PLACES)]
+)
 
 Pieces = Annotated[NDArray[Any], array(PIECE)]
 PiecesOut = Annotated[NDArray[Any], array(PIECE, writable=True)]
@@ -43,17 +46,17 @@ def make_recipe(settings: dict[str, Any]) -> NDArray[Any]:
 
 
 def locate(
-    locator: Any, recipes: Recipes, sources: NDArray[np.int64], rows: NDArray[np.int64], room: int
+    locator: Any, recipes: Recipes, sources: NDArray[np.int64], rows: NDArray[np.int64], capacity: int
 ) -> NDArray[Any]:
-    """Runs a locating kernel, again with more room if it needs more than `room` pieces.
+    """Runs a locating kernel, again with a larger array if it finds more than `capacity` pieces.
 
     Row `i` is number `rows[i]` of `recipes[sources[i]]`, and is left out where `sources[i]` is negative.
     """
     while True:
-        pieces = np.empty(room, PIECE)
-        room = locator(recipes, sources, rows, pieces)
-        if room <= len(pieces):
-            return pieces[:room]
+        pieces = np.empty(capacity, PIECE)
+        capacity = locator(recipes, sources, rows, pieces)
+        if capacity <= len(pieces):
+            return pieces[:capacity]
 
 
 @helper

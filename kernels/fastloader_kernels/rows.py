@@ -1,8 +1,4 @@
-"""Copies pieces out of token memory into the fields of rows.
-
-Token memory is described by a *shard table*, int64 `[shards + 1, 3]`: each shard's first position,
-the address of its tokens, and the address of its loss mask (a byte a token) or 0. The last entry
-holds only the total. Shards are not empty, and pieces may cross them.
+"""Copies pieces out of token memory into the fields of rows. `extents` describes the tables that these take.
 
 Loops run over slices from index 0, because Numba does not vectorise `tokens[start + j]`.
 """
@@ -15,17 +11,20 @@ from numpy.typing import NDArray
 
 from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, kernel
 from fastloader_kernels._machine import LINE, fence, pointer, prefetch, stream_line, widen_line
-from fastloader_kernels.pieces import CUT, RESET, Pieces, last_at_most
-
-FIRST, TOKENS, MASK = range(3)
+from fastloader_kernels.extents import (
+    FIRST,
+    MASK,
+    OFFSET,
+    STORE,
+    TOKENS,
+    addresses_of,
+    find_extents,
+    run_at,
+    whole_store,
+)
+from fastloader_kernels.pieces import CUT, RESET, Pieces
 
 _STREAM_BYTES = 8 << 20  # targets this large will not stay in the cache anyway
-
-
-def table_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> NDArray[np.int64]:
-    """The shard table of one contiguous array. The caller keeps the arrays alive."""
-    first = [0, tokens.ctypes.data, 0 if mask is None else mask.ctypes.data]
-    return np.array([first, [len(tokens), 0, 0]], np.int64)
 
 
 @helper
@@ -33,8 +32,8 @@ def _copy_pairs(tokens: Any, inputs: Any, targets: Any, upcoming: int, stream: b
     """Widens `tokens[:-1]` and `tokens[1:]`, and says whether every id fitted int32.
 
     The processor cannot guess where the next piece lies, so that memory, at address `upcoming`, is fetched
-    meanwhile. With `stream`, targets go straight to memory, which saves reading what they overwrite.
-    Streaming the inputs too measures slower.
+    meanwhile. With `stream`, targets are written with non-temporal stores, which skip reading the old contents
+    into the cache. Doing so for the inputs too is slower.
     """
     n = len(inputs)
     y_at: Any = np.int64(targets.ctypes.data)
@@ -85,36 +84,37 @@ def _set(values: Any, value: Any) -> None:
 
 
 @kernel
-def copy_pieces(like: AnyInts, table: Table, pieces: Pieces, inputs: RowsOut, targets: RowsOut) -> int:
+def copy_pieces(
+    like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, inputs: RowsOut, targets: RowsOut
+) -> int:
     """Writes the pieces of each row side by side, then padding. `like` gives the tokens' dtype.
 
+    Stores at address 0 are skipped, so a corpus of several dtypes takes one call for each.
     Needs `start + length` below the table's total, and the pieces of a row to fit it.
     Returns the first piece with an id beyond int32, or -1.
     """
-    firsts, stream = table[:-1, FIRST], targets.nbytes >= _STREAM_BYTES
+    found, stream = find_extents(extents, pieces), targets.nbytes >= _STREAM_BYTES
     at = 0
     for i in range(len(pieces)):
-        row, start, left = pieces[i]["row"], pieces[i]["start"], pieces[i]["length"]
-        later = pieces[min(i + 1, len(pieces) - 1)]["start"]
-        shard = last_at_most(firsts, later)
-        upcoming = table[shard, TOKENS] + (later - firsts[shard]) * like.itemsize
-        shard = last_at_most(firsts, start)
-        while left:
-            held = table[shard + 1, FIRST] - start
-            address = table[shard, TOKENS] + (start - firsts[shard]) * like.itemsize
-            tokens = numba.carray(pointer(address), held, like.dtype)
-            n = min(left, held - 1)
-            if not _copy_pairs(tokens, inputs[row, at : at + n], targets[row, at : at + n], upcoming, stream):
-                return i
-            if n < left:  # this pair has its input in one shard and its target in the next
-                shard += 1
-                target = numba.carray(pointer(table[shard, TOKENS]), 1, like.dtype)[0]
-                if target != np.int32(target):
+        later = min(i + 1, len(pieces) - 1)
+        offset = extents[OFFSET, found[later]] + pieces[later]["start"] - extents[FIRST, found[later]]
+        upcoming = addresses[extents[STORE, found[later]], TOKENS] + offset * like.itemsize
+        row, start, length = pieces[i]["row"], pieces[i]["start"], pieces[i]["length"]
+        extent, done = found[i], 0
+        while length and done <= length:
+            store, offset, n = run_at(extents, extent, start + done, start + length + 1)
+            if addresses[store, TOKENS]:
+                tokens = numba.carray(pointer(addresses[store, TOKENS] + offset * like.itemsize), n, like.dtype)
+                first, last = at + done, at + done + n - 1
+                if not _copy_pairs(tokens, inputs[row, first:last], targets[row, first:last], upcoming, stream):
                     return i
-                inputs[row, at + n] = tokens[n]
-                targets[row, at + n] = target
-                n += 1
-            at, start, left = at + n, start + n, left - n
+                # Where a piece crosses extents, one pair has its input in one and its target in the next.
+                if done:
+                    targets[row, first - 1] = tokens[0]
+                if done + n <= length:
+                    inputs[row, last] = tokens[n - 1]
+            extent, done = extent + 1, done + n
+        at += length
         if _closes_row(pieces, i):
             _set(inputs[row, at:], pieces[i]["pad_id"])
             _set(targets[row, at:], pieces[i]["pad_id"])
@@ -124,22 +124,23 @@ def copy_pieces(like: AnyInts, table: Table, pieces: Pieces, inputs: RowsOut, ta
 
 
 @helper
-def _copy_mask(table: Table, start: int, out: Any) -> None:
-    shard = last_at_most(table[:-1, FIRST], start)
+def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: Any) -> None:
+    """Copies the mask from position `start`, which is in `extent` or just past its end."""
     while len(out):
-        n = min(len(out), table[shard + 1, FIRST] - start)
-        if table[shard, MASK]:
-            mask = numba.carray(pointer(table[shard, MASK] + start - table[shard, FIRST]), n, np.uint8)
+        store, offset, n = run_at(extents, extent, start, start + len(out))
+        if addresses[store, MASK]:
+            mask = numba.carray(pointer(addresses[store, MASK] + offset), n, np.uint8)
             for j in range(n):
                 out[j] = mask[j] != 0
         else:
             _set(out[:n], True)
-        out, start, shard = out[n:], start + n, shard + 1
+        out, start, extent = out[n:], start + n, extent + 1
 
 
 @kernel
 def describe_pieces(
-    table: Table,
+    extents: Table,
+    addresses: Table,
     pieces: Pieces,
     loss_mask: MasksOut,
     reset: MasksOut,
@@ -151,6 +152,10 @@ def describe_pieces(
 
     Needs `segment_ids` and `positions` both or neither, and no more pieces in a row than `cu_seqlens` holds.
     """
+    masked = False
+    for store in range(len(addresses)):
+        masked |= addresses[store, MASK] != 0
+    found = find_extents(extents, pieces if masked else pieces[:0])
     at = segment = 0
     for i in range(len(pieces)):
         piece = pieces[i]
@@ -160,7 +165,10 @@ def describe_pieces(
         if end > at:
             segment += 1
             if len(loss_mask):
-                _copy_mask(table, piece["start"] + 1, loss_mask[row, at:end])
+                if masked:
+                    _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at:end])
+                else:
+                    _set(loss_mask[row, at:end], True)
                 if piece["flags"] & CUT:
                     loss_mask[row, end - 1] = False
             if len(reset) and piece["flags"] & RESET:
@@ -188,14 +196,19 @@ def describe_pieces(
 _NO_MASKS, _NO_ROWS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int32)
 
 
-def fill_rows(like: NDArray[Any], table: Table, pieces: Pieces, out: Any) -> int:
-    """Runs both kernels for the fields that the mapping `out` has. Returns what `copy_pieces` does."""
-    failed = copy_pieces(like, table, pieces, out["inputs"], out["targets"])
-    if "loss_mask" in out:  # every other describing field comes with this one
+def describe_rows(extents: Table, addresses: Table, pieces: Pieces, out: Any) -> None:
+    """Runs `describe_pieces` for the fields that the mapping `out` has."""
+    if "loss_mask" in out:  # a row without this field has none of the others
         masks = out["loss_mask"], out.get("reset", _NO_MASKS)
         numbers = (out.get(name, _NO_ROWS) for name in ("segment_ids", "positions", "cu_seqlens"))
-        describe_pieces(table, pieces, *masks, *numbers)
-    return failed
+        describe_pieces(extents, addresses, pieces, *masks, *numbers)
+
+
+def fill_rows(tokens: NDArray[Any], mask: NDArray[Any] | None, pieces: Pieces, out: Any) -> int:
+    """Runs both kernels on pieces of one array. Returns what `copy_pieces` does."""
+    tables = whole_store(len(tokens)), addresses_of(tokens, mask)
+    describe_rows(*tables, pieces, out)
+    return copy_pieces(tokens, *tables, pieces, out["inputs"], out["targets"])
 
 
 def packed_fields(seq_len: int, max_segments: int | None) -> dict[str, tuple[tuple[int, ...], Any]]:

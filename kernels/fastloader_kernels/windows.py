@@ -10,19 +10,19 @@ from fastloader_kernels.pieces import CUT, RESET, PiecesOut, Recipes, emit, ints
 
 
 @helper
-def _emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: int, flags: int) -> int:
-    """Emits a row as one piece or, where `edge_flags` is not negative, as one piece a document."""
-    edges = ints_at(recipe["edges_at"], recipe["n_edges"])
+def emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: int, flags: int) -> int:
+    """Emits a row as one piece or, where `boundary_flags` is not negative, as one piece a document."""
+    offsets = ints_at(recipe["offsets_at"], recipe["n_offsets"])
     stop = start + length
     while True:
         end = stop
-        if recipe["edge_flags"] >= 0 and length:
-            document = last_at_most(edges, start)
-            end = min(stop, edges[document + 1])
-            if start == edges[document]:
-                flags |= recipe["edge_flags"] & RESET
-            if end == edges[document + 1]:
-                flags |= recipe["edge_flags"] & CUT
+        if recipe["boundary_flags"] >= 0 and length:
+            document = last_at_most(offsets, start)
+            end = min(stop, offsets[document + 1])
+            if start == offsets[document]:
+                flags |= recipe["boundary_flags"] & RESET
+            if end == offsets[document + 1]:
+                flags |= recipe["boundary_flags"] & CUT
         n = emit(pieces, n, recipe, row, start, end - start, flags)
         if end == stop:
             return n
@@ -49,11 +49,11 @@ def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
         if recipe["choices"]:
             start = draw_below(recipe["choices"], indices[i], keys[i])
             if recipe["cumulative_at"]:  # only windows inside documents were counted
-                cumulative = ints_at(recipe["cumulative_at"], recipe["n_edges"])
+                cumulative = ints_at(recipe["cumulative_at"], recipe["n_offsets"])
                 document = last_at_most(cumulative, start)
-                start += ints_at(recipe["edges_at"], recipe["n_edges"])[document] - cumulative[document]
+                start += ints_at(recipe["offsets_at"], recipe["n_offsets"])[document] - cumulative[document]
         length = min(recipe["seq_len"], recipe["n_tokens"] - 1 - start)
-        n = _emit_stretch(pieces, n, recipe, i, start, length, 0)
+        n = emit_stretch(pieces, n, recipe, i, start, length, 0)
     return n
 
 
@@ -78,5 +78,5 @@ def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
             stop = min(first + stream_len, recipe["n_tokens"] - 1)
             start = min(first + part * seq_len, stop)
             length = min(seq_len, stop - start)
-        n = _emit_stretch(pieces, n, recipe, i, start, length, RESET if part == 0 and length else 0)
+        n = emit_stretch(pieces, n, recipe, i, start, length, RESET if part == 0 and length else 0)
     return n

@@ -1,13 +1,12 @@
 """The token formats that open in place. Each module's `probe` gives a `Shard`, or None if the file is not its own."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastloader.corpus.formats import bare, datatrove, llmc, megatron, native, npy, olmo
+from fastloader.corpus.locations import AnyPath, file_at
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError
 
 # Sidecars and magic numbers come first, extensions last.
@@ -17,8 +16,8 @@ TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
 SIDECAR_SUFFIXES = (".idx", ".index", ".loss", ".metadata", ".csv.gz", ".offsets.npy", ".mask", ".json", ".pkl")
 
 
-def open_shard(path: Path, dtype: np.dtype[Any] | None) -> Shard:
-    file = File.at(path)
+def open_shard(path: AnyPath, dtype: np.dtype[Any] | None) -> Shard:
+    file = file_at(path)
     shard: Shard | None = next(filter(None, (module.probe(file, dtype) for module in _FORMATS)), None)
     if shard is None:
         return bare.describe("bare", file, dtype)

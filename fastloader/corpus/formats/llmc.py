@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError
 
 _HEADER_BYTES = 1024
@@ -14,7 +14,7 @@ _EVALUATION = 20240522
 _KINDS = {20240520: (1, np.uint16, 50256), 20240801: (7, np.uint32, 128000)}
 
 
-def probe(file: File, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     magic, version, n_tokens = np.frombuffer(file.read(0, 12).ljust(12, b"\0"), "<u4").tolist()
     if magic == _EVALUATION:
         raise BadValueError(f"{file.path} is an llm.c evaluation file, not a sequence of tokens. Leave it out.")

@@ -1,57 +1,94 @@
 """Megatron: bare tokens in `.bin`, with sequences and documents in `.idx`."""
 
-import functools
 import struct
 from typing import Any
 
 import numpy as np
 
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints
-from fastloader.corpus.shard import Shard, sidecar
-from fastloader.corpus.storage import File
+from fastloader.corpus.arrays import SCAN_TOKENS, Ints, check_offsets
+from fastloader.corpus.documents import Documents
+from fastloader.corpus.indexes import SortedColumn
+from fastloader.corpus.locations import AnyFile, read_ranges, sidecar
+from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: np.uint8, 2: np.int8, 3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}
 
 
-def _refuse(index: File, fault: str) -> BadValueError:
+def _refuse(index: AnyFile, fault: str) -> BadValueError:
     return BadValueError(f"{index.path} {fault}. Copy it again, or build the Megatron dataset again.")
 
 
-def _read_offsets(n_sequences: int, n_edges: int, itemsize: int, index: File) -> Ints:
-    data = index.map()
-    lengths = np.ndarray(n_sequences, "<i4", data, _HEADER.size)
-    pointers = np.ndarray(n_sequences, "<i8", data, _HEADER.size + 4 * n_sequences)
-    edges = np.ndarray(n_edges, "<i8", data, _HEADER.size + 12 * n_sequences)
-    starts = np.zeros(n_sequences + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=starts[1:])
-    for at in range(0, n_sequences, SCAN_TOKENS):
-        part = slice(at, min(at + SCAN_TOKENS, n_sequences))
-        if (wrong := (pointers[part] != starts[part] * itemsize) | (lengths[part] < 0)).any():
-            raise _refuse(index, f"gives sequence {at + wrong.argmax()} an offset or length that is out of order")
-    if n_edges == 0 or edges.min() < 0 or edges.max() > n_sequences:
-        raise _refuse(index, f"has document edges out of the range of its {n_sequences} sequences")
-    return starts.take(edges)
+class _Index(Documents):
+    """The file lists each sequence's length, then its byte offset, then the sequence at which each document starts."""
+
+    def __init__(self, index: AnyFile, n_sequences: int, n_boundaries: int, itemsize: int, n_tokens: int) -> None:
+        self._index, self._itemsize, self._n_tokens = index, itemsize, n_tokens
+        self._pointers = SortedColumn(index, _HEADER.size + 4 * n_sequences, n_sequences, n_tokens * itemsize)
+        self._boundaries = SortedColumn(index, _HEADER.size + 12 * n_sequences, n_boundaries, n_sequences)
+        self.is_remote = isinstance(index, RemoteFile)
+
+    def _load(self) -> Ints:
+        data, n_sequences = self._index.map(), self._pointers.size
+        lengths = np.ndarray(n_sequences, "<i4", data, _HEADER.size)
+        pointers = np.ndarray(n_sequences, "<i8", data, _HEADER.size + 4 * n_sequences)
+        boundaries = np.ndarray(self._boundaries.size, "<i8", data, _HEADER.size + 12 * n_sequences)
+        starts = np.zeros(n_sequences + 1, np.int64)
+        np.cumsum(lengths, dtype=np.int64, out=starts[1:])
+        for at in range(0, n_sequences, SCAN_TOKENS):
+            part = slice(at, min(at + SCAN_TOKENS, n_sequences))
+            if (wrong := (pointers[part] != starts[part] * self._itemsize) | (lengths[part] < 0)).any():
+                raise _refuse(
+                    self._index, f"gives sequence {at + wrong.argmax()} an offset or length that is out of order"
+                )
+        if len(boundaries) == 0 or boundaries.min() < 0 or boundaries.max() > n_sequences:
+            raise self._bad_boundaries()
+        return check_offsets(self._index.path, starts.take(boundaries), self._n_tokens)
+
+    def _bad_boundaries(self) -> BadValueError:
+        return _refuse(self._index, f"has document boundaries out of the range of its {self._pointers.size} sequences")
+
+    def _count(self) -> int:
+        return self._boundaries.size - 1
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        sequences = self._boundaries.entries(first, stop)
+        low, high = int(sequences[0]), int(sequences[-1])
+        starts = self._pointers.entries(low, min(high + 1, self._pointers.size)) // self._itemsize
+        offsets = np.append(starts, self._n_tokens)[sequences - low]
+        if (first == 0 and offsets[0]) or (stop == self._boundaries.size and offsets[-1] != self._n_tokens):
+            raise self._bad_boundaries()
+        return offsets
+
+    def _at(self, position: int) -> int:
+        if position == self._n_tokens:
+            return self._count()
+        sequence = self._pointers.count_at_most(position * self._itemsize) - 1
+        if sequence < 0 or not 0 <= (document := self._boundaries.count_at_most(sequence) - 1) < self._count():
+            raise self._bad_boundaries()
+        return document
 
 
-def probe(file: File, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     if file.path.suffix != ".bin" or (index := sidecar(file.path.with_suffix(".idx"))) is None:
         return None
-    magic, version, code, n_sequences, n_edges = _HEADER.unpack(index.read(0, 34).ljust(34, b"\0"))
+    magic, version, code, n_sequences, n_boundaries = _HEADER.unpack(index.read(0, 34).ljust(34, b"\0"))
     if (magic, version) != (b"MMIDIDX\0\0", 1):
-        raise _refuse(index, f"is no Megatron index of version 1: it starts with {magic!r}, version {version}")
+        raise _refuse(index, f"is not a Megatron index of version 1: it starts with {magic!r}, version {version}")
     if code not in _DTYPES:
         raise _refuse(
             index, f"has dtype code {code}, {'a float' if code in (6, 7) else 'unknown'}, but ids are integers"
         )
-    size = _HEADER.size + 12 * n_sequences + 8 * n_edges
+    size = _HEADER.size + 12 * n_sequences + 8 * n_boundaries
     if index.size not in (size, size + n_sequences):  # multimodal files add a byte a sequence
         raise _refuse(index, f"has {index.size} bytes, but its header promises {size}")
     stored, n_tokens = np.dtype(_DTYPES[code]), 0
     if n_sequences:
-        (length,) = struct.unpack("<i", index.read(_HEADER.size + 4 * n_sequences - 4, 4))
-        (pointer,) = struct.unpack("<q", index.read(_HEADER.size + 12 * n_sequences - 8, 8))
+        # The last sequence's length and byte offset.
+        ends = np.array([4 * n_sequences, 12 * n_sequences]) + _HEADER.size
+        length, pointer = struct.unpack("<iq", read_ranges([index], 0 * ends, ends - [4, 8], np.array([4, 8])).data)
         n_tokens = pointer // stored.itemsize + length
-    read = functools.partial(_read_offsets, n_sequences, n_edges, stored.itemsize)
-    return Shard("Megatron", file, stored, n_tokens, index=index, read_index=read)
+    documents = _Index(index, n_sequences, n_boundaries, stored.itemsize, n_tokens)
+    return Shard("Megatron", file, stored, n_tokens, index=index, documents=documents)

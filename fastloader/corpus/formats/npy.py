@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError
 
 
-def read_header(file: File) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """The shape and dtype of an integer array, and where its data starts."""
-    stream = io.BytesIO(file.read(0, 1 << 14))
+    head = file.read(0, 1024)  # enough, unless the writer padded the header far more than NumPy does
+    stream = io.BytesIO(head if b"\n" in head[12:] else file.read(0, 1 << 14))
     try:
         old = np.lib.format.read_magic(stream) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -30,7 +31,7 @@ def read_header(file: File) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     return shape, dtype, stream.tell()
 
 
-def probe(file: File, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     if file.read(0, 6) != b"\x93NUMPY":
         return None
     shape, stored, start = read_header(file)

@@ -1,6 +1,7 @@
 """OLMo and Dolma: bare tokens named `.npy`, with documents in an optional `.csv.gz`."""
 
 import csv
+import dataclasses
 import gzip
 import io
 import zlib
@@ -11,12 +12,13 @@ import numpy as np
 
 from fastloader.corpus.arrays import Ints
 from fastloader.corpus.formats import bare
-from fastloader.corpus.shard import Shard, sidecar
-from fastloader.corpus.storage import File
+from fastloader.corpus.indexes import ParsedFile
+from fastloader.corpus.locations import AnyFile, sidecar
+from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError
 
 
-def _read_offsets(index: File) -> Ints:
+def _read_offsets(index: AnyFile) -> Ints:
     offsets = array("q", [0])
     with gzip.open(io.BytesIO(index.read()), "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
         rows = csv.reader(text)
@@ -35,8 +37,9 @@ def _read_offsets(index: File) -> Ints:
     return np.array(offsets, np.int64)
 
 
-def probe(file: File, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     if file.path.suffix.lower() != ".npy":
         return None
     index = sidecar(file.path.with_suffix(".csv.gz"))
-    return bare.describe("OLMo", file, dtype, index=index, read_index=_read_offsets)
+    shard = bare.describe("OLMo", file, dtype, index=index)
+    return dataclasses.replace(shard, documents=ParsedFile(index, _read_offsets, shard.n_tokens) if index else None)

@@ -1,0 +1,129 @@
+"""`Contents`: all that the rest of the package may know of a corpus.
+
+It is kept apart from `Corpus` because users subclass that, and any name added there could clash with theirs.
+`contents_of(corpus)` gives it.
+"""
+
+import abc
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints, Mask, digest_of, sample_ranges
+from fastloader.corpus.cache import CacheKey
+from fastloader.corpus.documents import Documents, EqualLengths, Separated
+from fastloader.corpus.extents import Extents
+from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
+from fastloader.pickling import without_cached
+
+
+class Contents(abc.ABC):
+    """A sequence of tokens: where they are stored, where documents start, and how a saved state recognises them.
+
+    Attributes:
+        name: for messages.
+        tokenizer: the name or path of the tokenizer, if it is known.
+        selection: a digest of all the choices that made this view, or None if samples of the content identify it.
+    """
+
+    name: str
+    n_tokens: int
+    dtype: np.dtype[Any]
+    has_loss_mask: bool
+    eos_id: int | None = None
+    bos_id: int | None = None
+    doc_len: int | None = None
+    tokenizer: str | None = None
+
+    @cached_property
+    @abc.abstractmethod
+    def extents(self) -> Extents: ...
+
+    @cached_property
+    def selection(self) -> str | None:
+        return None
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        """The files and settings that determine the content. None if there are no files, so nothing can be cached."""
+        return None
+
+    @property
+    def separator_starts_document(self) -> bool:
+        return self.bos_id is not None and self.eos_id is None
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        """None if nothing says where documents start. Getting this reads no index, and scans nothing."""
+        if self.doc_len is not None:
+            return EqualLengths(self.n_tokens, self.doc_len)
+        if (separator := self.bos_id if self.separator_starts_document else self.eos_id) is None:
+            return None
+        extents, dtype = self.extents, self.dtype  # not `self`, since a reference cycle would delay unmapping
+        return Separated(
+            self.name,
+            lambda start, stop: extents.read(np.array([start]), np.array([stop - start]), dtype),
+            self.n_tokens,
+            separator,
+            starts_document=self.separator_starts_document,
+            cache_key=self.cache_key,
+            is_remote=extents.remote_bytes > 0,
+        )
+
+    def require_documents(self, purpose: str) -> Documents:
+        if self.documents is None:
+            raise BadValueError(
+                f"{purpose} needs to know where documents start, and {self.name} does not say. Open it with eos_id= "
+                "(the token that ends a document), bos_id= (the one that starts it) or doc_len=."
+            )
+        return self.documents
+
+    def read(self, starts: Ints, counts: Ints) -> NDArray[Any]:
+        """The tokens of many ranges, end to end. The ranges are not checked."""
+        return self.extents.read(starts, counts, self.dtype)
+
+    def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        return self.read(np.array([start]), np.array([stop - start]))
+
+    def loss_mask(self, start: int, stop: int) -> Mask:
+        return self.extents.read_mask(np.array([start]), np.array([stop - start]))
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a state records of the tokens. It is the same wherever and however they are stored."""
+        samples = sample_ranges(self.n_tokens)
+        identity = {"n_tokens": self.n_tokens, "tokens": digest_of(self.read(*samples))}
+        if self.has_loss_mask:
+            identity["loss_mask"] = digest_of(self.extents.read_mask(*samples))
+        if self.selection is not None:
+            identity["selection"] = self.selection
+        return identity
+
+    def document_identity(self, *, scan: bool = True) -> dict[str, Any]:
+        """What a state records of the documents. Without `scan`, a separator stands in for their count."""
+        documents = self.require_documents("This sampler")
+        known = documents.identity if scan else documents.identity_without_scan
+        return {**known, "leading_separators": self.separator_starts_document}
+
+    def set_document_options(self, eos_id: int | None, bos_id: int | None, doc_len: int | None) -> None:
+        limits = np.iinfo(self.dtype)
+        bounds = max(limits.min, INT32_MIN), min(limits.max, INT32_MAX)
+        self.eos_id = check_optional_int(f"eos_id, for tokens of {self.dtype},", eos_id, *bounds)
+        self.bos_id = check_optional_int(f"bos_id, for tokens of {self.dtype},", bos_id, *bounds)
+        self.doc_len = check_optional_int("doc_len", doc_len)
+        if self.doc_len and self.n_tokens % self.doc_len:
+            raise BadValueError(
+                f"{self.name} holds {self.n_tokens} tokens, which is not a multiple of doc_len={doc_len}. "
+                "Check doc_len and dtype."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_cached(self)
+
+
+def shared_value(items: Any, name: str) -> Any:
+    """An attribute's value if all the items agree on it, and otherwise None."""
+    values = {getattr(item, name) for item in items}
+    return values.pop() if len(values) == 1 else None

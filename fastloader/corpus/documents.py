@@ -1,0 +1,247 @@
+"""Where the documents of a corpus start.
+
+Most samplers take all the offsets at once. Packing by block, `explain` and `document()` ask about a few documents at
+a time, and for them a corpus of any size is never loaded whole.
+"""
+
+import abc
+import bisect
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import SCAN_TOKENS, Ints, digest_of, sample_ranges
+from fastloader.corpus.cache import CacheKey, cached
+from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
+
+_WARN_SCAN_TOKENS = 1 << 30
+
+
+class Documents(abc.ABC):
+    """A subclass defines `_load`, and overrides the other underscore methods if it can answer without loading.
+
+    Attributes:
+        is_remote: answers may wait for requests, so it pays to ask on many threads.
+        needs_scan: only a pass over all tokens can count or number the documents.
+    """
+
+    is_remote = False
+    needs_scan = False
+    _loaded: Ints | None = None
+
+    @abc.abstractmethod
+    def _load(self) -> Ints: ...
+
+    def _count(self) -> int:
+        return len(self.offsets) - 1
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        return self.offsets[first:stop]
+
+    def _at(self, position: int) -> int:
+        return int(np.searchsorted(self.offsets, position, "right")) - 1
+
+    def _between(self, start: int, stop: int) -> Ints:
+        return self.entries(self.at(start) + 1, self.at(stop) + 1)
+
+    def _answering(self) -> type["Documents"]:
+        """Once all offsets are loaded, they give the quickest answers."""
+        return type(self) if self._loaded is None else Documents
+
+    @property
+    def offsets(self) -> Ints:
+        """Each document's start, then the number of tokens. They are checked, and kept once loaded."""
+        if self._loaded is None:
+            self._loaded = self._load()
+        return self._loaded
+
+    def load_once(self) -> Ints:
+        """`offsets`, for a caller that will keep a copy of its own."""
+        return self._load() if self._loaded is None else self._loaded
+
+    @property
+    def count(self) -> int:
+        return self._answering()._count(self)
+
+    def entries(self, first: int, stop: int) -> Ints:
+        """`offsets[first:stop]`, for `0 <= first <= stop <= count + 1`."""
+        return self._answering()._entries(self, first, stop) if first < stop else np.empty(0, np.int64)
+
+    def at(self, position: int) -> int:
+        """The document that holds a position, or `count` for the end of the corpus."""
+        return self._answering()._at(self, position)
+
+    def between(self, start: int, stop: int) -> Ints:
+        """The offsets in `(start, stop]`, sorted. One that empty documents repeat may be given only once."""
+        return self._answering()._between(self, start, stop)
+
+    @property
+    def threads(self) -> int:
+        """How many questions to ask at once. A scan holds a block of tokens for each."""
+        return 1 if not self.is_remote else 16 if self.needs_scan else MAX_THREADS
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a state records: the count, and samples of the offsets."""
+        starts, counts = sample_ranges(self.count + 1)
+        samples = in_parallel(lambda at: self.entries(at, at + int(counts[0])), starts.tolist(), self.threads)
+        return {"n_documents": self.count, "documents": digest_of(np.concatenate(samples))}
+
+    @property
+    def identity_without_scan(self) -> dict[str, Any]:
+        return self.identity
+
+
+class Listed(Documents):
+    """Checked offsets in memory."""
+
+    def __init__(self, offsets: Ints) -> None:
+        self._loaded = offsets
+
+    def _load(self) -> Ints:
+        return self.offsets
+
+
+class EqualLengths(Documents):
+    """All documents have one length, but for the last, which may be shorter."""
+
+    def __init__(self, n_tokens: int, length: int) -> None:
+        self._n_tokens, self._length = n_tokens, length
+
+    def _load(self) -> Ints:
+        return self._entries(0, self._count() + 1)
+
+    def _count(self) -> int:
+        return -(-self._n_tokens // self._length)
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        return np.minimum(np.arange(first, stop) * self._length, self._n_tokens)
+
+    def _at(self, position: int) -> int:
+        return position // self._length if position < self._n_tokens else self._count()
+
+
+class Separated(Documents):
+    """Found by looking for a separator in `tokens(start, stop)`. A whole scan is cached on disk if it has a key."""
+
+    needs_scan = True
+
+    def __init__(
+        self,
+        name: str,
+        tokens: Callable[[int, int], NDArray[Any]],
+        n_tokens: int,
+        separator: int,
+        *,
+        starts_document: bool,
+        cache_key: CacheKey | None,
+        is_remote: bool,
+    ) -> None:
+        self._name, self._tokens, self._n_tokens, self._separator = name, tokens, n_tokens, separator
+        self._shift, self._cache_key, self.is_remote = int(starts_document), cache_key, is_remote
+
+    def _between(self, start: int, stop: int) -> Ints:
+        inner = min(stop, self._n_tokens - 1)
+        found = np.flatnonzero(self._tokens(start + self._shift, inner + self._shift) == self._separator) + start + 1
+        return np.append(found, stop) if stop > inner else found
+
+    def _scan(self) -> dict[str, Ints]:
+        if self.is_remote and self._n_tokens > _WARN_SCAN_TOKENS:
+            logging.getLogger("fastloader").warning(
+                "Downloading all %s tokens of %s once, to find its documents. To train without that, use "
+                "Packed(shuffle=BlockShuffle()) or a format with an index.",
+                f"{self._n_tokens:,}",
+                self._name,
+            )
+        step = SCAN_TOKENS * (8 if self.is_remote else 1)
+        found = [self._between(at, min(at + step, self._n_tokens)) for at in range(0, self._n_tokens, step)]
+        return {"offsets": np.concatenate([np.zeros(1, np.int64), *found])}
+
+    def _load(self) -> Ints:
+        return (cached("documents", self._cache_key, self._scan) if self._cache_key else self._scan())["offsets"]
+
+    @property
+    def identity_without_scan(self) -> dict[str, Any]:
+        return {"separator": int(self._separator)}
+
+
+class Sliced(Documents):
+    """Documents `[first, stop)` of another corpus, which cover its tokens from `start` on."""
+
+    def __init__(self, whole: Documents, first: int, stop: int, start: int) -> None:
+        self._whole, self._first, self._stop, self._start, self.is_remote = whole, first, stop, start, whole.is_remote
+
+    def _load(self) -> Ints:
+        return self._entries(0, self._count() + 1)
+
+    def _count(self) -> int:
+        return self._stop - self._first
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        return self._whole.entries(self._first + first, self._first + stop) - self._start
+
+    def _at(self, position: int) -> int:
+        return min(self._whole.at(self._start + position), self._stop) - self._first
+
+
+class Joined(Documents):
+    """The documents of several shards or corpora, end to end. `sizes` are their numbers of tokens."""
+
+    def __init__(self, parts: Sequence[Documents], sizes: Sequence[int]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(sizes)]
+        self._counted: Ints | None = None
+        self.is_remote = any(part.is_remote for part in parts)
+        self.needs_scan = any(part.needs_scan for part in parts)
+
+    @property
+    def _firsts(self) -> Ints:
+        """The number of each part's first document."""
+        # Not a cached_property: in Python 3.11 all instances share its lock, and the parts run on other threads.
+        if self._counted is None:
+            self._counted = np.cumsum([0, *in_parallel(lambda part: part.count, self._parts, min(self.threads, 16))])
+        return self._counted
+
+    def _load(self) -> Ints:
+        def load(i: int) -> Ints:
+            return self._parts[i].load_once()[1:] + self._starts[i]
+
+        loaded = in_parallel(load, range(len(self._parts)), min(self.threads, 32))
+        return np.concatenate([np.zeros(1, np.int64), *loaded])
+
+    def _count(self) -> int:
+        return int(self._firsts[-1])
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        found = []
+        while first < stop:
+            i = min(int(np.searchsorted(self._firsts, first, "right")), len(self._parts)) - 1
+            end = stop if i == len(self._parts) - 1 else min(stop, int(self._firsts[i + 1]))
+            shift = int(self._firsts[i])
+            found.append(self._parts[i].entries(first - shift, end - shift) + self._starts[i])
+            first = end
+        return np.concatenate(found)
+
+    def _part_at(self, position: int) -> int:
+        return min(bisect.bisect_right(self._starts, position), len(self._parts)) - 1
+
+    def _at(self, position: int) -> int:
+        i = self._part_at(position)
+        return int(self._firsts[i]) + self._parts[i].at(position - self._starts[i])
+
+    def _between(self, start: int, stop: int) -> Ints:
+        found = [np.empty(0, np.int64)]
+        for i in range(self._part_at(start), self._part_at(stop - 1) + 1):
+            first, end = self._starts[i : i + 2]
+            found.append(self._parts[i].between(max(start, first) - first, min(stop, end) - first) + first)
+        return np.concatenate(found)
+
+    @property
+    def identity_without_scan(self) -> dict[str, Any]:
+        if not self.needs_scan:
+            return self.identity
+        return {"documents": digest_of([part.identity_without_scan for part in self._parts])}

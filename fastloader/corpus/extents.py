@@ -1,0 +1,158 @@
+"""The extent table: from positions in a corpus to places in its stores.
+
+Shards, splits, selections and concatenations are all such tables, made with `join` and `take`.
+`fastloader_kernels.extents` describes the layout.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints, Mask
+from fastloader.corpus.ranges import overlaps
+from fastloader.corpus.remote.fetching import Wanted
+from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.corpus.stores import ShardStore, Store
+from fastloader.errors import BadValueError
+from fastloader_kernels.extents import FIRST, OFFSET, STORE
+
+
+class Extents:
+    """Immutable. Methods that take ranges trust that they lie within the corpus."""
+
+    def __init__(self, stores: Sequence[Store], table: Ints | None = None) -> None:
+        """Without a table, all of each store, in order."""
+        self.stores = stores
+        if table is None:
+            table = np.zeros((3, len(stores) + 1), np.int64)
+            table[FIRST, 1:], table[STORE, :-1] = np.cumsum([s.n_tokens for s in stores]), range(len(stores))
+        self.table, self.n_tokens = table, int(table[FIRST, -1])
+
+    def __len__(self) -> int:
+        return int(self.table.shape[1]) - 1
+
+    @staticmethod
+    def join(parts: Sequence["Extents"]) -> "Extents":
+        """The parts end to end. A store that several use is listed once."""
+        if len(parts) == 1:
+            return parts[0]
+        numbers: dict[Store, int] = {}
+        table, at, first = np.zeros((3, sum(map(len, parts)) + 1), np.int64), 0, 0
+        for part in parts:
+            renumbered = np.array([numbers.setdefault(store, len(numbers)) for store in part.stores])
+            own = table[:, at : at + len(part)]
+            own[:] = part.table[:, :-1]
+            own[FIRST] += first
+            own[STORE] = renumbered[own[STORE]]
+            at, first = at + len(part), first + part.n_tokens
+        table[FIRST, -1] = first
+        return Extents(list(numbers), table)
+
+    def _runs(self, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Ranges cut at the extents' ends. For each run: its range, store, offset in that store and length."""
+        firsts = self.table[FIRST]
+        parts = overlaps(firsts[:-1], firsts[1:], starts, starts + counts)
+        offsets = self.table[OFFSET][parts.intervals] + parts.starts - firsts[parts.intervals]
+        return parts.ranges, self.table[STORE][parts.intervals], offsets, parts.stops - parts.starts
+
+    def take(self, ranges: Callable[[], Iterable[tuple[Ints, Ints]]]) -> "Extents":
+        """The table of some ranges, end to end.
+
+        `ranges()` yields `(starts, counts)` a chunk at a time. It is called twice, first to count the extents, so
+        that nothing but the result is as large as a selection of millions.
+        """
+
+        def chunks() -> Iterator[tuple[Ints, Ints, Ints]]:
+            for starts, counts in ranges():
+                _, stores, offsets, lengths = self._runs(starts, counts)
+                opens = np.ones(len(stores), bool)  # false where a run continues the one before
+                opens[1:] = (stores[1:] != stores[:-1]) | (offsets[1:] != (offsets + lengths)[:-1])
+                if len(stores):
+                    yield np.add.reduceat(lengths, np.flatnonzero(opens)), stores[opens], offsets[opens]
+
+        table, at = np.zeros((3, sum(len(chunk[0]) for chunk in chunks()) + 1), np.int64), 0
+        for lengths, stores, offsets in chunks():
+            stop = at + len(lengths)
+            table[FIRST, at + 1 : stop + 1] = table[FIRST, at] + np.cumsum(lengths)
+            table[STORE, at:stop], table[OFFSET, at:stop], at = stores, offsets, stop
+        return Extents(self.stores, table)
+
+    @cached_property
+    def addresses(self) -> Ints | None:
+        """The kernels' address table, or None unless every store is in memory or mapped."""
+        if any(store.addresses is None for store in self.stores):
+            return None
+        return np.array([(*(store.addresses or ()), store.dtype.itemsize) for store in self.stores], np.int64)
+
+    @cached_property
+    def runs_user_code(self) -> bool:
+        return any(store.runs_user_code for store in self.stores)
+
+    @cached_property
+    def remote_bytes(self) -> int:
+        """How many bytes of these tokens and their masks lie in object stores."""
+        widths = [store.is_remote * (store.dtype.itemsize + store.has_mask) for store in self.stores]
+        return int(np.diff(self.table[FIRST]) @ np.array(widths)[self.table[STORE, :-1]]) if any(widths) else 0
+
+    def _by_kind(
+        self, numbers: Ints, wanted: Callable[[Store], bool] = lambda store: True
+    ) -> Iterator[tuple[list[Store], Ints, Any]]:
+        """Groups runs by the kind of their store: the stores, each run's index among them, and which runs those are."""
+        kinds: dict[Hashable, list[int]] = {}
+        used = np.unique(numbers).tolist() if len(numbers) > 1 else numbers.tolist()
+        for number in used:
+            if wanted(self.stores[number]):
+                kinds.setdefault(self.stores[number].kind, []).append(number)
+        for group in kinds.values():
+            chosen = slice(None) if len(group) == len(used) else np.isin(numbers, group)
+            yield [self.stores[number] for number in group], np.searchsorted(group, numbers[chosen]), chosen
+
+    def read(self, starts: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The ranges' tokens, end to end, from one call for each kind of store."""
+        _, numbers, offsets, lengths = self._runs(starts, counts)
+        out = np.empty(lengths.sum(), dtype)
+        for stores, which, chosen in self._by_kind(numbers):
+            part = type(stores[0]).read(stores, which, offsets[chosen], lengths[chosen])
+            if not np.can_cast(part.dtype, dtype) and part.max() > np.iinfo(dtype).max:  # uint64 beside signed ids
+                raise BadValueError(f"A token is {part.max()}, which does not fit {dtype}. Check its file's dtype.")
+            if isinstance(chosen, slice):
+                return part.astype(dtype, copy=False)
+            out[np.repeat(chosen, lengths)] = part
+        return out
+
+    def read_mask(self, starts: Ints, counts: Ints) -> Mask:
+        """The ranges' masks, end to end. A store without a mask gives true."""
+        _, numbers, offsets, lengths = self._runs(starts, counts)
+        out = np.ones(lengths.sum(), bool)
+        for stores, which, chosen in self._by_kind(numbers, lambda store: store.has_mask):
+            part = type(stores[0]).read_mask(stores, which, offsets[chosen], lengths[chosen])
+            if isinstance(chosen, slice):
+                return part
+            out[np.repeat(chosen, lengths)] = part
+        return out
+
+    def prefetch(self, starts: Ints, counts: Ints) -> None:
+        """Starts reading these ranges from disk, without waiting."""
+        _, numbers, offsets, lengths = self._runs(starts, counts)
+        for number in np.unique(numbers).tolist():
+            self.stores[number].prefetch(offsets[numbers == number], lengths[numbers == number])
+
+    def remote_ranges(self, starts: Ints, counts: Ints, needs: Ints) -> Wanted:
+        """The bytes of object stores that `read` and `read_mask` would ask for. Each range has an entry in `needs`."""
+        ranges, numbers, offsets, lengths = self._runs(starts, counts)
+        used, which = np.unique(numbers, return_inverse=True)
+        files = []
+        layouts = np.zeros((2, 2, len(used)), np.int64)  # for tokens and for masks: the first byte, and the width
+        for i, store in enumerate(self.stores[number] for number in used.tolist()):
+            if isinstance(store, ShardStore) and isinstance(file := store.shard.file, RemoteFile):
+                files.append(file)
+                layouts[0, :, i] = file.base + store.shard.header_bytes, store.dtype.itemsize
+                if isinstance(mask := store.shard.mask, RemoteFile):
+                    files.append(mask)
+                    layouts[1, :, i] = mask.base, 1
+        bases, widths = layouts[:, 0, which], layouts[:, 1, which]
+        first, remote = bases + offsets * widths, widths > 0
+        return Wanted(files, first[remote], (first + lengths * widths)[remote], np.tile(needs[ranges], (2, 1))[remote])

@@ -1,0 +1,128 @@
+"""Document offsets that are stored in a file, and can be searched without reading all of it."""
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from fastloader.corpus.arrays import Ints, check_offsets
+from fastloader.corpus.documents import Documents
+from fastloader.corpus.locations import AnyFile
+from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.errors import BadValueError
+
+_PAGE = 4096  # entries read at once
+
+
+def _out_of_order(file: AnyFile, near: int) -> BadValueError:
+    return BadValueError(f"{file.path} is out of order near entry {near}. Copy or write it again.")
+
+
+def _read_entries(file: AnyFile, offset: int, first: int, stop: int) -> Ints:
+    values = np.frombuffer(file.read(offset + 8 * first, 8 * (stop - first)), "<i8")
+    if (falls := values[1:] < values[:-1]).any():
+        raise _out_of_order(file, first + int(falls.argmax()))
+    return values
+
+
+_read_page = functools.lru_cache(maxsize=512)(_read_entries)  # 16 MB for all indexes together
+
+
+class SortedColumn:
+    """`size` sorted int64 values from 0 to `limit`, at byte `offset` of a file. Thread-safe.
+
+    A search interpolates between the pages that it has seen, so it usually reads two or three where bisection would
+    read a dozen. Each read may be a request to an object store.
+    """
+
+    def __init__(self, file: AnyFile, offset: int, size: int, limit: int) -> None:
+        self._file, self._offset, self.size, self._limit = file, offset, size, limit
+        # (first value, page, last value), sorted. The two ends stand for what lies outside the column.
+        self._seen = [(-1, -1, -1), (limit + 1, -(-size // _PAGE), limit + 1)]
+
+    def _page(self, number: int) -> Ints:
+        values = _read_page(self._file, self._offset, number * _PAGE, min((number + 1) * _PAGE, self.size))
+        low, high = int(values[0]), int(values[-1])
+        with _SEEN_LOCK:
+            i = bisect.bisect_left(self._seen, number, key=lambda seen: seen[1])
+            if self._seen[i][1] != number:
+                if low < max(0, self._seen[i - 1][2]) or high > min(self._limit, self._seen[i][0]):
+                    raise _out_of_order(self._file, number * _PAGE)
+                self._seen.insert(i, (low, number, high))
+        return values
+
+    def entries(self, first: int, stop: int) -> Ints:
+        low, high = first // _PAGE, (stop - 1) // _PAGE
+        if high - low > 2:
+            values = _read_entries(self._file, self._offset, first, stop)
+            if values[0] < 0 or values[-1] > self._limit:
+                raise _out_of_order(self._file, first)
+            return values
+        pages = [self._page(number) for number in range(low, high + 1)]
+        return np.concatenate([np.empty(0, np.int64), *pages])[first - low * _PAGE : stop - low * _PAGE]
+
+    def count_at_most(self, value: int) -> int:
+        """How many entries are at most `value`, which is from 0 to `limit`."""
+        guesses = 0
+        while True:
+            with _SEEN_LOCK:
+                i = bisect.bisect_right(self._seen, value, key=lambda seen: seen[0])
+                (_, before, low), (high, after, _) = self._seen[i - 1 : i + 1]
+            if value < low:
+                return before * _PAGE + int(np.searchsorted(self._page(before), value, "right"))
+            first, stop = (before + 1) * _PAGE, min(after * _PAGE, self.size)
+            if first >= stop:
+                return stop
+            # Where lengths change along the file, interpolation is slow to close in, so later steps also bisect.
+            bisecting, guesses = guesses >= 3 and guesses % 2, guesses + 1
+            guess = (first + stop) // 2 if bisecting else first + (stop - first) * (value - low) // (high - low)
+            self._page(guess // _PAGE)
+
+
+_SEEN_LOCK = threading.Lock()
+
+
+class OffsetsFile(Documents):
+    """`size` int64 offsets at byte `offset` of a file. With `ends_only`, the first offset, 0, is not stored."""
+
+    def __init__(self, file: AnyFile, offset: int, size: int, n_tokens: int, *, ends_only: bool = False) -> None:
+        self._file, self._offset, self._size, self._n_tokens = file, offset, size, n_tokens
+        self._implied, self.is_remote = np.zeros(int(ends_only), np.int64), isinstance(file, RemoteFile)
+        self._checked: SortedColumn | None = None
+
+    @property
+    def _column(self) -> SortedColumn:
+        if self._checked is None:  # an index of other tokens shows in its last entry
+            if self._file.read(max(0, self._file.size - 8)) != self._n_tokens.to_bytes(8, "little"):
+                self._load()  # raises the error that says what is wrong
+            self._checked = SortedColumn(self._file, self._offset, self._size, self._n_tokens)
+        return self._checked
+
+    def _load(self) -> Ints:
+        stored = self._file.map()[self._offset :].view(np.int64)
+        offsets = np.concatenate([self._implied, stored]) if len(self._implied) else stored
+        return check_offsets(self._file.path, offsets, self._n_tokens)
+
+    def _count(self) -> int:
+        return self._size + len(self._implied) - 1
+
+    def _entries(self, first: int, stop: int) -> Ints:
+        n = len(self._implied)
+        return np.concatenate([self._implied[first:stop], self._column.entries(max(0, first - n), stop - n)])
+
+    def _at(self, position: int) -> int:
+        if (found := self._column.count_at_most(position) + len(self._implied)) == 0:
+            raise _out_of_order(self._file, 0)
+        return found - 1
+
+
+class ParsedFile(Documents):
+    """An index that can only be read whole, by `parse`."""
+
+    def __init__(self, file: AnyFile, parse: Callable[[AnyFile], Ints], n_tokens: int) -> None:
+        self._file, self._parse, self._n_tokens, self.is_remote = file, parse, n_tokens, isinstance(file, RemoteFile)
+
+    def _load(self) -> Ints:
+        return check_offsets(self._file.path, self._parse(self._file), self._n_tokens)

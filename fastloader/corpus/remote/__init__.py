@@ -1,0 +1,1 @@
+"""Reads token files from object stores, through obstore. Importing this package does not import obstore."""

@@ -1,0 +1,207 @@
+"""URLs that answer like `pathlib.Path`, so that one piece of code finds and opens local and remote files.
+
+What a `Bucket` has learned from listings and HEAD requests is kept, so looking for a shard's sidecar files in a
+listed folder costs no request. Each call of `open_corpus` makes new buckets.
+"""
+
+import fnmatch
+import logging
+import re
+import threading
+import urllib.parse
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from fastloader.corpus.remote.client import STORES, check_process, connect
+from fastloader.corpus.remote.fetching import in_parallel
+from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
+_MANGLED = re.compile(rf"({'|'.join(STORES)}):/[^/]")  # what `Path` makes of a URL
+
+Meta = Mapping[str, Any]
+
+
+class Bucket:
+    """A bucket, a container or a web host."""
+
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        self.root, self.client = root, connect(root, options)
+        self._folders: dict[str, tuple[list[str], list[str]]] = {}
+        self._objects: dict[str, Meta | StorageError] = {}
+        self._lock, self._hides_missing = threading.Lock(), False
+        self._checked_hiding = False
+
+    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
+        """The answer to a request, or our error for it."""
+        check_process(url := Url(self, key))
+        try:
+            return request(self.client.store)
+        except Exception as error:
+            return self.client.explain(url, error)
+
+    def listing(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of the objects and of the folders in a folder."""
+        if not self.client.can_list:
+            raise MissingFileError(
+                f"There is no token file at {Url(self, folder)}, and a web server cannot be listed. Give the URL of "
+                "each file."
+            )
+        if folder not in self._folders:
+            found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None))
+            if isinstance(found, StorageError):
+                raise found
+            start = f"{folder}/" if folder else ""
+            # Consoles mark a folder with an empty object of the folder's own name.
+            objects = {meta["path"]: meta for meta in found["objects"] if meta["path"].startswith(start)}
+            self._objects.update(objects)
+            self._folders[folder] = (
+                [key[len(start) :] for key in objects],
+                [key.rstrip("/")[len(start) :] for key in found["common_prefixes"]],
+            )
+        return self._folders[folder]
+
+    def describe(self, key: str) -> Meta | StorageError:
+        """The object's size and version, or the reason that there is none."""
+        if (known := self._objects.get(key)) is None:
+            if not key or key.rpartition("/")[0] in self._folders:
+                return MissingFileError(f"{Url(self, key)} does not exist. Check the URL.")
+            known = self._objects[key] = self._ask(key, lambda store: store.head(key))
+        return known
+
+    def has(self, key: str) -> bool:
+        found = self.describe(key)
+        if isinstance(found, AccessError) and self._denies_what_is_missing(key):
+            return False
+        if isinstance(found, StorageError) and not isinstance(found, MissingFileError):
+            raise found
+        return not isinstance(found, StorageError)
+
+    def _denies_what_is_missing(self, key: str) -> bool:
+        """S3 answers 403 for a missing object if the caller may not list. A made-up name shows whether this does."""
+        with self._lock:
+            if not self._checked_hiding:
+                self._hides_missing = isinstance(self.describe(f"{key}.{uuid.uuid4().hex}"), AccessError)
+                self._checked_hiding = True
+        return self._hides_missing
+
+    def warn_of_hidden_files(self) -> None:
+        """To be called once the corpus has opened."""
+        if self._hides_missing:
+            logging.getLogger("fastloader").warning(
+                "%s denies access to files that do not exist, so an index or mask that you may not read would be "
+                "taken as missing. Check the corpus with `fastloader inspect`, or allow listing.",
+                self.root,
+            )
+
+
+@dataclass(frozen=True)
+class Url:
+    bucket: Bucket
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.bucket.root}/{self.key}"
+
+    __repr__ = __str__
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(self.bucket, f"{self.key}/{name}" if self.key else name)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.bucket, self.key.rpartition("/")[0])
+
+    def with_suffix(self, suffix: str) -> "Url":
+        return self.parent / (self.stem + suffix)
+
+    def absolute(self) -> "Url":
+        return self
+
+    def as_given(self) -> str:
+        """The text that `parse_url` turns into this."""
+        return str(self) if self.bucket.client.can_list else f"{self.bucket.root}/{urllib.parse.quote(self.key)}"
+
+    def is_file(self) -> bool:
+        return self.bucket.has(self.key)
+
+    def is_dir(self) -> bool:
+        return not self.key or any(self.bucket.listing(self.key))
+
+    def iterdir(self) -> Iterator["Url"]:
+        return (self / name for names in self.bucket.listing(self.key) for name in names)
+
+    def open(self) -> RemoteFile:
+        if isinstance(found := self.bucket.describe(self.key), StorageError):
+            raise found
+        return RemoteFile(self.bucket.client, self.key, self, found)
+
+    def read_bytes(self) -> bytes:
+        return self.open().read()
+
+    def glob(self) -> list["Url"]:
+        """The objects that this pattern matches, by the rules of `glob.glob` with `recursive=True`."""
+        *parents, last = self.key.split("/")
+        if last == "**":
+            parents, last = [*parents, last], "*"
+        folders = [Url(self.bucket, "")]
+        for part in parents:
+            if part == "**":
+                level = folders
+                while level := _children(level, "*", folders=True):
+                    folders = folders + level
+            elif any(mark in part for mark in "*?["):
+                folders = _children(folders, part, folders=True)
+            else:
+                folders = [folder / part for folder in folders]
+        return _children(folders, last, folders=False)
+
+
+def _children(parents: list[Url], pattern: str, *, folders: bool) -> list[Url]:
+    listings = in_parallel(lambda parent: parent.bucket.listing(parent.key)[folders], parents)
+    return [
+        parent / name
+        for parent, names in zip(parents, listings, strict=True)
+        for name in names
+        if fnmatch.fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
+    ]
+
+
+def parse_url(path: object, options: Mapping[str, Any], buckets: dict[str, Bucket]) -> Url | None:
+    """None for anything but a URL. `buckets` holds those made so far, by root."""
+    if not isinstance(path, str) or not (match := _URL.fullmatch(path)):
+        if mangled := _MANGLED.match(str(path)):
+            raise BadValueError(f"A path starts with '{mangled[1]}:/'. Pass a URL as a str: pathlib drops one slash.")
+        return None
+    scheme, host, key = match[1].lower(), match[2], match[3]
+    if scheme not in STORES:
+        raise BadValueError(f"{scheme}:// URLs cannot be opened. Use s3://, gs://, az://, https:// or a local path.")
+    web = scheme.startswith("http")
+    if "@" in host or "?" in host or (web and "?" in key):  # not quoted, since this is where secrets go
+        raise BadValueError(
+            f"A {scheme}:// URL holds a user name or a query. Leave that out, and pass credentials in storage_options."
+        )
+    if not host:
+        raise BadValueError(f"{path} names no bucket or host. Write it as {scheme}://bucket/path.")
+    key = "/".join(part for part in (urllib.parse.unquote(key) if web else key).split("/") if part not in ("", "."))
+    if ".." in key.split("/"):
+        raise BadValueError(f"{path} holds '..', which object stores do not resolve. Give the full path.")
+    if (root := f"{scheme}://{host}") not in buckets:
+        buckets[root] = Bucket(root, options)
+    return Url(buckets[root], key)

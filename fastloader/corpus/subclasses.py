@@ -1,0 +1,82 @@
+"""The contents of a user's subclass of `Corpus`. All that its methods return is checked, since kernels trust it."""
+
+import inspect
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints, Mask, mask_array, offsets_array, token_array
+from fastloader.corpus.contents import Contents
+from fastloader.corpus.documents import Documents, Listed
+from fastloader.corpus.extents import Extents
+from fastloader.corpus.stores import Store
+from fastloader.errors import BadTypeError, BadValueError, check_int
+
+SETTINGS = ("n_tokens", "dtype", "has_loss_mask", "eos_id", "bos_id", "doc_len")
+
+
+def takes_ranges(read: Any) -> bool:
+    """Whether a method named `read` is the batched one. Older subclasses may have an unrelated helper of that name."""
+    first = next(iter(inspect.signature(read).parameters.values()), None) if callable(read) else None
+    return first is not None and (first.name == "starts" or first.kind is first.VAR_POSITIONAL)
+
+
+class _SubclassStore(Store):
+    runs_user_code = True
+
+    def __init__(self, contents: "SubclassContents") -> None:
+        self._corpus, self._name, self._batched = contents.corpus, contents.name, contents.batched
+        self.n_tokens, self.dtype, self.has_mask = contents.n_tokens, contents.dtype, contents.has_loss_mask
+
+    @property
+    def kind(self) -> Hashable:
+        return self
+
+    def _checked(self, call: str, result: Any, n_tokens: int) -> NDArray[Any]:
+        tokens = token_array(f"The result of {call} of {self._name}", result)
+        if len(tokens) != n_tokens or not np.array_equal(tokens, narrowed := tokens.astype(self.dtype, copy=False)):
+            raise BadValueError(
+                f"{call} of {self._name} returned {len(tokens)} ids of {tokens.dtype}, but must return {n_tokens} "
+                f"that fit {self.dtype}."
+            )
+        return narrowed
+
+    @classmethod
+    def read(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
+        (self,) = stores
+        if self._batched:
+            total = int(counts.sum())
+            return self._checked("read(starts, counts)", self._corpus.read(offsets.copy(), counts.copy()), total)
+        ranges = zip(offsets.tolist(), (offsets + counts).tolist(), strict=True)
+        return np.concatenate([self._checked(f"tokens({a}, {b})", self._corpus.tokens(a, b), b - a) for a, b in ranges])
+
+    @classmethod
+    def read_mask(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
+        ranges = zip(offsets.tolist(), (offsets + counts).tolist(), strict=True)
+        return np.concatenate([mask_array("loss_mask", stores[0]._corpus.loss_mask(a, b), b - a) for a, b in ranges])
+
+
+class SubclassContents(Contents):
+    """`batched` says whether the subclass has its own `read`, and `indexed` whether it has `document_offsets`."""
+
+    def __init__(self, corpus: Any, *, batched: bool, indexed: bool) -> None:
+        self.corpus, self.batched, self._indexed = corpus, batched, indexed
+        self.name, self.settings = f"the {type(corpus).__name__}", [getattr(corpus, name, None) for name in SETTINGS]
+        n_tokens, dtype, has_loss_mask, self.eos_id, self.bos_id, self.doc_len = self.settings
+        self.n_tokens, self.has_loss_mask = check_int(f"n_tokens of {self.name}", n_tokens), bool(has_loss_mask)
+        self.dtype = np.dtype(dtype).newbyteorder("=")
+        if self.dtype.kind not in "iu":
+            raise BadTypeError(f"dtype of {self.name} must be an integer type, but is {dtype!r}.")
+
+    @cached_property
+    def extents(self) -> Extents:
+        return Extents([_SubclassStore(self)])
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        if self._indexed and (offsets := self.corpus.document_offsets) is not None:
+            return Listed(offsets_array(f"document_offsets of {self.name}", offsets, self.n_tokens))
+        return super().documents

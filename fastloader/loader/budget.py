@@ -1,0 +1,61 @@
+"""How a loader spends `read_ahead_bytes`, and its advice when the order does not suit the object store."""
+
+import itertools
+import logging
+
+from fastloader.samplers.routes import Footprint
+
+# A bucket allows about 5,000 requests a second, and one process can make about half as many.
+_HIGH_REQUEST_RATE = 2000
+
+
+class Budget:
+    """`hosts` is the global batch size over this process's share of it.
+
+    Attributes:
+        n_bytes: the most that may be held. Unless the sources need it, a quarter of the budget is left for the HTTP
+            client's buffers and for fragmentation of the heap.
+        is_remote: whether any source lies in an object store.
+        resident_bytes: sources up to this size are fetched once and kept.
+        rows_ahead: how far ahead rows may be listed, or None for any distance.
+    """
+
+    def __init__(self, n_bytes: int, footprints: list[Footprint], hosts: float) -> None:
+        remote = sorted((own for own in footprints if own.remote_bytes), key=lambda own: own.remote_bytes)
+        self.is_remote, self._hosts, self._warned = bool(remote), hosts, False
+        # PerEpoch holds few epochs at once, so looking further ahead would make it build some twice.
+        self.rows_ahead = min((own.rows_valid // 2 for own in remote if own.rows_valid), default=None)
+
+        # If not all fit, the smallest may take half of what the blocks in use leave. Equal sizes go together.
+        sizes = [own.remote_bytes for own in remote]
+        room = n_bytes if sum(sizes) <= n_bytes else (n_bytes - self._block_bytes(remote)) // 2
+        totals = dict(zip(sizes, itertools.accumulate(sizes), strict=True))
+        self.resident_bytes = max((size for size, total in totals.items() if total <= room), default=0)
+        self._reads_pieces = any(not own.group_share and not self.keeps(own) for own in remote)
+        needed = self._block_bytes([own for own in remote if not self.keeps(own)])
+        in_use = needed + totals.get(self.resident_bytes, 0)
+        self.n_bytes = min(n_bytes, max(n_bytes * 3 // 4, in_use + (needed // 4 if hosts > 1 else 0) + n_bytes // 16))
+        if needed > n_bytes:
+            logging.getLogger("fastloader").warning(
+                "BlockShuffle needs %s bytes in this process for the blocks in use, but read_ahead_bytes is %s. The "
+                "rows are the same, but many will cost requests of their own. Raise read_ahead_bytes, or lower "
+                "BlockShuffle's width or block_tokens, which changes the order.",
+                f"{needed:,}",
+                f"{n_bytes:,}",
+            )
+
+    def _block_bytes(self, footprints: list[Footprint]) -> int:
+        return round(sum(own.remote_bytes * own.group_share for own in footprints) / self._hosts)
+
+    def keeps(self, footprint: Footprint) -> bool:
+        return footprint.remote_bytes <= self.resident_bytes
+
+    def check_request_rate(self, per_second: float) -> None:
+        """Takes this process's steady rate of requests for pieces."""
+        if self._reads_pieces and not self._warned and per_second * self._hosts > _HIGH_REQUEST_RATE:
+            self._warned = True
+            logging.getLogger("fastloader").warning(
+                "This job makes about %s requests a second to its object store, and a bucket allows about 5,000. "
+                "Windows and Packed need far fewer with shuffle=fl.BlockShuffle(), which changes the order.",
+                f"{per_second * self._hosts:,.0f}",
+            )

@@ -1,0 +1,84 @@
+"""The assembler: from pieces and the bytes of a corpus to the fields of rows. It knows nothing of their order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastloader.corpus import Contents
+from fastloader.corpus.extents import Extents
+from fastloader.corpus.ranges import packed_starts
+from fastloader.corpus.storage import DiskWatch
+from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError
+from fastloader.samplers.base import Arrays, Field
+from fastloader_kernels.extents import TOKENS, addresses_of, whole_store
+from fastloader_kernels.files import prefetch_pieces
+from fastloader_kernels.pieces import Pieces
+from fastloader_kernels.rows import copy_pieces, describe_rows, packed_fields
+
+
+def token_fields(seq_len: int, *, segments: bool, masked: bool, max_segments: int | None = None) -> dict[str, Field]:
+    """The fields that an assembler fills, with their axes."""
+    fields = packed_fields(seq_len, max_segments)
+    if not segments:
+        del fields["segment_ids"], fields["positions"]
+        if not masked:
+            del fields["loss_mask"]
+    return {name: Field(*field, axes=(None if name == "cu_seqlens" else "sequence",)) for name, field in fields.items()}
+
+
+class Assembler:
+    """Serves several corpora as if they lay end to end: corpus `i` starts at position `bases[i]`. Thread-safe.
+
+    Tokens in memory or in mapped files are copied straight into the rows. Any others are first read into one array,
+    with one call for each kind of store.
+    """
+
+    def __init__(self, corpora: Sequence[Contents]) -> None:
+        self._corpora, self._watch = corpora, DiskWatch()
+        self.bases = packed_starts(np.array([corpus.n_tokens for corpus in corpora]))
+        self._extents = extents = Extents.join([corpus.extents for corpus in corpora])
+        self._on_disk = not all(store.is_remote or store.runs_user_code for store in extents.stores)
+        self._masked = any(corpus.has_loss_mask for corpus in corpora)
+        # The copying kernel is compiled for one dtype, so it runs once for each, with the other stores hidden.
+        self._passes = []
+        for dtype in {store.dtype for store in extents.stores} if extents.addresses is not None else ():
+            addresses = np.array(extents.addresses)
+            addresses[[store.dtype != dtype for store in extents.stores], TOKENS] = 0
+            self._passes.append((np.empty(0, dtype), addresses))
+
+    def wants_prefetch(self) -> bool:
+        """Whether recent reads went to a disk. If not, locating pieces for `prefetch` is wasted."""
+        return self._on_disk and self._watch.is_cold()
+
+    def prefetch(self, pieces: Pieces) -> None:
+        """Starts reading the pieces from disk, without waiting."""
+        if (addresses := self._extents.addresses) is not None:
+            prefetch_pieces(self._extents.table, addresses, pieces)
+        else:
+            self._extents.prefetch(pieces["start"], pieces["length"] + 1)
+
+    def fill(self, pieces: Pieces, out: Arrays) -> None:
+        """Writes each row that has a piece, whole. `out` must have passed `check_fill`."""
+        if len(pieces) == 0:
+            return
+        table, addresses, passes, located = self._extents.table, self._extents.addresses, self._passes, pieces
+        if addresses is None:
+            starts, counts = pieces["start"], pieces["length"] + 1
+            tokens = self._extents.read(starts, counts, self._corpora[0].dtype)
+            mask = self._extents.read_mask(starts, counts) if self._masked else None
+            table, addresses, located = whole_store(len(tokens)), addresses_of(tokens, mask), pieces.copy()
+            located["start"], passes = packed_starts(counts), [(tokens, addresses)]
+        for like, own in passes:
+            if (failed := copy_pieces(like, table, own, located, out["inputs"], out["targets"])) >= 0:
+                raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
+        describe_rows(table, addresses, located, out)
+
+    def _overflow(self, start: int, length: int) -> BadValueError:
+        which = int(np.searchsorted(self.bases, start, "right")) - 1
+        corpus, start = self._corpora[which], start - int(self.bases[which])
+        tokens = corpus.tokens(start, start + length + 1)
+        at = int(np.argmax((tokens > INT32_MAX) | (tokens < INT32_MIN)))
+        return BadValueError(
+            f"Token {start + at} of {corpus.name} is {tokens[at]}, which does not fit int32. "
+            f"Check that dtype={tokens.dtype} is right for this data."
+        )

@@ -1,0 +1,70 @@
+"""Locators: from row numbers to pieces. They know nothing of files or addresses."""
+
+import abc
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from fastloader.samplers.base import Ints
+from fastloader_kernels.pieces import PIECE, Pieces, locate, make_recipe
+
+
+class Locator(abc.ABC):
+    """Thread-safe. One that was made by `join` serves several samplers."""
+
+    @property
+    def kind(self) -> Hashable:
+        """Locators of equal kinds can be joined."""
+        return type(self)
+
+    @abc.abstractmethod
+    def locate(self, sources: Ints, numbers: Ints) -> Pieces:
+        """The pieces of each row `i`, which is number `numbers[i]` of sampler `sources[i]`.
+
+        A row whose source is negative is left out. The pieces of a row are adjacent and in order.
+        """
+
+    @classmethod
+    def join(cls, locators: Sequence[Self], bases: Ints) -> "Locator":
+        """One locator for all, which adds `bases[i]` to the starts of the pieces of `locators[i]`."""
+        return _OneByOne(locators, bases)
+
+
+class _OneByOne(Locator):
+    def __init__(self, locators: Sequence[Locator], bases: Ints) -> None:
+        self._locators, self._bases = locators, bases
+
+    def locate(self, sources: Ints, numbers: Ints) -> Pieces:
+        found = [np.empty(0, PIECE)]
+        for source in np.unique(sources[sources >= 0]).tolist():
+            where = np.flatnonzero(sources == source)
+            found.append(pieces := self._locators[source].locate(0 * where, numbers[where]))
+            pieces["row"] = where[pieces["row"]]
+            pieces["start"] += self._bases[source]
+        return np.concatenate(found)
+
+
+class KernelLocator(Locator):
+    """Runs one kernel over a *recipe* for each sampler, so a single call locates the rows of a whole mixture."""
+
+    def __init__(self, kernel: Any, settings: Sequence[dict[str, Any]]) -> None:
+        # Recipes hold the addresses of the settings' arrays, so the settings are kept too.
+        self._kernel, self._settings = kernel, settings
+        self._recipes = np.concatenate([make_recipe(own) for own in settings])
+        self._pieces_per_row = 1.0
+
+    @property
+    def kind(self) -> Hashable:
+        return id(self._kernel)
+
+    def locate(self, sources: Ints, numbers: Ints) -> Pieces:
+        pieces = locate(self._kernel, self._recipes, sources, numbers, int(len(numbers) * self._pieces_per_row))
+        if len(pieces) > len(numbers) * self._pieces_per_row:  # only a hint, so a race between threads is harmless
+            self._pieces_per_row = 1.5 * len(pieces) / len(numbers)
+        return pieces
+
+    @classmethod
+    def join(cls, locators: Sequence[Self], bases: Ints) -> Locator:
+        settings = [{**locator._settings[0], "base": base} for locator, base in zip(locators, bases, strict=True)]
+        return cls(locators[0]._kernel, settings)

@@ -1,0 +1,128 @@
+"""Samplers that change the rows of another: the base class, and `Map`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.errors import BadTypeError, BadValueError, check_seed
+from fastloader.samplers.base import (
+    Arrays,
+    Field,
+    Ints,
+    Sampler,
+    Span,
+    allocate,
+    check_fields,
+    check_fill,
+    check_sampler,
+)
+from fastloader.samplers.routes import Filter, Footprint, Route
+from fastloader_kernels.order import derive_keys
+
+
+class Wrapper(Sampler):
+    """Gives the rows of `sampler`, and forwards everything that the loader asks of a sampler.
+
+    A subclass overrides `fill`, calls `super().fill` with the same row numbers, and then changes `out`. It may add to
+    `fields`, and should add its own settings to `identity`.
+    """
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = check_sampler("sampler", sampler)
+        self.fields, self.rows_per_epoch, self.lanes = dict(sampler.fields), sampler.rows_per_epoch, sampler.lanes
+        self.shuffle_within_step = sampler.shuffle_within_step
+
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return self.sampler.runs_user_code
+
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        """Fills the wrapped sampler's fields. Any that `out` lacks are built and dropped."""
+        fields = self.sampler.fields
+        dropped = allocate({name: field for name, field in fields.items() if name not in out}, len(row_numbers))
+        self.sampler.fill(row_numbers, {name: out[name] if name in out else dropped[name] for name in fields})
+
+    def identity(self, n_rows: int) -> dict[str, Any]:
+        return self.sampler.identity(n_rows)
+
+    def announce(self, row_numbers: Ints) -> None:
+        self.sampler.announce(row_numbers)
+
+    def lengths(self, row_numbers: Ints) -> Ints | None:
+        return self.sampler.lengths(row_numbers)
+
+    def spans(self, row_number: int) -> list[Span]:
+        return self.sampler.spans(row_number)
+
+    def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
+        return self.sampler.find(document, epoch=epoch, source=source)
+
+    def footprints(self) -> list[Footprint]:
+        return self.sampler.footprints()
+
+    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
+        return self.sampler.route_rows(row_numbers, wanted)
+
+
+class Map(Wrapper):
+    """The rows of `sampler`, passed through `function(rows, keys)`.
+
+    `rows` is a dict of arrays, which the function may change in place, and `keys` has one uint64 for each row: a hash
+    of `seed` and the row number. The function returns a dict of arrays. It must be thread-safe, treat each row alone,
+    and draw any randomness from the keys.
+
+    Args:
+        name: goes into saved states, in place of the function. Change it whenever the function changes.
+        fields: all the fields that the function returns. The default is those of `sampler`.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        function: Callable[[Arrays, NDArray[np.uint64]], Mapping[str, Any]],
+        *,
+        name: str,
+        fields: Mapping[str, Field] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(sampler)
+        if not callable(function):
+            raise BadTypeError(f"function must be a function of (rows, keys), but is {function!r}.")
+        if not isinstance(name, str) or not name:
+            raise BadTypeError(f"name must be a string that says what the function does, but is {name!r}.")
+        self.function, self.name, self.seed = function, name, check_seed(seed)
+        if fields is not None:
+            self.fields = dict(check_fields("fields", fields))
+
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        numbers, out = check_fill(self.fields, row_numbers, out)
+        rows, keys = allocate(self.sampler.fields, len(numbers)), np.empty(len(numbers), np.uint64)
+        self.sampler.fill(numbers, rows)
+        derive_keys(np.uint64(self.seed), numbers, keys)
+        result = self.function(rows, keys)
+        if not isinstance(result, Mapping):
+            raise BadTypeError(f"The function of Map {self.name!r} must return a dict of arrays, not {result!r:.80}.")
+        if result.keys() != out.keys():
+            raise BadValueError(
+                f"The function of Map {self.name!r} returned {list(result)}, but the fields are {list(out)}. Pass "
+                "fields= with every field that it returns, as in {**sampler.fields, 'new': fl.Field(shape, dtype)}."
+            )
+        for name, array in out.items():
+            self._store(name, np.asarray(result[name]), array)
+
+    def _store(self, name: str, value: NDArray[Any], out: NDArray[Any]) -> None:
+        """Floats may be rounded to a narrower float. Any other conversion must keep every value."""
+        if value.shape == out.shape and value.dtype.kind not in "OSU":
+            with np.errstate(invalid="ignore"):
+                np.copyto(out, value, "unsafe")
+            if value.dtype == out.dtype or out.dtype.kind not in "biu" or np.array_equal(out, value):
+                return
+        raise BadValueError(
+            f"The function of Map {self.name!r} returned {name!r} as {value.dtype}{list(value.shape)}, which does not "
+            f"fit the field's {out.dtype}{list(out.shape)}. Convert it, or declare it in fields=."
+        )
+
+    def identity(self, n_rows: int) -> dict[str, Any]:
+        return {"sampler": "Map", "name": self.name, "seed": self.seed, "rows": super().identity(n_rows)}

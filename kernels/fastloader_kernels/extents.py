@@ -1,0 +1,55 @@
+"""The two tables that tell a kernel where the tokens of a corpus are.
+
+The *extent table*, int64 `[3, extents + 1]`, cuts the corpus into runs of tokens that lie side by side in one
+store. For each run it has the position in the corpus (`FIRST`), the store's number (`STORE`) and the position in that
+store (`OFFSET`). The last column holds only the total. No extent is empty, and a piece may cross several.
+
+The *address table*, int64 `[stores, 3]`, has for each store the address of its tokens, the address of its loss mask
+(a byte a token) or 0, and the bytes in a token.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader_kernels._compile import Table, helper
+
+FIRST, STORE, OFFSET = range(3)
+TOKENS, MASK, ITEMSIZE = range(3)
+
+
+def whole_store(n_tokens: int) -> Table:
+    """The extent table of all of store 0."""
+    return np.array([[0, n_tokens], [0, 0], [0, 0]], np.int64)
+
+
+def addresses_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> Table:
+    """The address table of one contiguous array. The caller keeps the arrays alive."""
+    return np.array([[tokens.ctypes.data, 0 if mask is None else mask.ctypes.data, tokens.itemsize]], np.int64)
+
+
+@helper
+def find_extents(extents: Table, pieces: Any) -> Any:
+    """The extent in which each piece starts.
+
+    A selection can have millions of extents, so most steps of a binary search miss the cache. Running all the
+    searches side by side lets the processor overlap the misses.
+    """
+    firsts, found = extents[FIRST], np.empty(len(pieces), np.int64)
+    for i in range(len(pieces)):
+        found[i] = 0
+    size = len(firsts) - 1
+    while size > 1:
+        half = size >> 1
+        for i in range(len(pieces)):
+            found[i] += half * (firsts[found[i] + half] <= pieces[i]["start"])
+        size -= half
+    return found
+
+
+@helper
+def run_at(extents: Table, extent: int, start: int, stop: int) -> tuple[int, int, int]:
+    """The store, offset and length of the part of tokens `[start, stop)` that lies in `extent`, which holds `start`."""
+    offset = extents[OFFSET, extent] + start - extents[FIRST, extent]
+    return extents[STORE, extent], offset, min(stop, extents[FIRST, extent + 1]) - start
