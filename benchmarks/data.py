@@ -21,7 +21,7 @@ class Data:
         self.folder, self._corpus, self._text = Path(folder), corpus, text
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def _debian_docs(self):
+    def debian_docs(self):
         names = subprocess.run(["apt-cache", "pkgnames"], capture_output=True, text=True, check=True).stdout.split()
         packages = [
             max((name for name in names if re.fullmatch(pattern, name)), key=lambda name: (len(name), name))
@@ -39,7 +39,7 @@ class Data:
         if self._text:
             return Path(self._text)
         if not (path := self.folder / "text.jsonl").exists():
-            documents, folder = {}, self._debian_docs()
+            documents, folder = {}, self.debian_docs()
             for file in sorted(folder.rglob("*")):
                 if file.is_file() and file.name.endswith((".txt", ".txt.gz", ".rst.gz", ".yaml.gz")):
                     raw = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()

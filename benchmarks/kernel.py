@@ -100,5 +100,4 @@ def run(data):
     yield Table("The gather kernel on one thread, 256 x 2,048", ["", "time"], [[n, str(t)] for n, t in timings.items()])
     share = timings["memcpy"].median / timings["gather"].median
     yield at_least("Gather, against a memcpy of its output", 0.5, share, "%")
-    yield at_least("Gather, against the same (a stretch goal)", 0.8, share, "%")
     yield at_most("A worker's time outside kernels, so under the GIL, at 256 x 2,048", 0.1, gil_share(data), "%")

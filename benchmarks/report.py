@@ -9,16 +9,10 @@ from pathlib import Path
 from benchmarks.harness import duration
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = "jax grain numba numpy tokenizers tiktoken gigatoken torch torchdata megatron-core litdata lightbinpack"
-HEADLINES = (
-    "Windows 12",
-    "Windows 256 x 2,048, against the best of PyTorch, Grain",
-    "Windows 256 x 2,048, against tuned",
-    "Windows 256 x 2,048, against a DataLoader",
-    "Packed, against",
-    "prepare, against",
-    "Cold cache, against",
+PACKAGES = (
+    "jax grain numba numpy obstore tokenizers tiktoken gigatoken torch torchdata megatron-core litdata lightbinpack"
 )
+HEADLINE = "Windows {}, against the best of PyTorch, Grain and nanoGPT"
 
 
 def machine():
@@ -73,9 +67,16 @@ def _replace(path, text):
 def publish(items):
     hardware, versions = machine()
     draw(next(item["chart"] for item in items if item.get("chart")), hardware, ROOT / "docs" / "performance.svg")
+    figures = {item["what"]: item["measured"] for item in items if "goal" in item}
+    summary = markdown(["measure", "figure"], figures.items())
     _replace(
         ROOT / "docs" / "performance.md",
-        f"Measured on {hardware}.\n{versions}.\n\n### Targets\n\n{targets(items)}\n\n{tables(items)}",
+        f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### Ratios and memory\n\n{summary}",
     )
-    rows = [[item["what"], item["measured"]] for item in items if item.get("what", "").startswith(HEADLINES)]
-    _replace(ROOT / "README.md", markdown([f"On {hardware}", "speed"], rows))
+    small, large = (figures[HEADLINE.format(shape)].removesuffix("x") for shape in ("12 x 1,024", "256 x 2,048"))
+    _replace(
+        ROOT / "README.md",
+        f"It loads shuffled windows {small} times as fast as the best of PyTorch's `DataLoader`, Grain and nanoGPT's "
+        f"`get_batch` at\n12 x 1,024 tokens a batch, and {large} times at 256 x 2,048 (on {hardware}, from the page "
+        "cache).",
+    )

@@ -24,10 +24,11 @@ def growth(path, read):
 
 def run(data):
     data.warm()
+    assert data.real.n_documents  # prepares it
     cases = {
         "Windows, the corpus, step 0": (data.path, "Windows", 0),
         "Windows, 10^12 tokens, step 10^12": (data.sparse("huge.bin", 10**12), "Windows", 10**12),
-        "Packed, the real text, step 0": (data.real.shards[0].file.path, "Packed", 0),
+        "Packed, the real text, step 0": (data.folder / "real", "Packed", 0),
     }
     warm, cold = {name: Timing() for name in cases}, {name: Timing() for name in cases}
     for _ in range(3):

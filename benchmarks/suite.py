@@ -5,7 +5,19 @@ import importlib
 
 from benchmarks.data import Data
 
-NAMES = ("windows", "training", "kernel", "startup", "packing", "mixing", "preparing", "streams")
+NAMES = (
+    "windows",
+    "training",
+    "kernel",
+    "startup",
+    "packing",
+    "mixing",
+    "views",
+    "buckets",
+    "shuffling",
+    "preparing",
+    "streams",
+)
 
 
 def measure(name, scratch, corpus, text):

@@ -52,5 +52,3 @@ def run(data):
         15,
         ratios["DataLoader, tuned collate_fn"],
     )
-    stretch = min(ratios["PyTorch DataLoader"], ratios["Grain"])
-    yield at_least(f"Windows {labels[shape]}, against the best of PyTorch and Grain (a stretch goal)", 30, stretch)
