@@ -128,7 +128,6 @@ def test_a_damaged_page_of_an_index_is_refused(tmp_path, monkeypatch):
         ends[where] = value
         (tmp_path / "a.ds.index").unlink(missing_ok=True)
         ends.tofile(tmp_path / "a.ds.index")
-        indexes._read_page.cache_clear()
         with refuses(ValueError, "a.ds.index"):
             epoch(fl.Packed(fl.open_corpus(tmp_path), 100, shuffle=fl.BlockShuffle(block_tokens=1000)))
 

@@ -1,5 +1,6 @@
 """Runs every snippet of the manual, and every example."""
 
+import importlib.util
 import inspect
 import os
 import re
@@ -60,6 +61,8 @@ def test_snippets(page, files, tmp_path, monkeypatch, server):
             exec(compile(text, page.name, "exec"), namespace)
         elif "venv" not in text:  # .ci/run runs the commands that install
             for line in text.splitlines():
+                if "hf://" in line and not importlib.util.find_spec("datasets"):
+                    continue
                 offline = (
                     {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")} if "hf://" in line else {}
                 )

@@ -59,7 +59,7 @@ class Extents:
         return parts.ranges, self.table[STORE][parts.intervals], offsets, parts.stops - parts.starts
 
     def take(self, ranges: Callable[[], Iterable[tuple[Ints, Ints]]]) -> "Extents":
-        """The table of some ranges, end to end.
+        """The table of some ranges, end to end, with only the stores that they touch.
 
         `ranges()` yields `(starts, counts)` a chunk at a time. It is called twice, first to count the extents, so
         that nothing but the result is as large as a selection of millions.
@@ -73,12 +73,15 @@ class Extents:
                 if len(stores):
                     yield np.add.reduceat(lengths, np.flatnonzero(opens)), stores[opens], offsets[opens]
 
-        table, at = np.zeros((3, sum(len(chunk[0]) for chunk in chunks()) + 1), np.int64), 0
+        used, n_extents = np.zeros(len(self.stores), bool), 0
+        for _, stores, _ in chunks():
+            used[stores], n_extents = True, n_extents + len(stores)
+        table, renumbered, at = np.zeros((3, n_extents + 1), np.int64), np.cumsum(used) - 1, 0
         for lengths, stores, offsets in chunks():
             stop = at + len(lengths)
             table[FIRST, at + 1 : stop + 1] = table[FIRST, at] + np.cumsum(lengths)
-            table[STORE, at:stop], table[OFFSET, at:stop], at = stores, offsets, stop
-        return Extents(self.stores, table)
+            table[STORE, at:stop], table[OFFSET, at:stop], at = renumbered[stores], offsets, stop
+        return Extents([self.stores[number] for number in np.flatnonzero(used).tolist()], table)
 
     @cached_property
     def addresses(self) -> Ints | None:

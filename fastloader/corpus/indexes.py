@@ -14,20 +14,16 @@ from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.errors import BadValueError
 
 _PAGE = 4096  # entries read at once
+_SEEN_LOCK = threading.Lock()
 
 
 def _out_of_order(file: AnyFile, near: int) -> BadValueError:
     return BadValueError(f"{file.path} is out of order near entry {near}. Copy or write it again.")
 
 
-def _read_entries(file: AnyFile, offset: int, first: int, stop: int) -> Ints:
-    values = np.frombuffer(file.read(offset + 8 * first, 8 * (stop - first)), "<i8")
-    if (falls := values[1:] < values[:-1]).any():
-        raise _out_of_order(file, first + int(falls.argmax()))
-    return values
-
-
-_read_page = functools.lru_cache(maxsize=512)(_read_entries)  # 16 MB for all indexes together
+@functools.lru_cache(maxsize=512)  # 16 MB for all indexes together
+def _read_page(column: "SortedColumn", number: int) -> Ints:
+    return column.read(number * _PAGE, min((number + 1) * _PAGE, column.size))
 
 
 class SortedColumn:
@@ -42,13 +38,20 @@ class SortedColumn:
         # (first value, page, last value), sorted. The two ends stand for what lies outside the column.
         self._seen = [(-1, -1, -1), (limit + 1, -(-size // _PAGE), limit + 1)]
 
+    def read(self, first: int, stop: int) -> Ints:
+        """Entries `[first, stop)`, from the file."""
+        values = np.frombuffer(self._file.read(self._offset + 8 * first, 8 * (stop - first)), "<i8")
+        if (wrong := (np.diff(values, prepend=0) < 0) | (values > self._limit)).any():
+            raise _out_of_order(self._file, first + int(wrong.argmax()))
+        return values
+
     def _page(self, number: int) -> Ints:
-        values = _read_page(self._file, self._offset, number * _PAGE, min((number + 1) * _PAGE, self.size))
+        values = _read_page(self, number)
         low, high = int(values[0]), int(values[-1])
         with _SEEN_LOCK:
             i = bisect.bisect_left(self._seen, number, key=lambda seen: seen[1])
             if self._seen[i][1] != number:
-                if low < max(0, self._seen[i - 1][2]) or high > min(self._limit, self._seen[i][0]):
+                if low < self._seen[i - 1][2] or high > self._seen[i][0]:
                     raise _out_of_order(self._file, number * _PAGE)
                 self._seen.insert(i, (low, number, high))
         return values
@@ -56,10 +59,7 @@ class SortedColumn:
     def entries(self, first: int, stop: int) -> Ints:
         low, high = first // _PAGE, (stop - 1) // _PAGE
         if high - low > 2:
-            values = _read_entries(self._file, self._offset, first, stop)
-            if values[0] < 0 or values[-1] > self._limit:
-                raise _out_of_order(self._file, first)
-            return values
+            return self.read(first, stop)
         pages = [self._page(number) for number in range(low, high + 1)]
         return np.concatenate([np.empty(0, np.int64), *pages])[first - low * _PAGE : stop - low * _PAGE]
 
@@ -79,9 +79,6 @@ class SortedColumn:
             bisecting, guesses = guesses >= 3 and guesses % 2, guesses + 1
             guess = (first + stop) // 2 if bisecting else first + (stop - first) * (value - low) // (high - low)
             self._page(guess // _PAGE)
-
-
-_SEEN_LOCK = threading.Lock()
 
 
 class OffsetsFile(Documents):

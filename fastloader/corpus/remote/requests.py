@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import contextvars
 import functools
 import threading
 from collections import deque
@@ -103,7 +104,8 @@ class Fetcher:
             with _loop_lock:
                 self._loop = _event_loop()
             (self._urgent if urgent else self._ahead).extend(requests)
-            self._loop.call_soon_threadsafe(self._start)
+            # In an empty context. The caller's would keep what it has fetched alive through all later requests.
+            self._loop.call_soon_threadsafe(self._start, context=contextvars.Context())
 
     def wait(self, requests: Iterable[Request]) -> None:
         """Returns when all have their data, or raises the error of one."""
