@@ -21,6 +21,7 @@ MANY = [f"many/{i:04}" for i in range(1100)]
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
+    """A server of its own, so that listings hold only these keys."""
     root = tmp_path_factory.mktemp("objects")
     for key in "big", "many.txt", ODD_KEY, *MANY:
         (path := root / "bucket" / key).parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """`select`, `concatenate`, `read` and subclasses, against corpora copied from the same documents."""
 
+import dataclasses
 import itertools
 import pickle
 import tracemalloc
@@ -139,7 +140,12 @@ def test_one_document_of_millions_changes_the_identity():
     other = ids.copy()
     other[1_234_567] += 1
     a, b = corpus.select(ids), corpus.select(other)
-    for wrap in lambda c: c, lambda c: c.split(0.9)[0], lambda c: fl.concatenate([corpus, c]), lambda c: c.select([7]):
+    for wrap in (
+        lambda c: c,
+        lambda c: c.split(0.9)[0],
+        lambda c: fl.concatenate([corpus, c]),
+        lambda c: c.select(range(7, 1_500_000)),
+    ):
         with refuses(ValueError, "corpus.selection"):
             iter(fl.Loader(fl.Windows(wrap(b), 1), 1, output="numpy")).set_state(state_of(wrap(a)))
     assert state_of(corpus.select(range(5, 50))) != state_of(corpus.select(range(6, 51)))
@@ -183,9 +189,12 @@ def test_bad_selections_and_concatenations(tmp_path):
         ([False] * 3, ValueError, ["empty"]),
         ([1, 1], ValueError, ["all empty"]),
         ([0.0], TypeError, ["float64"]),
-        ({0, 2}, TypeError, ["set"]),
-        (1, TypeError, ["int"]),
-        ([[0], [1, 2]], TypeError, ["list"]),
+        ({0, 2}, TypeError, ["{0, 2}"]),
+        (1, TypeError, ["got 1"]),
+        ([[0], [1, 2]], TypeError, ["flat"]),
+        (np.where([True, False]), TypeError, ["flatnonzero"]),
+        (np.ma.array([0, 2], mask=[False, True]), ValueError, ["masked"]),
+        (range(10**20), IndexError, ["no document"]),
     ]:
         with refuses(kind, *words):
             corpus.select(given_)
@@ -197,7 +206,7 @@ def test_bad_selections_and_concatenations(tmp_path):
     with refuses(ValueError, "'bytes'", "'gpt2'"):
         fl.concatenate([as_bytes, corpus, as_gpt2])
     assert fl.concatenate([corpus, as_bytes]).decode([104, 105]) == "hi"
-    with refuses(ValueError, "a.bin", "eos_id="):
+    with refuses(ValueError, "part 1", "a.bin", "eos_id="):
         fl.Packed(fl.concatenate([corpus, as_bytes]), 4)
     with refuses(ValueError, "a.bin", "starts each document"):
         fl.concatenate([corpus, fl.open_corpus(path, bos_id=0)])
@@ -300,3 +309,57 @@ def test_a_subclass_may_build_its_read_on_the_default():
 
     assert_same(epoch(fl.Windows(corpus := Logged(), 7)), epoch(fl.Windows(counting(50), 7)))
     assert corpus.calls == 1
+
+
+def test_the_nearest_override_of_read_or_tokens_is_used():
+    class Parent(fl.Corpus):
+        n_tokens, dtype = 50, np.int64
+
+        def read(self, starts, counts):
+            return np.concatenate([np.arange(start, start + n) for start, n in zip(starts, counts, strict=True)])
+
+    class Shifted(Parent):
+        def tokens(self, start, stop):
+            return super().tokens(start, stop) + 1000
+
+    class WithHelper(fl.Corpus):
+        n_tokens, dtype = 50, np.int64
+
+        def read(self, starts, stops):
+            return np.arange(starts[0], stops[0]) + 1000
+
+        def tokens(self, start, stop):
+            return self.read([start], [stop])
+
+    for corpus in Shifted(), WithHelper():
+        assert fl.Windows(corpus, 2, shuffle=False).rows([1, 5])["inputs"].tolist() == [[1002, 1003], [1010, 1011]]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_dataclass_may_have_offsets_as_a_field(frozen):
+    @dataclasses.dataclass(frozen=frozen)
+    class Held(fl.Corpus):
+        document_offsets: list
+        values: np.ndarray
+        n_tokens, dtype = 9, np.int64
+
+        def tokens(self, start, stop):
+            return self.values[start:stop]
+
+    assert_same(epoch(fl.Packed(Held([0, 4, 9], np.arange(9)), 8)), epoch(fl.Packed(documents_of([4, 5]), 8)))
+
+
+def test_views_built_in_a_loop_do_not_nest():
+    corpus = joined = documents_of([2] * 2000)
+    selected = corpus.select(range(2000)[::-1])
+    for _ in range(1000):
+        joined, selected = fl.concatenate([joined, corpus]), selected.select(range(1, selected.n_documents))
+    assert joined.document(-1).tolist() == [3998, 3999] and selected.document(0).tolist() == [1998, 1999]
+    assert state_of(selected) == state_of(corpus.select(range(1000)[::-1]))
+    assert state_of(corpus.select(range(5, 99)).select([2, 3])) == state_of(corpus.select([7, 8]))
+    assert state_of(corpus.select(range(2000))) == state_of(corpus)
+
+
+def test_flags_that_are_not_bools_draw_a_warning(caplog):
+    documents_of([2] * 20).select(np.arange(20) % 2)
+    assert "pass them as bools" in caplog.text

@@ -205,3 +205,18 @@ def test_what_a_map_returns_is_checked():
     for options in {"name": ""}, {"name": "a", "fields": {"x": (4,)}}:
         with refuses(TypeError):
             fl.Map(inner, add_key, **options)
+    with refuses(TypeError, "(rows, keys)"):
+        fl.Map(inner, lambda rows: rows, name="a")
+
+
+def test_marking_around_a_map_that_moves_tokens():
+    def marks(sampler, function, length, pattern):
+        fields = {"inputs": fl.Field((length,), np.int32)}
+        mapped = fl.Map(sampler, lambda rows, keys: {"inputs": function(rows["inputs"])}, name="m", fields=fields)
+        return np.flatnonzero(fl.MarkPattern(mapped, pattern).rows([0])["event_mask"]).tolist()
+
+    assert marks(fl.Windows(counting(9), 8), lambda ids: np.pad(ids, ((0, 0), (2, 0))), 10, [6, 7]) == [9]
+    padded = fl.Windows(counting(5), 8, pad=True)
+    assert marks(padded, lambda ids: 2 * ids, 8, [0]) == [0]
+    with refuses(ValueError, "padding", "segment_ids"):
+        marks(padded, lambda ids: np.roll(ids, 4, 1), 8, [0])

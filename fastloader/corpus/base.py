@@ -1,6 +1,7 @@
 """`Corpus`: one sequence of tokens, with optional documents and an optional loss mask."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,15 @@ from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, OutOfRange
 from fastloader.tokenizers import load_tokenizer
 
 _CONTENTS = "_fastloader_contents"  # the key in an instance's dict; no subclass's own attribute will have this name
+
+
+class _OffsetsProperty(property):
+    """A property that a dataclass may declare as a field, without taking the property for the field's default."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None and "document_offsets" in inspect.get_annotations(owner):
+            raise AttributeError("document_offsets")
+        return super().__get__(instance, owner)
 
 
 class Corpus:
@@ -33,8 +43,7 @@ class Corpus:
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         """The ids at positions `[start, stop)`, in `dtype`."""
-        if isinstance(contents := contents_of(self), SubclassContents) and not contents.batched:
-            raise NotImplementedError(f"{type(self).__name__} must define read(starts, counts) or tokens(start, stop).")
+        contents = _reading_with(self, "read")
         return contents.tokens(*_checked_range(contents, start, stop))
 
     def read(self, starts: ArrayLike, counts: ArrayLike) -> NDArray[Any]:
@@ -42,11 +51,8 @@ class Corpus:
 
         A subclass that overrides this gets one call for each batch, with int64 arrays.
         """
-        contents = contents_of(self)
-        first, n = _checked_ranges(contents, starts, counts)
-        if isinstance(contents, SubclassContents) and type(self).tokens is not Corpus.tokens:
-            contents = SubclassContents(self, batched=False, indexed=False)  # its own `read` may be the caller
-        return contents.read(first, n)
+        contents = _reading_with(self, "tokens")
+        return contents.read(*_checked_ranges(contents, starts, counts))
 
     def loss_mask(self, start: int, stop: int) -> Mask:
         """Whether to learn each token of `[start, stop)`: all true without a stored mask."""
@@ -78,8 +84,7 @@ class Corpus:
         """None if nothing says where documents start."""
         return None if (documents := contents_of(self).documents) is None else documents.count
 
-    @property
-    def document_offsets(self) -> Ints | None:
+    def _get_offsets(self) -> Ints | None:
         """Read-only int64 `[n_documents + 1]`: where each document starts, then `n_tokens`. None without documents.
 
         A subclass may set or override this, and is then never scanned for separators.
@@ -92,12 +97,14 @@ class Corpus:
         offsets.flags.writeable = False
         return offsets
 
-    @document_offsets.setter
-    def document_offsets(self, offsets: Any) -> None:
+    def _set_offsets(self, offsets: Any) -> None:
         if isinstance(self, BuiltInCorpus):
             raise BadValueError("Only a subclass of Corpus can set document_offsets. Use Corpus.from_arrays.")
         vars(self)["document_offsets"] = offsets
         vars(self).pop(_CONTENTS, None)
+
+    document_offsets = _OffsetsProperty(_get_offsets, _set_offsets)
+    del _get_offsets, _set_offsets
 
     @property
     def document_lengths(self) -> Ints:
@@ -130,7 +137,8 @@ class Corpus:
 
         `documents` is a sequence of ids, which may repeat, a range, or a bool for each document.
         """
-        return BuiltInCorpus(views.select(contents_of(self), documents))
+        view = views.select(contents_of(self), documents)
+        return view.corpus if isinstance(view, SubclassContents) else BuiltInCorpus(view)
 
     def __repr__(self) -> str:
         name = contents_of(self).name if isinstance(self, BuiltInCorpus) else f"the {type(self).__name__}"
@@ -155,6 +163,22 @@ class BuiltInCorpus(Corpus):
         vars(self)[_CONTENTS] = contents
 
 
+def _distance(corpus: Corpus, name: str) -> int | None:
+    """How many classes up from the instance a subclass defines `name`, or None if it does not."""
+    owners = [corpus, *type(corpus).__mro__]
+    nearest = next(i for i, owner in enumerate(owners) if name in vars(owner))
+    return None if owners[nearest] is Corpus else nearest
+
+
+def _reading_with(corpus: Corpus, method: str) -> Contents:
+    """For the defaults of `tokens` and `read`. In a subclass, each is built on the other."""
+    if isinstance(corpus, BuiltInCorpus):
+        return contents_of(corpus)
+    if _distance(corpus, method) is None:
+        raise NotImplementedError(f"{type(corpus).__name__} must define read(starts, counts) or tokens(start, stop).")
+    return SubclassContents(corpus, batched=method == "read", indexed=False)
+
+
 def contents_of(corpus: Corpus) -> Contents:
     """The interface through which the rest of the package uses a corpus."""
     if not isinstance(corpus, Corpus):
@@ -166,12 +190,10 @@ def contents_of(corpus: Corpus) -> Contents:
     if contents is None or (
         isinstance(contents, SubclassContents) and contents.settings != [getattr(corpus, n, None) for n in SETTINGS]
     ):
-
-        def overrides(name: str) -> bool:
-            return name in vars(corpus) or getattr(type(corpus), name) is not getattr(Corpus, name)
-
-        batched = overrides("read") and (not overrides("tokens") or takes_ranges(corpus.read))
-        contents = SubclassContents(corpus, batched=batched, indexed=overrides("document_offsets"))
+        # The method that is defined nearer to the instance is used, so a subclass's subclass can override either.
+        read, tokens = _distance(corpus, "read"), _distance(corpus, "tokens")
+        batched = read is not None and (tokens is None or (read <= tokens and takes_ranges(corpus.read)))
+        contents = SubclassContents(corpus, batched=batched, indexed=_distance(corpus, "document_offsets") is not None)
         vars(corpus)[_CONTENTS] = contents
     return contents
 
@@ -181,8 +203,8 @@ def concatenate(corpora: Iterable[Corpus]) -> Corpus:
 
     It has documents if all of them do. If some have a loss mask, all tokens of the others are learned.
     """
-    if isinstance(corpora, str) or not isinstance(corpora, Iterable):
-        raise BadTypeError(f"concatenate takes a list of corpora, but got a {type(corpora).__name__}.")
+    if isinstance(corpora, str | Mapping) or not isinstance(corpora, Iterable):
+        raise BadTypeError(f"concatenate takes a list of corpora, not {type(corpora).__name__}.")
     given = list(corpora)
     if not (parts := [contents_of(corpus) for corpus in given]):
         raise BadValueError("concatenate got no corpus. Give at least one.")

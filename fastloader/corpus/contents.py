@@ -36,6 +36,9 @@ class Contents(abc.ABC):
     bos_id: int | None = None
     doc_len: int | None = None
     tokenizer: str | None = None
+    how_to_give_documents = (
+        "Open it with eos_id= (the token that ends a document), bos_id= (the one that starts it) or doc_len=."
+    )
 
     @cached_property
     @abc.abstractmethod
@@ -75,8 +78,8 @@ class Contents(abc.ABC):
     def require_documents(self, purpose: str) -> Documents:
         if self.documents is None:
             raise BadValueError(
-                f"{purpose} needs to know where documents start, and {self.name} does not say. Open it with eos_id= "
-                "(the token that ends a document), bos_id= (the one that starts it) or doc_len=."
+                f"{purpose} needs to know where documents start, and {self.name} does not say. "
+                + self.how_to_give_documents
             )
         return self.documents
 

@@ -20,8 +20,10 @@ SETTINGS = ("n_tokens", "dtype", "has_loss_mask", "eos_id", "bos_id", "doc_len")
 
 def takes_ranges(read: Any) -> bool:
     """Whether a method named `read` is the batched one. Older subclasses may have an unrelated helper of that name."""
-    first = next(iter(inspect.signature(read).parameters.values()), None) if callable(read) else None
-    return first is not None and (first.name == "starts" or first.kind is first.VAR_POSITIONAL)
+    parameters = list(inspect.signature(read).parameters.values()) if callable(read) else []
+    return [p.name for p in parameters[:2]] == ["starts", "counts"] or any(
+        p.kind is p.VAR_POSITIONAL for p in parameters[:1]
+    )
 
 
 class _SubclassStore(Store):
@@ -37,10 +39,12 @@ class _SubclassStore(Store):
 
     def _checked(self, call: str, result: Any, n_tokens: int) -> NDArray[Any]:
         tokens = token_array(f"The result of {call} of {self._name}", result)
-        if len(tokens) != n_tokens or not np.array_equal(tokens, narrowed := tokens.astype(self.dtype, copy=False)):
+        if len(tokens) != n_tokens:
+            raise BadValueError(f"{call} of {self._name} returned {len(tokens)} ids, but must return {n_tokens}.")
+        if not np.array_equal(tokens, narrowed := tokens.astype(self.dtype, copy=False)):
             raise BadValueError(
-                f"{call} of {self._name} returned {len(tokens)} ids of {tokens.dtype}, but must return {n_tokens} "
-                f"that fit {self.dtype}."
+                f"{call} of {self._name} returned the id {tokens[tokens != narrowed][0]}, which does not fit "
+                f"{self.dtype}. Give it a wider dtype."
             )
         return narrowed
 
@@ -62,6 +66,8 @@ class _SubclassStore(Store):
 class SubclassContents(Contents):
     """`batched` says whether the subclass has its own `read`, and `indexed` whether it has `document_offsets`."""
 
+    how_to_give_documents = "Give the class document_offsets, doc_len, eos_id or bos_id."
+
     def __init__(self, corpus: Any, *, batched: bool, indexed: bool) -> None:
         self.corpus, self.batched, self._indexed = corpus, batched, indexed
         self.name, self.settings = f"the {type(corpus).__name__}", [getattr(corpus, name, None) for name in SETTINGS]
@@ -77,6 +83,6 @@ class SubclassContents(Contents):
 
     @cached_property
     def documents(self) -> Documents | None:
-        if self._indexed and (offsets := self.corpus.document_offsets) is not None:
+        if self._indexed and (offsets := self.corpus.document_offsets) is not None and not callable(offsets):
             return Listed(offsets_array(f"document_offsets of {self.name}", offsets, self.n_tokens))
         return super().documents

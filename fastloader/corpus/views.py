@@ -4,6 +4,7 @@ A view copies no tokens, and never reads any but its own. Its documents are numb
 """
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -121,51 +122,76 @@ def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
     return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)
 
 
-def _chosen(whole: Contents, given: Any, n_documents: int) -> range | NDArray[Any]:
-    """The checked ids: a range if they are consecutive, however they were given, and otherwise a private array."""
-    if not isinstance(given, range):
-        try:
-            array = np.asarray(given)
-        except ValueError:
-            array = np.array(None)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
-            found = f"{array.dtype}{list(array.shape)}" if array.ndim else f"a {type(given).__name__}"
-            raise BadTypeError(f"select() takes a list of ids, a range, or a bool for each document, but got {found}.")
-        if array.dtype == bool and len(array) != n_documents:
+def _as_ids(whole: Contents, given: Any, n_documents: int) -> NDArray[Any]:
+    if np.ma.is_masked(given):
+        raise BadValueError("select() got a masked array. Fill it, or leave out the masked entries.")
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        array = np.array(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        found = f"{array.dtype}{list(array.shape)}" if array.ndim else f"{given!r:.60}"
+        raise BadTypeError(
+            f"select() takes a flat sequence of integer ids, a range, or a bool for each document, but got {found}. "
+            "Sort a set, drop missing values, and use np.flatnonzero in place of np.where."
+        )
+    if array.dtype == bool:
+        if len(array) != n_documents:
             raise BadValueError(
                 f"select() got {len(array)} bools, but {whole.name} has {n_documents} documents. Give one for each."
             )
-        given = np.flatnonzero(array) if array.dtype == bool else array
-    if len(given) == 0:
+        return np.flatnonzero(array)
+    if len(array) == n_documents > 8 and array.max() <= 1:
+        logging.getLogger("fastloader").warning(
+            "select() got a 0 or 1 for each document of %s, and takes them as ids. If they are flags, pass them as "
+            "bools.",
+            whole.name,
+        )
+    return array
+
+
+def _checked_ids(whole: Contents, given: Any, n_documents: int) -> range | NDArray[Any]:
+    ids = given if isinstance(given, range) else _as_ids(whole, given, n_documents)
+    if len(ids[:1]) == 0:
         raise BadValueError(f"The selection from {whole.name} is empty. Choose at least one document.")
-    for number in (given[0], given[-1]) if isinstance(given, range) else (given.min(), given.max()):
+    for number in (ids[0], ids[-1]) if isinstance(ids, range) else (ids.min(), ids.max()):
         if not 0 <= number < n_documents:
             raise OutOfRangeError(
                 f"{whole.name} has {n_documents} documents, so there is no document {number} to select. "
                 f"Give ids from 0 to {n_documents - 1}."
             )
-    first, dtype = int(given[0]), np.uint32 if n_documents <= 1 << 32 else np.int64
-    if int(given[-1]) - first == len(given) - 1 and (isinstance(given, range) or np.all(given[1:] > given[:-1])):
-        return range(first, first + len(given))
-    return (np.arange(first, given.stop, given.step) if isinstance(given, range) else given).astype(dtype)
+    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) and ids.step != 1 else ids
 
 
 def select(whole: Contents, given: Any) -> Contents:
-    documents = whole.require_documents("select()")
-    view: Contents
-    if isinstance(ids := _chosen(whole, given, documents.count), range):
+    """Equal selections give equal views, however they are written or nested."""
+    name, ids = whole.name, _checked_ids(whole, given, whole.require_documents("select()").count)
+    if isinstance(whole, _Selection):
+        ids = whole._ids[slice(ids.start, ids.stop) if isinstance(ids, range) else ids]
+        whole = whole._whole
+    elif isinstance(whole, _Range) and whole._selected and (own := whole._range) is not None:
+        whole, ids = whole._whole, own[ids.start : ids.stop] if isinstance(ids, range) else ids.astype(int) + own.start
+    if not isinstance(ids, range) and int(ids[-1]) - int(ids[0]) == len(ids) - 1 and np.all(ids[1:] > ids[:-1]):
+        ids = range(int(ids[0]), int(ids[-1]) + 1)
+
+    documents, view = whole.require_documents("select()"), whole
+    if not isinstance(ids, range):
+        view = _Selection(whole, ids.astype(np.uint32 if documents.count <= 1 << 32 else np.int64))
+    elif len(ids) < documents.count:
         start, stop = (int(documents.entries(i, i + 1)[0]) for i in (ids.start, ids.stop))
         view = _Range(whole, start, stop, ids, selected=True)
-    else:
-        view = _Selection(whole, ids)
     if view.n_tokens == 0:
-        raise BadValueError(f"The documents selected from {whole.name} are all empty. Choose one that has tokens.")
+        raise BadValueError(f"The documents selected from {name} are all empty. Choose one that has tokens.")
     return view
 
 
 class Concatenation(Contents):
-    def __init__(self, parts: Sequence[Contents]) -> None:
-        self._parts, self.name = parts, f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
+    def __init__(self, given: Sequence[Contents]) -> None:
+        # Flattened, so that adding one part at a time does not nest without limit.
+        parts: list[Contents] = [p for own in given for p in (own._parts if isinstance(own, Concatenation) else [own])]
+        self._parts: list[Contents] = parts
+        self.name = f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
+        names = {part: f"part {i} ({part.name})" for i, part in enumerate(parts)}
         self.n_tokens = sum(part.n_tokens for part in parts)
         self.has_loss_mask = any(part.has_loss_mask for part in parts)
         dtype = np.result_type(*{part.dtype for part in parts})
@@ -178,19 +204,19 @@ class Concatenation(Contents):
         if len(tokenizers) > 1:
             a, b, *_ = tokenizers.values()
             raise BadValueError(
-                f"{a.name} has the tokenizer {a.tokenizer!r}, but {b.name} has {b.tokenizer!r}. Prepare them with one "
-                "tokenizer or, if these are the same, open both with the same tokenizer=."
+                f"In a concatenation, {names[a]} has the tokenizer {a.tokenizer!r}, but {names[b]} has "
+                f"{b.tokenizer!r}. Prepare them with one tokenizer or, if these are the same, open both with the "
+                "same tokenizer=."
             )
         self.tokenizer = next(iter(tokenizers), None)
-        if bare := [part for part in parts if part.documents is None]:
-            self._without_documents: Contents | None = bare[0]
-        else:
-            self._without_documents = None
-            if len(kinds := {part.separator_starts_document: part for part in parts}) > 1:
-                raise BadValueError(
-                    f"In {kinds[True].name} a separator starts each document, but not in {kinds[False].name}, so they "
-                    "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
-                )
+        self._lacking = next((part for part in parts if part.documents is None), None)
+        if self._lacking is not None:
+            self.how_to_give_documents = f"The cause is {names[self._lacking]}. {self._lacking.how_to_give_documents}"
+        elif len(kinds := {part.separator_starts_document: part for part in parts}) > 1:
+            raise BadValueError(
+                f"A separator starts each document in {names[kinds[True]]}, but not in {names[kinds[False]]}, so they "
+                "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
+            )
 
     @property
     def separator_starts_document(self) -> bool:
@@ -220,10 +246,6 @@ class Concatenation(Contents):
 
     @cached_property
     def documents(self) -> Documents | None:
-        if self._without_documents is not None:
+        if self._lacking is not None:
             return None
         return Joined([part.require_documents("") for part in self._parts], [part.n_tokens for part in self._parts])
-
-    def require_documents(self, purpose: str) -> Documents:
-        """Names the part at fault."""
-        return self.documents or (self._without_documents or self).require_documents(purpose)

@@ -24,7 +24,7 @@ class Field:
 
     shape: tuple[int, ...]
     dtype: Any
-    axes: tuple[str | None, ...] | None = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
+    axes: tuple[str | None, ...] | None = dataclasses.field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, tuple | list):
@@ -184,7 +184,11 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
         raise BadTypeError(
             f"{name} must be a Sampler, such as fl.Windows(corpus, seq_len), but is a {type(sampler).__name__}."
         )
-    check_fields(f"{type(sampler).__name__}.fields", getattr(sampler, "fields", None))
+    if not hasattr(sampler, "fields"):
+        raise BadTypeError(
+            f"{type(sampler).__name__} has no fields. Set them or, in a Wrapper, call super().__init__(sampler)."
+        )
+    check_fields(f"{type(sampler).__name__}.fields", sampler.fields)
     if sampler.rows_per_epoch is not None:
         check_int(f"{type(sampler).__name__}.rows_per_epoch", sampler.rows_per_epoch)
     return sampler

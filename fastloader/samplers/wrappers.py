@@ -1,5 +1,6 @@
 """Samplers that change the rows of another: the base class, and `Map`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -66,6 +67,16 @@ class Wrapper(Sampler):
         return self.sampler.route_rows(row_numbers, wanted)
 
 
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # compiled functions may have no signature
+        pass
+    return True
+
+
 class Map(Wrapper):
     """The rows of `sampler`, passed through `function(rows, keys)`.
 
@@ -88,7 +99,7 @@ class Map(Wrapper):
         seed: int = 0,
     ) -> None:
         super().__init__(sampler)
-        if not callable(function):
+        if not _takes_two_arguments(function):
             raise BadTypeError(f"function must be a function of (rows, keys), but is {function!r}.")
         if not isinstance(name, str) or not name:
             raise BadTypeError(f"name must be a string that says what the function does, but is {name!r}.")
@@ -123,6 +134,21 @@ class Map(Wrapper):
             f"The function of Map {self.name!r} returned {name!r} as {value.dtype}{list(value.shape)}, which does not "
             f"fit the field's {out.dtype}{list(out.shape)}. Convert it, or declare it in fields=."
         )
+
+    def lengths(self, row_numbers: Ints) -> Ints | None:
+        """Those of the wrapped sampler, for a row with padding, provided that the function leaves that in place."""
+        if (lengths := super().lengths(row_numbers)) is None or "inputs" not in self.sampler.fields:
+            return None
+        padded = lengths < self.sampler.fields["inputs"].shape[0]
+        if padded.any():
+            before, after = (sampler.rows(row_numbers[padded])["inputs"] for sampler in (self.sampler, self))
+            padding = np.arange(before.shape[1]) >= lengths[padded, None]
+            if before.shape != after.shape or (before != after)[padding].any():
+                raise BadValueError(
+                    f"The function of Map {self.name!r} moves or changes the padding of rows, so MarkPattern cannot "
+                    "tell where it is. Put MarkPattern inside the Map, or return segment_ids that are 0 on padding."
+                )
+        return np.where(padded, lengths, self.fields["inputs"].shape[0])
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         return {"sampler": "Map", "name": self.name, "seed": self.seed, "rows": super().identity(n_rows)}
