@@ -42,6 +42,10 @@ class AccessError(StorageError, PermissionError):
     pass
 
 
+class ForkError(StorageError):
+    pass
+
+
 class OutageError(StorageError):
     """An object store kept failing. `time` is when the request was given up, by `time.monotonic`."""
 

@@ -77,7 +77,7 @@ def test_missing_deleted_and_denied_objects(server):
     write_shard("datatrove", remote.folder / "a", DOCUMENTS)
     with refuses(FileNotFoundError, "s3://nowhere/", "NoSuchBucket"):
         fl.open_corpus("s3://nowhere/train", storage_options=remote.options)
-    server.configure(denied=r"\.loss$")
+    server.configure(denied="loss")
     with refuses(PermissionError, f"{remote.url}/a.ds.loss"):  # not taken for a corpus without a mask
         remote.open("a.ds")
     server.reset()
@@ -129,7 +129,10 @@ def test_a_web_server(server, etags):
     for path in "", "/*.bin", "/other.bin":
         with refuses(FileNotFoundError, "cannot be listed"):
             fl.open_corpus(folder + path)
-    server.configure(ranges=False)
+    server.configure(private=True)
+    with refuses(PermissionError, "a b.bin", "403"):
+        fl.open_corpus(f"{folder}/a%20b.bin")
+    server.configure(private=False, ranges=False)
     with refuses(OSError, "a b.bin", "Range"):
         corpus.tokens(5, 9)
     server.configure(ranges=True)
@@ -145,6 +148,12 @@ def test_bad_urls_and_options_are_refused_without_showing_secrets(server):
     for path, options, word in [
         (f"http://me:hunter2@{host}/bucket/a.bin", None, "user name"),
         (f"http://{host}/bucket/a.bin?signature=hunter2", None, "query"),
+        ("az://bucket/a.bin?sv=1&sig=hunter2", server.azure_options, "query"),
+        ("s3://key:ab/hunter2@bucket/a", server.options, "user name"),
+        ("s3://buc ket/a", server.options, "bad bucket"),
+        ("s3://bucket/a\n", server.options, "line break"),
+        ("s3://bucket/a", {**server.options, "endpoint": host}, "http://"),
+        ("s3://bucket/a", {**server.options, "access_key_id": "hunter2\n"}, "access_key_id"),
         ("hf://datasets/a/b", None, "hf://"),
         ("s3://", server.options, "no bucket"),
         ("s3://bucket/a/../b", server.options, "'..'"),
@@ -195,8 +204,13 @@ def test_a_forked_child_is_refused_a_spawned_one_works_and_the_exit_is_clean(ser
                     print("fork" in str(error) and "spawn" in str(error), flush=True)
                 os._exit(0)
             os.waitpid(child, 0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            try:
+                pool.apply_async(loader.sampler.rows, [[3]]).get(60)
+            except fl.FastloaderError as error:
+                print("spawn" in str(error))
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print((pool.apply(loader.sampler.rows, [[3]])["inputs"] == loader.sampler.rows([3])["inputs"]).all())
         next(left_running := iter(loader))
     """
-    assert run_python(code, remote.url, json.dumps(remote.options)).split() == ["True"] * 5
+    assert run_python(code, remote.url, json.dumps(remote.options)).split() == ["True"] * 6

@@ -18,7 +18,7 @@ from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.corpus.remote.urls import Bucket, Url, parse_url
 from fastloader.corpus.storage import File
 from fastloader.corpus.stores import MemoryStore, ShardStore
-from fastloader.errors import BadValueError, StorageError
+from fastloader.errors import BadValueError, ForkError, StorageError
 
 # Larger indexes are read and checked when documents are first needed, so that opening stays instant.
 _EAGER_INDEX_BYTES = 1 << 20
@@ -109,9 +109,22 @@ _OTHER_DTYPE = "Open them as two corpora, and join those with fl.concatenate."
 _OTHER_TOKENIZER = "Prepare them with one tokenizer or, if these are the same, open them apart and Mix them."
 
 
-def _reopen(paths: list[Any], options: OpenOptions, identity: dict[str, Any]) -> FileContents:
+class _Unusable:
+    """Raises an error when it is used. A pool's worker that raised it while unpickling would exit without a word."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error
+
+
+def _reopen(paths: list[Any], options: OpenOptions, identity: dict[str, Any]) -> FileContents | _Unusable:
     buckets: dict[str, Bucket] = {}
-    contents = FileContents([parse_url(path, options.storage_options, buckets) or path for path in paths], options)
+    try:
+        contents = FileContents([parse_url(path, options.storage_options, buckets) or path for path in paths], options)
+    except ForkError as error:
+        return _Unusable(error)
     if contents.identity != identity:
         raise StorageError(f"{contents.name} changed after this corpus was pickled. Open it again.")
     return contents

@@ -67,5 +67,6 @@ def read_manifest(folder: AnyPath) -> Manifest | None:
 
 def unfinished(folder: AnyPath) -> BadValueError:
     return BadValueError(
-        f"{folder} is an unfinished corpus: it has no {MANIFEST}. Run the same prepare command again to finish it."
+        f"{folder} is an unfinished corpus: it has no {MANIFEST}. Run the same prepare command again to finish it or, "
+        "if this is a copy, copy that file too."
     )

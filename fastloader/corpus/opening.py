@@ -33,8 +33,8 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
     words = {word for path in files for word in re.findall("[a-z]+", path.stem.lower())}
     if "train" in words and (held_out := words & {"val", "valid", "validation", "test"}):
         raise BadValueError(
-            f"{given} holds both train and {min(held_out)} files. Name one split, as in {folder / 'train'}, or "
-            "give a glob."
+            f"{given} holds both train and {min(held_out)} files. Name one split, by a prefix such as train or a glob "
+            f"such as {folder / '*train*'}."
         )
     return files
 
@@ -65,8 +65,8 @@ def _files(path: AnyPath) -> list[AnyPath]:
         if files := _listed(path, folder, r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"):
             return files
     raise MissingFileError(
-        f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, or make one with "
-        "`fastloader prepare`."
+        f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, use a glob with ** to "
+        "look in subfolders, or make one with `fastloader prepare`."
     )
 
 

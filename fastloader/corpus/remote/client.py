@@ -13,7 +13,15 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from fastloader.errors import AccessError, BadTypeError, BadValueError, MissingFileError, OutageError, StorageError
+from fastloader.errors import (
+    AccessError,
+    BadTypeError,
+    BadValueError,
+    ForkError,
+    MissingFileError,
+    OutageError,
+    StorageError,
+)
 
 STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore", "https": "HTTPStore", "http": "HTTPStore"}
 
@@ -43,7 +51,7 @@ def check_process(url: object) -> None:
     if _first_process is None:
         _first_process = os.getpid()
     elif _first_process != os.getpid():
-        raise StorageError(
+        raise ForkError(
             f"{url} cannot be read in a forked child of a process that has used an object store. Start workers "
             "with the 'spawn' or 'forkserver' method, or use the Loader's own threads."
         )
@@ -62,6 +70,23 @@ def _wants_http(scheme: str, options: Mapping[str, Any]) -> bool:
     )
 
 
+def _check_values(scheme: str, options: Mapping[str, Any]) -> None:
+    """obstore panics on a value that cannot go into a URL or a header."""
+    prefix = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}.get(scheme, " ")
+    variables = {name: value for name, value in _environment().items() if name.startswith(prefix)}
+    for name, value in {**variables, **options, **(options.get("config") or {})}.items():
+        if not isinstance(value, str) or not value:
+            continue
+        if re.search("(key_id|access_key|token|region|endpoint|_url|account_name)$", name, re.I) and re.search(
+            r"[^!-~]", value
+        ):
+            raise BadValueError(f"The value of {name} holds a space, a line break or a non-ASCII character. Remove it.")
+        if re.search("(?<!use_fabric_)(endpoint|endpoint_url|base_url)$", name, re.I) and not re.match(
+            "https?://", value
+        ):
+            raise BadValueError(f"The value of {name} must start with https:// or http://.")
+
+
 def _without_secrets(message: str, options: Mapping[str, Any]) -> str:
     """The first line of a complaint about the options, less any of their values."""
     for value in *options.values(), *_environment().values():
@@ -69,7 +94,7 @@ def _without_secrets(message: str, options: Mapping[str, Any]) -> str:
             message = _without_secrets(message, value)
         elif isinstance(value, str) and len(value) > 3:
             message = message.replace(value, "...")
-    return message.strip().partition("\n")[0]
+    return message.strip().partition("\n")[0].rstrip(".")
 
 
 class Client:
@@ -84,6 +109,7 @@ class Client:
 
         scheme, _, name = root.partition("://")
         self.root, self.can_list = root, not scheme.startswith("http")
+        _check_values(scheme, options)
         try:
             client_options = {"allow_http": _wants_http(scheme, options), **_CLIENT_OPTIONS}
             keywords = {
@@ -98,7 +124,7 @@ class Client:
             reason = _without_secrets(str(error), options)
         raise BadValueError(
             f"Cannot connect to {root} with storage_options {sorted(options)}: {reason}. "
-            f"They must be keywords of obstore.store.{STORES[scheme]}."
+            f"Check their names and types against obstore.store.{STORES[scheme]}. Times are timedelta objects."
         )
 
     def explain(self, url: object, error: BaseException) -> StorageError:
@@ -119,6 +145,11 @@ class Client:
             return replaced(url)
         if "non-partial" in reason or "range request" in reason:
             return StorageError(f"The server of {url} ignores Range requests. Use one that supports them.")
+        if reason == "certificate":
+            return StorageError(
+                f"The TLS certificate of {url} is not trusted. For a private authority, pass its PEM text as "
+                "storage_options={'client_options': {'root_certificate': ...}}."
+            )
         if (number is not None and number < 500 and number not in (408, 429)) or "redirect" in reason:
             return StorageError(f"The request for {url} was refused ({reason}). Check the region and the endpoint.")
         failure = OutageError(
@@ -138,7 +169,7 @@ def check_options(options: object) -> dict[str, Any]:
         return {}
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise BadTypeError(f"storage_options must be a dict of keywords, but is a {type(options).__name__}.")
-    return dict(options)
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def connect(root: str, options: Mapping[str, Any]) -> Client:

@@ -21,6 +21,7 @@ from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
+_BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
 _MANGLED = re.compile(rf"({'|'.join(STORES)}):/[^/]")  # what `Path` makes of a URL
 
 Meta = Mapping[str, Any]
@@ -33,8 +34,8 @@ class Bucket:
         self.root, self.client = root, connect(root, options)
         self._folders: dict[str, tuple[list[str], list[str]]] = {}
         self._objects: dict[str, Meta | StorageError] = {}
-        self._lock, self._hides_missing = threading.Lock(), False
-        self._checked_hiding = False
+        self._hides_missing: dict[str, bool] = {}  # by folder
+        self._lock = threading.Lock()
 
     def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
         """The answer to a request, or our error for it."""
@@ -47,12 +48,16 @@ class Bucket:
     def listing(self, folder: str) -> tuple[list[str], list[str]]:
         """The names of the objects and of the folders in a folder."""
         if not self.client.can_list:
+            if isinstance(denied := self._objects.get(folder), AccessError):
+                raise denied
             raise MissingFileError(
                 f"There is no token file at {Url(self, folder)}, and a web server cannot be listed. Give the URL of "
                 "each file."
             )
         if folder not in self._folders:
             found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None))
+            if isinstance(found, AccessError):
+                raise AccessError(f"{found} If they may only read, name each file, or a split such as .../train.")
             if isinstance(found, StorageError):
                 raise found
             start = f"{folder}/" if folder else ""
@@ -75,23 +80,23 @@ class Bucket:
 
     def has(self, key: str) -> bool:
         found = self.describe(key)
-        if isinstance(found, AccessError) and self._denies_what_is_missing(key):
+        if isinstance(found, AccessError) and self._denies_what_is_missing(key.rpartition("/")[0]):
             return False
         if isinstance(found, StorageError) and not isinstance(found, MissingFileError):
             raise found
         return not isinstance(found, StorageError)
 
-    def _denies_what_is_missing(self, key: str) -> bool:
+    def _denies_what_is_missing(self, folder: str) -> bool:
         """S3 answers 403 for a missing object if the caller may not list. A made-up name shows whether this does."""
         with self._lock:
-            if not self._checked_hiding:
-                self._hides_missing = isinstance(self.describe(f"{key}.{uuid.uuid4().hex}"), AccessError)
-                self._checked_hiding = True
-        return self._hides_missing
+            if folder not in self._hides_missing:
+                made_up = Url(self, folder) / uuid.uuid4().hex
+                self._hides_missing[folder] = isinstance(self.describe(made_up.key), AccessError)
+        return self._hides_missing[folder]
 
     def warn_of_hidden_files(self) -> None:
         """To be called once the corpus has opened."""
-        if self._hides_missing:
+        if any(self._hides_missing.values()):
             logging.getLogger("fastloader").warning(
                 "%s denies access to files that do not exist, so an index or mask that you may not read would be "
                 "taken as missing. Check the corpus with `fastloader inspect`, or allow listing.",
@@ -193,12 +198,16 @@ def parse_url(path: object, options: Mapping[str, Any], buckets: dict[str, Bucke
     if scheme not in STORES:
         raise BadValueError(f"{scheme}:// URLs cannot be opened. Use s3://, gs://, az://, https:// or a local path.")
     web = scheme.startswith("http")
-    if "@" in host or "?" in host or (web and "?" in key):  # not quoted, since this is where secrets go
-        raise BadValueError(
-            f"A {scheme}:// URL holds a user name or a query. Leave that out, and pass credentials in storage_options."
-        )
     if not host:
-        raise BadValueError(f"{path} names no bucket or host. Write it as {scheme}://bucket/path.")
+        raise BadValueError(f"A {scheme}:// URL names no bucket or host. Write it as {scheme}://bucket/path.")
+    # These do not quote the URL, since this is where secrets go. In a bucket, a "?" alone is part of a glob.
+    if not (_WEB_HOST if web else _BUCKET).fullmatch(host) or re.search(r"\?" if web else r"\?[^/]*=", key):
+        raise BadValueError(
+            f"A {scheme}:// URL has a user name, a query or a bad {'host' if web else 'bucket'} name. Write it as "
+            f"{scheme}://name/path, and pass any credentials or endpoint in storage_options."
+        )
+    if re.search(r"[\0-\x1f\x7f]", key):
+        raise BadValueError(f"{path!r} holds a line break or another control character. Remove it.")
     key = "/".join(part for part in (urllib.parse.unquote(key) if web else key).split("/") if part not in ("", "."))
     if ".." in key.split("/"):
         raise BadValueError(f"{path} holds '..', which object stores do not resolve. Give the full path.")
