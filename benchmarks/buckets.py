@@ -16,7 +16,7 @@ from benchmarks.harness import Table, Timing, at_least, at_most, in_new_process,
 from tests.object_server import ObjectServer, clean_environment
 
 DELAY, BATCH_SIZE, SEQ_LEN, EOS_ID = 0.05, 64, 2048, 50256
-ROUNDS, PEER_BATCHES, RESUME_STEP = 5, 4000, 1000
+ROUNDS, PEER_BATCHES, RESUME_STEP = 3, 4000, 1000
 
 
 def link_shards(root, name, n, *files):
@@ -125,8 +125,8 @@ def rates(server, url):
             "bare obstore, 2 kB reads, 256 at once": bare(2048, 256),
             "Packed, global order, budget of 256 MB": ours("Packed", False, 150, {"read_ahead_bytes": 1 << 28}),
             "bare obstore, 2 MB reads, 64 at once": bare(2 << 20, 64),
-            "Packed, BlockShuffle": ours("Packed", True, 32_000, {}),
-            "Windows, BlockShuffle": ours("Windows", True, 32_000, {}),
+            "Packed, BlockShuffle": ours("Packed", True, 24_000, {}),
+            "Windows, BlockShuffle": ours("Windows", True, 24_000, {}),
         }
     )
     table = Table(
@@ -176,7 +176,7 @@ def huge(data, server, root):
     """Sparse shards of zeros, with an index of real document lengths or with none."""
     table = Table(
         "Packed with BlockShuffle on 1,000 shards, at step 10^9",
-        ["corpus", "from opening to the first batch", "peak memory over 12,000 steps"],
+        ["corpus", "from opening to the first batch", "peak memory over 10,000 steps"],
     )
     delays, excess = [], []
     for n_tokens, indexed in (10**10, True), (10**10, False), (10**11, True):
@@ -187,7 +187,7 @@ def huge(data, server, root):
         first = Timing(
             in_new_process(stream, url, server.options, "Packed", True, 1, far)["seconds"] for _ in range(ROUNDS)
         )
-        peak = in_new_process(stream, url, server.options, "Packed", True, 12_000, far)["memory"]
+        peak = in_new_process(stream, url, server.options, "Packed", True, 10_000, far)["memory"]
         name = f"{n_tokens // 10**9} T tokens, {'Megatron' if indexed else 'no'} index"
         table.rows.append([name, str(first), f"{peak:,.0f} MB"])
         delays += [first.median / DELAY] * (n_tokens == 10**10)

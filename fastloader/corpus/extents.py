@@ -116,13 +116,16 @@ class Extents:
     def read(self, starts: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
         """The ranges' tokens, end to end, from one call for each kind of store."""
         _, numbers, offsets, lengths = self._runs(starts, counts)
-        out = np.empty(lengths.sum(), dtype)
+        parts = []
         for stores, which, chosen in self._by_kind(numbers):
             part = type(stores[0]).read(stores, which, offsets[chosen], lengths[chosen])
             if not np.can_cast(part.dtype, dtype) and part.max() > np.iinfo(dtype).max:  # uint64 beside signed ids
                 raise BadValueError(f"A token is {part.max()}, which does not fit {dtype}. Check its file's dtype.")
             if isinstance(chosen, slice):
                 return part.astype(dtype, copy=False)
+            parts.append((chosen, part))
+        out = np.empty(lengths.sum(), dtype)
+        for chosen, part in parts:
             out[np.repeat(chosen, lengths)] = part
         return out
 

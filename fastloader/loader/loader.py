@@ -98,7 +98,7 @@ class Loader(grain.IterDataset):
         if transform is not None and not callable(transform):
             raise BadTypeError(f"transform must be a function of (batch, row_numbers), but is {transform!r}.")
         self._builder = Builder(sampler, self._schedule, slots, epochs is not None and not drop_remainder, transform)
-        if transform is None:  # so that a length which the mesh cannot split fails now
+        if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
             self._output.spec(allocate(self._builder.fields, 0), self._schedule.sizes[0])
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)

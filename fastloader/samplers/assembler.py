@@ -1,5 +1,6 @@
 """The assembler: from pieces and the bytes of a corpus to the fields of rows. It knows nothing of their order."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastloader.corpus.ranges import packed_starts
 from fastloader.corpus.storage import DiskWatch
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError
 from fastloader.samplers.base import Arrays, Field
-from fastloader_kernels.extents import TOKENS, addresses_of, whole_store
+from fastloader_kernels.extents import addresses_of, find_extents, whole_store
 from fastloader_kernels.files import prefetch_pieces
 from fastloader_kernels.pieces import Pieces
 from fastloader_kernels.rows import copy_pieces, describe_rows, packed_fields
@@ -35,16 +36,16 @@ class Assembler:
 
     def __init__(self, corpora: Sequence[Contents]) -> None:
         self._corpora, self._watch = corpora, DiskWatch()
-        self.bases = packed_starts(np.array([corpus.n_tokens for corpus in corpora]))
+        self.bases = np.array([0, *itertools.accumulate(corpus.n_tokens for corpus in corpora[:-1])])
         self._extents = extents = Extents.join([corpus.extents for corpus in corpora])
         self._on_disk = not all(store.is_remote or store.runs_user_code for store in extents.stores)
         self._masked = any(corpus.has_loss_mask for corpus in corpora)
         # The copying kernel is compiled for one dtype, so it runs once for each, with the other stores hidden.
-        self._passes = []
-        for dtype in {store.dtype for store in extents.stores} if extents.addresses is not None else ():
-            addresses = np.array(extents.addresses)
-            addresses[[store.dtype != dtype for store in extents.stores], TOKENS] = 0
-            self._passes.append((np.empty(0, dtype), addresses))
+        self._passes, dtypes = [], {store.dtype for store in extents.stores}
+        if (addresses := extents.addresses) is not None:
+            for dtype in dtypes:
+                own = addresses if len(dtypes) == 1 else addresses * [[s.dtype == dtype] for s in extents.stores]
+                self._passes.append((np.empty(0, dtype), own))
 
     def wants_prefetch(self) -> bool:
         """Whether recent reads went to a disk. If not, locating pieces for `prefetch` is wasted."""
@@ -53,7 +54,7 @@ class Assembler:
     def prefetch(self, pieces: Pieces) -> None:
         """Starts reading the pieces from disk, without waiting."""
         if (addresses := self._extents.addresses) is not None:
-            prefetch_pieces(self._extents.table, addresses, pieces)
+            prefetch_pieces(self._extents.table, addresses, pieces, find_extents(self._extents.table, pieces))
         else:
             self._extents.prefetch(pieces["start"], pieces["length"] + 1)
 
@@ -68,10 +69,11 @@ class Assembler:
             mask = self._extents.read_mask(starts, counts) if self._masked else None
             table, addresses, located = whole_store(len(tokens)), addresses_of(tokens, mask), pieces.copy()
             located["start"], passes = packed_starts(counts), [(tokens, addresses)]
+        found = find_extents(table, located)
         for like, own in passes:
-            if (failed := copy_pieces(like, table, own, located, out["inputs"], out["targets"])) >= 0:
+            if (failed := copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])) >= 0:
                 raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
-        describe_rows(table, addresses, located, out)
+        describe_rows(table, addresses, located, found, out)
 
     def _overflow(self, start: int, length: int) -> BadValueError:
         which = int(np.searchsorted(self.bases, start, "right")) - 1

@@ -77,7 +77,7 @@ class _Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._function = function
-        self._generic = numba.njit(**OPTIONS)(function)
+        self._generic = helper(function)
         self._numba_type_ = numba.typeof(self._generic)  # what Numba sees when compiled code calls this
         self._types = [
             _SCALARS.get(p.annotation) or p.annotation.__metadata__[0]
@@ -91,7 +91,7 @@ class _Kernel:
         compiled = self._compiled.get(dtype)
         if compiled is None:
             signature = tuple(t(dtype) if i == self._varying else t for i, t in enumerate(self._types))
-            compiled = compile_cached(numba.njit, self._function, [signature], **OPTIONS)
+            compiled = compile_cached(numba.njit, self._function, [signature], no_cfunc_wrapper=True, **OPTIONS)
             self._compiled[dtype] = compiled
         return compiled(*args)
 

@@ -49,7 +49,8 @@ def pack_rows_into(
     """
     extents: Any = np.zeros((3, 2), np.int64)
     addresses: Any = np.zeros((1, 3), np.int64)
+    found = np.zeros(len(pieces), np.int64)
     extents[FIRST, 1] = len(tokens)
     addresses[0, TOKENS] = tokens.ctypes.data
-    describe_pieces(extents, addresses, pieces, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0])
-    return copy_pieces(tokens, extents, addresses, pieces, inputs, targets)
+    describe_pieces(extents, addresses, pieces, found, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0])
+    return copy_pieces(tokens, extents, addresses, pieces, found, inputs, targets)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import Table, helper
+from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
+from fastloader_kernels.pieces import Pieces
 
 FIRST, STORE, OFFSET = range(3)
 TOKENS, MASK, ITEMSIZE = range(3)
@@ -29,22 +30,26 @@ def addresses_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> Tabl
     return np.array([[tokens.ctypes.data, 0 if mask is None else mask.ctypes.data, tokens.itemsize]], np.int64)
 
 
-@helper
-def find_extents(extents: Table, pieces: Any) -> Any:
-    """The extent in which each piece starts.
+@kernel
+def _search(extents: Table, pieces: Pieces, found: IntsOut) -> None:
+    """Fills `found`, which starts as zeros, with the extent in which each piece starts.
 
     A selection can have millions of extents, so most steps of a binary search miss the cache. Running all the
     searches side by side lets the processor overlap the misses.
     """
-    firsts, found = extents[FIRST], np.empty(len(pieces), np.int64)
-    for i in range(len(pieces)):
-        found[i] = 0
-    size = len(firsts) - 1
+    size = extents.shape[1] - 1
     while size > 1:
         half = size >> 1
         for i in range(len(pieces)):
-            found[i] += half * (firsts[found[i] + half] <= pieces[i]["start"])
+            found[i] += half * (extents[FIRST, found[i] + half] <= pieces[i]["start"])
         size -= half
+
+
+def find_extents(extents: Table, pieces: Pieces) -> Ints:
+    """The extent in which each piece starts. A corpus of one extent needs no kernel, so none is compiled for it."""
+    found = np.zeros(len(pieces), np.int64)
+    if extents.shape[1] > 2:
+        _search(extents, pieces, found)
     return found
 
 

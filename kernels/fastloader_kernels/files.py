@@ -7,7 +7,7 @@ import numpy as np
 
 from fastloader_kernels._compile import BytesOut, Ints, Table, helper, kernel
 from fastloader_kernels._machine import pointer, prefetch
-from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, find_extents, run_at
+from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, run_at
 from fastloader_kernels.pieces import Pieces
 
 _int, _long = numba.types.int32, numba.types.int64
@@ -22,9 +22,8 @@ def _will_need(address: int, n_bytes: int) -> None:
 
 
 @kernel
-def prefetch_pieces(extents: Table, addresses: Table, pieces: Pieces) -> None:
+def prefetch_pieces(extents: Table, addresses: Table, pieces: Pieces, found: Ints) -> None:
     """Asks the system to start reading the mapped pages that hold the pieces. Does not wait for them."""
-    found = find_extents(extents, pieces)
     for i in range(len(pieces)):
         extent, start, stop = found[i], pieces[i]["start"], pieces[i]["start"] + pieces[i]["length"] + 1
         while start < stop:

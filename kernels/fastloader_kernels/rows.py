@@ -18,7 +18,6 @@ from fastloader_kernels.extents import (
     STORE,
     TOKENS,
     addresses_of,
-    find_extents,
     run_at,
     whole_store,
 )
@@ -85,15 +84,16 @@ def _set(values: Any, value: Any) -> None:
 
 @kernel
 def copy_pieces(
-    like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, inputs: RowsOut, targets: RowsOut
+    like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, inputs: RowsOut, targets: RowsOut
 ) -> int:
     """Writes the pieces of each row side by side, then padding. `like` gives the tokens' dtype.
 
+    `found` is what `find_extents` gives.
     Stores at address 0 are skipped, so a corpus of several dtypes takes one call for each.
     Needs `start + length` below the table's total, and the pieces of a row to fit it.
     Returns the first piece with an id beyond int32, or -1.
     """
-    found, stream = find_extents(extents, pieces), targets.nbytes >= _STREAM_BYTES
+    stream = targets.nbytes >= _STREAM_BYTES
     at = 0
     for i in range(len(pieces)):
         later = min(i + 1, len(pieces) - 1)
@@ -142,6 +142,7 @@ def describe_pieces(
     extents: Table,
     addresses: Table,
     pieces: Pieces,
+    found: Ints,
     loss_mask: MasksOut,
     reset: MasksOut,
     segment_ids: RowsOut,
@@ -152,10 +153,6 @@ def describe_pieces(
 
     Needs `segment_ids` and `positions` both or neither, and no more pieces in a row than `cu_seqlens` holds.
     """
-    masked = False
-    for store in range(len(addresses)):
-        masked |= addresses[store, MASK] != 0
-    found = find_extents(extents, pieces if masked else pieces[:0])
     at = segment = 0
     for i in range(len(pieces)):
         piece = pieces[i]
@@ -165,10 +162,7 @@ def describe_pieces(
         if end > at:
             segment += 1
             if len(loss_mask):
-                if masked:
-                    _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at:end])
-                else:
-                    _set(loss_mask[row, at:end], True)
+                _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at:end])
                 if piece["flags"] & CUT:
                     loss_mask[row, end - 1] = False
             if len(reset) and piece["flags"] & RESET:
@@ -196,19 +190,19 @@ def describe_pieces(
 _NO_MASKS, _NO_ROWS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int32)
 
 
-def describe_rows(extents: Table, addresses: Table, pieces: Pieces, out: Any) -> None:
+def describe_rows(extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: Any) -> None:
     """Runs `describe_pieces` for the fields that the mapping `out` has."""
     if "loss_mask" in out:  # a row without this field has none of the others
         masks = out["loss_mask"], out.get("reset", _NO_MASKS)
         numbers = (out.get(name, _NO_ROWS) for name in ("segment_ids", "positions", "cu_seqlens"))
-        describe_pieces(extents, addresses, pieces, *masks, *numbers)
+        describe_pieces(extents, addresses, pieces, found, *masks, *numbers)
 
 
 def fill_rows(tokens: NDArray[Any], mask: NDArray[Any] | None, pieces: Pieces, out: Any) -> int:
     """Runs both kernels on pieces of one array. Returns what `copy_pieces` does."""
-    tables = whole_store(len(tokens)), addresses_of(tokens, mask)
-    describe_rows(*tables, pieces, out)
-    return copy_pieces(tokens, *tables, pieces, out["inputs"], out["targets"])
+    located = whole_store(len(tokens)), addresses_of(tokens, mask), pieces, np.zeros(len(pieces), np.int64)
+    describe_rows(*located, out)
+    return copy_pieces(tokens, *located, out["inputs"], out["targets"])
 
 
 def packed_fields(seq_len: int, max_segments: int | None) -> dict[str, tuple[tuple[int, ...], Any]]:

@@ -81,6 +81,8 @@ class Fetched:
 
     def __init__(self, fetcher: Fetcher, requests: Sequence[Request] = ()) -> None:
         self.fetcher, self._requests = fetcher, requests
+        if not requests:  # as for every iterator over local files
+            return
         starts, stops = bounds(requests)
         self._numbers, self._starts, self._stops = disjoint(starts, stops)
         self._skipped = self._starts - starts[self._numbers]
@@ -88,6 +90,8 @@ class Fetched:
 
     def copy(self, starts: Ints, stops: Ints, at: Ints, out: NDArray[np.uint8]) -> Ints:
         """Copies range `i` to `out[at[i]:]`, waiting as needed. Returns the ranges that are not wholly here."""
+        if not self._requests:
+            return np.flatnonzero(starts < stops)
         parts = overlaps(self._starts, self._stops, starts, stops)
         if len(parts.ranges):
             unseen = np.unique(parts.intervals[self._addresses[parts.intervals] == 0])
