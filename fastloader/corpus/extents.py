@@ -53,6 +53,13 @@ class Extents:
 
     def _runs(self, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Ranges cut at the extents' ends. For each run: its range, store, offset in that store and length."""
+        if len(self) == 1 and counts.all():  # one file, so there is nothing to cut
+            return (
+                np.arange(len(starts)),
+                np.full(len(starts), self.table[STORE, 0]),
+                starts + self.table[OFFSET, 0],
+                counts,
+            )
         firsts = self.table[FIRST]
         parts = overlaps(firsts[:-1], firsts[1:], starts, starts + counts)
         offsets = self.table[OFFSET][parts.intervals] + parts.starts - firsts[parts.intervals]
@@ -105,7 +112,7 @@ class Extents:
     ) -> Iterator[tuple[list[Store], Ints, Any]]:
         """Groups runs by the kind of their store: the stores, each run's index among them, and which runs those are."""
         kinds: dict[Hashable, list[int]] = {}
-        used = np.unique(numbers).tolist() if len(numbers) > 1 else numbers.tolist()
+        used = (np.unique(numbers) if len(self.stores) > 1 else numbers[:1]).tolist()
         for number in used:
             if wanted(self.stores[number]):
                 kinds.setdefault(self.stores[number].kind, []).append(number)

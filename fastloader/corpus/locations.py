@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints
 from fastloader.corpus.ranges import packed_starts
-from fastloader.corpus.remote.fetching import fetch_ranges
+from fastloader.corpus.remote.fetching import fetch_each, fetch_ranges
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.remote.urls import Url
 from fastloader.corpus.storage import File, read_scattered
@@ -29,6 +29,13 @@ def read_ranges(files: Sequence[AnyFile], which: Ints, offsets: Ints, sizes: Int
     out = np.empty(sizes.sum(), np.uint8)
     read_scattered(cast(Sequence[File], files), which, offsets, sizes, packed_starts(sizes), out)
     return out
+
+
+def read_each(file: AnyFile, ranges: Sequence[tuple[int, int]]) -> bytes:
+    """A few `(offset, size)` ranges of one file, end to end, in one round trip."""
+    if isinstance(file, RemoteFile):
+        return b"".join(part.tobytes() for part in fetch_each(file, ranges))
+    return b"".join(file.read(*own) for own in ranges)
 
 
 def sidecar(path: AnyPath) -> AnyFile | None:

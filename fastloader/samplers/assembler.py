@@ -73,6 +73,8 @@ class Assembler:
         for like, own in passes:
             if (failed := copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])) >= 0:
                 raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
+        if not self._masked and table.shape[1] > 2:  # there is no mask to look up, and a large table misses the cache
+            table, found = whole_store(self._extents.n_tokens), np.zeros_like(found)
         describe_rows(table, addresses, located, found, out)
 
     def _overflow(self, start: int, length: int) -> BadValueError:

@@ -8,7 +8,7 @@ import numpy as np
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints, check_offsets
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.indexes import SortedColumn
-from fastloader.corpus.locations import AnyFile, read_ranges, sidecar
+from fastloader.corpus.locations import AnyFile, read_each, sidecar
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError
@@ -87,8 +87,8 @@ def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     stored, n_tokens = np.dtype(_DTYPES[code]), 0
     if n_sequences:
         # The last sequence's length and byte offset.
-        ends = np.array([4 * n_sequences, 12 * n_sequences]) + _HEADER.size
-        length, pointer = struct.unpack("<iq", read_ranges([index], 0 * ends, ends - [4, 8], np.array([4, 8])).data)
+        last = [(_HEADER.size + 4 * n_sequences - 4, 4), (_HEADER.size + 12 * n_sequences - 8, 8)]
+        length, pointer = struct.unpack("<iq", read_each(index, last))
         n_tokens = pointer // stored.itemsize + length
     documents = _Index(index, n_sequences, n_boundaries, stored.itemsize, n_tokens)
     return Shard("Megatron", file, stored, n_tokens, index=index, documents=documents)

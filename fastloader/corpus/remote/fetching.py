@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,17 +141,23 @@ def fetch_ranges(files: Sequence[Readable], which: Ints, offsets: Ints, sizes: I
     return out
 
 
+def fetch_each(file: Readable, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
+    """A few `(offset, size)` ranges of a header or index, each by a request of its own, all at once."""
+    requests = [Request(file, file.base + offset, file.base + offset + size) for offset, size in ranges]
+    with current() as ahead:
+        ahead.fetcher.submit(requests, urgent=True)
+        ahead.fetcher.wait(requests)
+    return [np.asarray(request.data) for request in requests]
+
+
 def fetch_into(file: Readable, offset: int, out: NDArray[np.uint8]) -> None:
     """Fills `out` from one range of a header or index, holding at most 64 MB of replies beside it."""
-    start, step = file.base + offset, _MAX_REQUEST // 2
-    with current() as ahead:
-        for first in range(0, len(out), 32 * step):
-            places = range(first, min(first + 32 * step, len(out)), step)
-            requests = [Request(file, start + at, start + min(at + step, len(out))) for at in places]
-            ahead.fetcher.submit(requests, urgent=True)
-            ahead.fetcher.wait(requests)
-            for at, request in zip(places, requests, strict=True):
-                out[at : at + step] = np.asarray(request.data)
+    step = _MAX_REQUEST // 2
+    for first in range(0, len(out), 32 * step):
+        places = range(first, min(first + 32 * step, len(out)), step)
+        parts = fetch_each(file, [(offset + at, min(step, len(out) - at)) for at in places])
+        for at, part in zip(places, parts, strict=True):
+            out[at : at + step] = part
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], threads: int = MAX_THREADS) -> list[Result]:
