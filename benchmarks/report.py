@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = (
     "jax grain numba numpy obstore tokenizers tiktoken gigatoken torch torchdata megatron-core litdata lightbinpack"
 )
-HEADLINE = "Windows {}, against the best of PyTorch, Grain and nanoGPT"
+HEADLINE = "against the best of PyTorch, Grain and nanoGPT"
 
 
 def machine():
@@ -73,10 +73,11 @@ def publish(items):
         ROOT / "docs" / "performance.md",
         f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### Ratios and memory\n\n{summary}",
     )
-    small, large = (figures[HEADLINE.format(shape)].removesuffix("x") for shape in ("12 x 1,024", "256 x 2,048"))
+    # The lowest ratio, rounded down, since those at large batches vary widely from run to run.
+    lowest = min(float(figure.removesuffix("x")) for what, figure in figures.items() if what.endswith(HEADLINE))
     _replace(
         ROOT / "README.md",
-        f"It loads shuffled windows {small} times as fast as the best of PyTorch's `DataLoader`, Grain and nanoGPT's "
-        f"`get_batch` at\n12 x 1,024 tokens a batch, and {large} times at 256 x 2,048 (on {hardware}, from the page "
-        "cache).",
+        f"It loads shuffled windows at least {int(lowest)} times as fast as PyTorch's `DataLoader`, Grain or nanoGPT's "
+        f"`get_batch`, as they are\nusually written, at batches from 12 x 1,024 to 256 x 2,048 tokens in the page "
+        f"cache,\non {hardware}.",
     )
