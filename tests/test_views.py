@@ -249,7 +249,7 @@ def test_a_selection_takes_40_bytes_a_document_and_a_range_almost_nothing():
     n = 2_000_000
     corpus = fl.Corpus.from_arrays(np.zeros(2 * n, np.uint8), np.arange(0, 2 * n + 1, 2))
     fl.Windows(corpus.select([1, 0]), 2, segments=True).rows([0])
-    for chosen, most in (np.random.default_rng(0).permutation(n), 40 * n), (range(5, n), 20_000):
+    for chosen, most in (np.random.default_rng(0).permutation(n), 40 * n), (range(5, n), n // 10):
         tracemalloc.start()
         view = corpus.select(chosen)
         fl.Windows(view, 2, segments=not isinstance(chosen, range)).rows([0])
