@@ -42,6 +42,10 @@ class AccessError(StorageError, PermissionError):
     pass
 
 
+class ChangedError(StorageError):
+    """A file is not the version that was opened."""
+
+
 class ForkError(StorageError):
     pass
 

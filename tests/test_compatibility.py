@@ -121,4 +121,9 @@ def test_corpora_of_version_1_open_whole(read):
 
 def test_prepare_writes_what_it_always_wrote(tmp_path):
     fl.prepare(V1 / "text.jsonl", tmp_path, tokenizer="bytes")
-    assert (tmp_path / "manifest.json").read_text() == (V1 / "prepared" / "manifest.json").read_text()
+    for path in (V1 / "prepared").iterdir():
+        assert path.name == "manifest.json" or (tmp_path / path.name).read_bytes() == path.read_bytes()
+    old, new = (json.loads((folder / "manifest.json").read_text()) for folder in (V1 / "prepared", tmp_path))
+    assert all(new[name] == old[name] for name in old.keys() - {"format_version", "splits"})
+    for name, split in old["splits"].items():
+        assert all(new["splits"][name][count] == split[count] for count in ("n_documents", "n_tokens", "n_skipped"))

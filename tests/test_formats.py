@@ -165,7 +165,7 @@ def test_own_format_checks_its_manifest(tmp_path):
         fl.open_corpus(tmp_path, dtype="uint32")
     text = manifest.read_text()
     for changed, word in (
-        (text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (text.replace('"format_version": 2', '"format_version": 3'), "Upgrade"),
         (text[:50], "damaged"),
     ):
         manifest.write_text(changed)

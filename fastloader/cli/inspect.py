@@ -133,7 +133,7 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
         "format": ", ".join(dict.fromkeys(shard.format for shard in files.shards)),
         "files": len(files.shards),
         "dtype": corpus.dtype.name,
-        "tokenizer": files.tokenizer,
+        "tokenizer": files.tokenizer and files.tokenizer.name,
         "eos_id": corpus.eos_id,
         "has_loss_mask": corpus.has_loss_mask,
         "n_tokens": corpus.n_tokens,

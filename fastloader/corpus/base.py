@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,20 +11,37 @@ from fastloader.corpus import views
 from fastloader.corpus.arrays import Ints, Mask, token_array
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.in_memory import ArrayContents
+from fastloader.corpus.records import LINE, PATH, Origin
 from fastloader.corpus.subclasses import SETTINGS, SubclassContents, takes_ranges
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, OutOfRangeError, check_int
-from fastloader.tokenizers import load_tokenizer
+
+Member = TypeVar("Member")
 
 _CONTENTS = "_fastloader_contents"  # the key in an instance's dict; no subclass's own attribute will have this name
 
 
-class _OffsetsProperty(property):
-    """A property that a dataclass may declare as a field, without taking the property for the field's default."""
+class _Overridable:
+    """A method or computed attribute whose name a subclass may already use, for an attribute or a dataclass field."""
+
+    def __init__(self, member: Any) -> None:
+        self._member, self.__doc__ = member, member.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if instance is None and "document_offsets" in inspect.get_annotations(owner):
-            raise AttributeError("document_offsets")
-        return super().__get__(instance, owner)
+        if instance is None and self._name in inspect.get_annotations(owner):
+            raise AttributeError(self._name)  # or a dataclass would take the member for the field's default
+        return self._member.__get__(instance, owner)
+
+
+class _OverridableWithSetter(_Overridable):
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._member.__set__(instance, value)
+
+
+def _overridable(member: Member) -> Member:
+    return cast(Member, _Overridable(member))
 
 
 class Corpus:
@@ -103,7 +120,7 @@ class Corpus:
         vars(self)["document_offsets"] = offsets
         vars(self).pop(_CONTENTS, None)
 
-    document_offsets = _OffsetsProperty(_get_offsets, _set_offsets)
+    document_offsets = _OverridableWithSetter(property(_get_offsets, _set_offsets))
     del _get_offsets, _set_offsets
 
     @property
@@ -113,16 +130,35 @@ class Corpus:
     def document(self, i: int) -> NDArray[Any]:
         """The ids of one document. A negative index counts from the end."""
         documents = (contents := contents_of(self)).require_documents("document()")
-        if not -(n := documents.count) <= (i := check_int("The document index", i, -MAX_COUNT)) < n:
-            raise OutOfRangeError(f"{contents.name} has {n} documents, so there is no document {i}.")
-        return self.tokens(*documents.entries(i % n, i % n + 2).tolist())
+        i = _checked_document(contents, i, "document()")
+        return self.tokens(*documents.entries(i, i + 2).tolist())
+
+    @_overridable
+    def origin(self, i: int) -> Origin:
+        """The `path` and `line` of the input record that `prepare` made a document from."""
+        ids = np.array([_checked_document(contents := contents_of(self), i, "origin()")])
+        return Origin(contents.records.take(PATH, ids)[0], int(contents.records.take(LINE, ids)[0]))
+
+    @_overridable
+    def column(self, name: str) -> NDArray[Any]:
+        """A column that `prepare` kept, with one value for each document. Null is NaN among numbers, else None."""
+        if not isinstance(name, str):
+            raise BadTypeError(f"column() takes the name of one column, but got {name!r:.80}.")
+        documents = (contents := contents_of(self)).require_documents("column()")
+        return contents.records.take(name, np.arange(documents.count))
+
+    @_overridable  # type: ignore[prop-decorator]
+    @property
+    def n_bytes(self) -> int | None:
+        """The size of the documents' text in UTF-8, for bits per byte. None if it is not known."""
+        return contents_of(self).records.n_bytes
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of some ids, without the negative ones."""
         if (contents := contents_of(self)).tokenizer is None:
             raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
         array = token_array("ids", ids)
-        return load_tokenizer(contents.tokenizer).decode(array[array >= 0].tolist())
+        return contents.tokenizer.load().decode(array[array >= 0].tolist())
 
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """Two views, cut at the last document boundary within `fraction` of the tokens.
@@ -209,6 +245,13 @@ def concatenate(corpora: Iterable[Corpus]) -> Corpus:
     if not (parts := [contents_of(corpus) for corpus in given]):
         raise BadValueError("concatenate got no corpus. Give at least one.")
     return BuiltInCorpus(views.Concatenation(parts)) if len(parts) > 1 else given[0]
+
+
+def _checked_document(contents: Contents, i: int, purpose: str) -> int:
+    n = contents.require_documents(purpose).count
+    if not -n <= (i := check_int("The document index", i, -MAX_COUNT)) < n:
+        raise OutOfRangeError(f"{contents.name} has {n} documents, so there is no document {i}.")
+    return i % n
 
 
 def _checked_range(contents: Contents, start: int, stop: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ It is kept apart from `Corpus` because users subclass that, and any name added t
 """
 
 import abc
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,8 @@ from fastloader.corpus.arrays import Ints, Mask, digest_of, sample_ranges
 from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.documents import Documents, EqualLengths, Separated
 from fastloader.corpus.extents import Extents
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import Records
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
 from fastloader.pickling import without_cached
 
@@ -24,7 +27,6 @@ class Contents(abc.ABC):
 
     Attributes:
         name: for messages.
-        tokenizer: the name or path of the tokenizer, if it is known.
         selection: a digest of all the choices that made this view, or None if samples of the content identify it.
     """
 
@@ -35,7 +37,6 @@ class Contents(abc.ABC):
     eos_id: int | None = None
     bos_id: int | None = None
     doc_len: int | None = None
-    tokenizer: str | None = None
     how_to_give_documents = (
         "Open it with eos_id= (the token that ends a document), bos_id= (the one that starts it) or doc_len=."
     )
@@ -47,6 +48,14 @@ class Contents(abc.ABC):
     @cached_property
     def selection(self) -> str | None:
         return None
+
+    @cached_property
+    def tokenizer(self) -> RecordedTokenizer | None:
+        return None
+
+    @cached_property
+    def records(self) -> Records:
+        return Records(self.name)
 
     @property
     def cache_key(self) -> CacheKey | None:
@@ -124,6 +133,20 @@ class Contents(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
+
+
+def other_vocabularies(named: Mapping[str, Any]) -> str | None:
+    """The end of a message, if any two of these corpora or shards record different tokenizers."""
+    known = [(name, item.tokenizer) for name, item in named.items() if item.tokenizer is not None]
+    known.sort(key=lambda pair: pair[1].vocabulary is None)  # a digest is the better evidence to compare others with
+    for name, tokenizer in known[1:]:
+        if not tokenizer.same_as(known[0][1]):
+            return (
+                f"{known[0][0]} has the tokenizer {known[0][1]}, but {name} has {tokenizer}, so their ids may stand "
+                "for different text. Prepare them with one tokenizer or, if the two are the same, open both with the "
+                "same tokenizer=."
+            )
+    return None
 
 
 def shared_value(items: Any, name: str) -> Any:

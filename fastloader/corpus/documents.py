@@ -171,22 +171,25 @@ class Separated(Documents):
 
 
 class Sliced(Documents):
-    """Documents `[first, stop)` of another corpus, which cover its tokens from `start` on."""
+    """Some consecutive documents of another corpus, which cover `tokens`. The first and last may reach beyond."""
 
-    def __init__(self, whole: Documents, first: int, stop: int, start: int) -> None:
-        self._whole, self._first, self._stop, self._start, self.is_remote = whole, first, stop, start, whole.is_remote
+    def __init__(self, whole: Documents, documents: range, tokens: range) -> None:
+        self._whole, self._documents, self._tokens, self.is_remote = whole, documents, tokens, whole.is_remote
 
     def _load(self) -> Ints:
         return self._entries(0, self._count() + 1)
 
     def _count(self) -> int:
-        return self._stop - self._first
+        return len(self._documents)
 
     def _entries(self, first: int, stop: int) -> Ints:
-        return self._whole.entries(self._first + first, self._first + stop) - self._start
+        offsets = self._whole.entries(self._documents.start + first, self._documents.start + stop) - self._tokens.start
+        return np.clip(offsets, 0, len(self._tokens), out=offsets)
 
     def _at(self, position: int) -> int:
-        return min(self._whole.at(self._start + position), self._stop) - self._first
+        if position == len(self._tokens):
+            return self._count()
+        return self._whole.at(self._tokens.start + position) - self._documents.start
 
 
 class Joined(Documents):

@@ -23,13 +23,17 @@ from fastloader_kernels.extents import FIRST, OFFSET, STORE
 class Extents:
     """Immutable. Methods that take ranges trust that they lie within the corpus."""
 
-    def __init__(self, stores: Sequence[Store], table: Ints | None = None) -> None:
-        """Without a table, all of each store, in order."""
-        self.stores = stores
-        if table is None:
-            table = np.zeros((3, len(stores) + 1), np.int64)
-            table[FIRST, 1:], table[STORE, :-1] = np.cumsum([s.n_tokens for s in stores]), range(len(stores))
-        self.table, self.n_tokens = table, int(table[FIRST, -1])
+    def __init__(self, stores: Sequence[Store], table: Ints) -> None:
+        self.stores, self.table, self.n_tokens = stores, table, int(table[FIRST, -1])
+
+    @staticmethod
+    def of(stores: Sequence[Store], parts: Sequence[range] | None = None) -> "Extents":
+        """One part of each store, in order. The default is all of it."""
+        parts = parts or [range(store.n_tokens) for store in stores]
+        table = np.zeros((3, len(stores) + 1), np.int64)
+        table[FIRST, 1:], table[STORE, :-1] = np.cumsum([len(part) for part in parts]), range(len(stores))
+        table[OFFSET, :-1] = [part.start for part in parts]
+        return Extents(stores, table)
 
     def __len__(self) -> int:
         return int(self.table.shape[1]) - 1

@@ -9,13 +9,16 @@ import numpy as np
 
 from fastloader.corpus.arrays import SCAN_TOKENS
 from fastloader.corpus.cache import CacheKey
-from fastloader.corpus.contents import Contents, shared_value
+from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, EqualLengths, Joined
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.formats import open_shard
+from fastloader.corpus.formats import open_shards
 from fastloader.corpus.locations import AnyPath, as_given
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import JoinedRecords, Records
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.corpus.remote.urls import Bucket, Url, parse_url
+from fastloader.corpus.shard import Shard
 from fastloader.corpus.storage import File
 from fastloader.corpus.stores import MemoryStore, ShardStore
 from fastloader.errors import BadValueError, ForkError, StorageError
@@ -37,23 +40,30 @@ class OpenOptions:
     storage_options: dict[str, Any] = field(repr=False)
 
 
+def _equal_lengths(shard: Shard) -> Documents:
+    return EqualLengths(shard.n_tokens, shard.doc_len or shard.n_tokens)
+
+
 class FileContents(Contents):
     """Many shards as one sequence."""
 
     def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
-        self.options, threads = options, MAX_THREADS if any(isinstance(path, Url) for path in paths) else 1
-        self.shards = shards = in_parallel(lambda path: open_shard(path, options.dtype), paths, threads)
-        for shard in shards:
-            for name in "dtype", "tokenizer":
-                if (mine := getattr(shard, name)) != (first := getattr(shards[0], name)):
-                    raise BadValueError(
-                        f"{shard.file.path} has {name} {mine}, but {shards[0].file.path} has {first}. "
-                        + (_OTHER_DTYPE if name == "dtype" else _OTHER_TOKENIZER)
-                    )
-        self.name = f"{shards[0].file.path}" + (f" with {len(shards) - 1} more files" if len(shards) > 1 else "")
-        self.dtype, self.n_tokens = shards[0].dtype, sum(shard.n_tokens for shard in shards)
+        self.paths, self.options = paths, options
+        is_remote = any(isinstance(path, Url) for path in paths)
+        opened = in_parallel(lambda path: open_shards(path, options.dtype), paths, MAX_THREADS if is_remote else 1)
+        self.shards = shards = [shard for own in opened for shard in own]
+        if other := next((shard for shard in shards if shard.dtype != shards[0].dtype), None):
+            raise BadValueError(
+                f"{other.file.path} has dtype {other.dtype}, but {shards[0].file.path} has {shards[0].dtype}. "
+                "Open them as two corpora, and join those with fl.concatenate."
+            )
+        firsts = {str(path): own[0] for path, own in zip(paths, opened, strict=True)}
+        if options.tokenizer is None and (differing := other_vocabularies(firsts)):
+            raise BadValueError(differing)
+        first = paths[0] if shards[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
+        self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
+        self.dtype, self.n_tokens = shards[0].dtype, sum(len(shard.used) for shard in shards)
         self.has_loss_mask = any(shard.mask for shard in shards)
-        self.tokenizer = options.tokenizer or shards[0].tokenizer
 
         separators = options.eos_id, options.bos_id
         self._guessed_separator = separators == (None, None)
@@ -65,23 +75,39 @@ class FileContents(Contents):
         self._stores = [
             MemoryStore.map(s) if map_it else ShardStore(s) for s, map_it in zip(shards, mapped, strict=True)
         ]
-        self._indexed = self._indexed_documents(keep_mapped=mapped == [True] or threads > 1)
-        if self._indexed and 0 < sum(shard.index.size for shard in shards if shard.index) <= _EAGER_INDEX_BYTES:
+        self._indexed = self._indexed_documents(keep_mapped=mapped == [True] or is_remote)
+        index_bytes = sum(shard.index.size for shard in shards if shard.index)
+        many_requests = is_remote and len(shards) > len(paths)
+        if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
             self._indexed.offsets  # noqa: B018
 
     def _indexed_documents(self, *, keep_mapped: bool) -> Documents | None:
         """The documents that the shards' formats give, if all give some."""
         if not any(shard.index for shard in self.shards) and self.doc_len:
             return None
-        parts = [s.documents or (s.doc_len and EqualLengths(s.n_tokens, s.doc_len)) or None for s in self.shards]
+        parts = [s.documents or (_equal_lengths(s) if s.doc_len else None) for s in self.shards]
         if len(known := [part for part in parts if part is not None]) < len(parts):
             return None
         # `Joined` copies the offsets, so with read="pread" no file stays mapped.
-        return known[0] if len(known) == 1 and keep_mapped else Joined(known, [s.n_tokens for s in self.shards])
+        return known[0] if len(known) == 1 and keep_mapped else Joined(known, [len(s.used) for s in self.shards])
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents(self._stores)
+        return Extents.of(self._stores, [shard.used for shard in self.shards])
+
+    @cached_property
+    def tokenizer(self) -> RecordedTokenizer | None:
+        if self.options.tokenizer is not None:
+            return RecordedTokenizer(self.options.tokenizer)
+        return next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
+
+    @cached_property
+    def records(self) -> Records:
+        shards = self.shards
+        if self._indexed is None or not any(shard.records for shard in shards):
+            return super().records
+        parts = [shard.records or Records(str(shard.file.path)) for shard in shards]
+        return JoinedRecords(parts, lambda: [(s.documents or _equal_lengths(s)).count for s in shards])
 
     @cached_property
     def documents(self) -> Documents | None:
@@ -98,15 +124,12 @@ class FileContents(Contents):
     @property
     def cache_key(self) -> CacheKey:
         files = [file for shard in self.shards for file in (shard.file, shard.index, shard.mask) if file]
-        return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len))
+        parts = [(i, shard.part) for i, shard in enumerate(self.shards) if shard.part]
+        return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len, *parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        paths = [as_given(shard.file.path) for shard in self.shards]
+        paths = [as_given(path) for path in self.paths]
         return _reopen, (paths, self.options, self.identity)
-
-
-_OTHER_DTYPE = "Open them as two corpora, and join those with fl.concatenate."
-_OTHER_TOKENIZER = "Prepare them with one tokenizer or, if these are the same, open them apart and Mix them."
 
 
 class _Unusable:

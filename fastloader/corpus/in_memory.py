@@ -27,7 +27,7 @@ class ArrayContents(Contents):
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents([MemoryStore(self._tokens, self._mask)])
+        return Extents.of([MemoryStore(self._tokens, self._mask)])
 
     @cached_property
     def documents(self) -> Documents | None:

@@ -2,17 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fastloader.corpus.arrays import Ints
-from fastloader.corpus.ranges import packed_starts
-from fastloader.corpus.remote.fetching import fetch_each, fetch_ranges
+from fastloader.corpus.remote.fetching import fetch_each
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.remote.urls import Url
-from fastloader.corpus.storage import File, read_scattered
+from fastloader.corpus.storage import File
+from fastloader.errors import BadValueError, file_errors
 
 AnyPath = Path | Url
 AnyFile = File | RemoteFile
@@ -22,13 +17,15 @@ def file_at(path: AnyPath) -> AnyFile:
     return path.open() if isinstance(path, Url) else File.at(path)
 
 
-def read_ranges(files: Sequence[AnyFile], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
-    """`sizes[i]` bytes at `offsets[i]` of `files[which[i]]`, end to end. The files are all local or all remote."""
-    if isinstance(files[0], RemoteFile):
-        return fetch_ranges(cast(Sequence[RemoteFile], files), which, offsets, sizes)
-    out = np.empty(sizes.sum(), np.uint8)
-    read_scattered(cast(Sequence[File], files), which, offsets, sizes, packed_starts(sizes), out)
-    return out
+def listed_file(path: AnyPath, size: int, checksum: str) -> AnyFile:
+    """A file that a manifest lists. In a bucket this makes no request, and the size is checked on the first read."""
+    if isinstance(path, Url):
+        return RemoteFile(path.bucket.client, path.key, path, size, checksum)
+    with file_errors(path, "The manifest lists this file. Copy the whole folder, or prepare the corpus again."):
+        found = path.stat().st_size
+    if found != size:
+        raise BadValueError(f"{path} has {found} bytes, but the manifest promises {size}. Copy it again.")
+    return File.at(path)
 
 
 def read_each(file: AnyFile, ranges: Sequence[tuple[int, int]]) -> bytes:

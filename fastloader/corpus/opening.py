@@ -13,6 +13,7 @@ from fastloader.corpus import manifest as layout
 from fastloader.corpus.base import BuiltInCorpus, Corpus
 from fastloader.corpus.files import FileContents, OpenOptions
 from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES
+from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.locations import AnyPath, appended
 from fastloader.corpus.paths import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
 from fastloader.corpus.remote.client import check_options
@@ -29,6 +30,8 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
     """The token files of a folder whose names match. Refuses a set that would mix held-out data into training."""
     with file_errors(folder):
         paths: list[AnyPath] = [path for path in folder.iterdir() if re.match(pattern, path.name)]
+    if given == folder:
+        paths = sharded_splits(folder) or paths
     files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
     words = {word for path in files for word in re.findall("[a-z]+", path.stem.lower())}
     if "train" in words and (held_out := words & {"val", "valid", "validation", "test"}):
@@ -50,9 +53,15 @@ def _globbed(path: AnyPath) -> list[AnyPath] | None:
     return [*found]
 
 
+def _names_a_split(path: AnyPath) -> bool:
+    return path.name.removesuffix(layout.TOKENS) in layout.SPLITS
+
+
 def _files(path: AnyPath) -> list[AnyPath]:
     if found := _globbed(path):
         return [file for file in found if not _is_sidecar(file)] or found
+    if _names_a_split(path) and (split := path.with_suffix(layout.TOKENS)) in sharded_splits(path.parent):
+        return [split]
     if path.is_file():
         return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
     for suffix in TOKEN_SUFFIXES if path.name else ():
@@ -72,11 +81,16 @@ def _files(path: AnyPath) -> list[AnyPath]:
 
 def _look_around(url: Url) -> None:
     """Asks at once about the files that opening one corpus usually looks for, in place of a round trip for each."""
-    if url.key and not any(mark in url.key for mark in "*?["):
-        stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
-        suffixes = [".idx", ".bin.index", ".bin.loss", layout.OFFSETS, *TOKEN_SUFFIXES]
-        keys = {url.key, (url.parent / layout.MANIFEST).key, *(stem.key + suffix for suffix in suffixes)}
-        in_parallel(url.bucket.describe, list(keys))
+    if not url.key or any(mark in url.key for mark in "*?["):
+        return
+    stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
+    if _names_a_split(url):
+        own = [stem.key + suffix for suffix in (layout.TOKENS, layout.OFFSETS, layout.ORIGINS)]
+        in_parallel(url.bucket.describe, list({url.key, (url.parent / layout.MANIFEST).key, *own}))
+        if (url.parent / layout.MANIFEST).is_file():
+            return
+    suffixes = [".idx", *TOKEN_SUFFIXES, *[".bin.index", ".bin.loss"] * (url != stem or _names_a_split(url))]
+    in_parallel(url.bucket.describe, list({url.key, *(stem.key + suffix for suffix in suffixes)}))
 
 
 def _resolve(given: list[AnyPath]) -> list[AnyPath]:

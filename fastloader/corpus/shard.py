@@ -7,12 +7,17 @@ import numpy as np
 
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.locations import AnyFile
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import Records
 from fastloader.errors import BadValueError
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Where a file's tokens, documents and mask lie. The sizes are checked when it is made."""
+    """Where a file's tokens, documents and mask lie. The sizes are checked when it is made.
+
+    If the corpus has only a `part` of the file's tokens, `documents` and `records` cover just that part.
+    """
 
     format: str
     file: AnyFile
@@ -25,7 +30,15 @@ class Shard:
     eos_id: int | None = None
     bos_id: int | None = None
     doc_len: int | None = None
-    tokenizer: str | None = None
+    tokenizer: RecordedTokenizer | None = None
+    part: range | None = None
+    records: Records | None = None
+    checksums: tuple[str | None, ...] | None = None  # of the token file, index and mask, if a manifest lists them
+
+    @property
+    def used(self) -> range:
+        """The file's tokens that belong to the corpus."""
+        return self.part or range(self.n_tokens)
 
     def __post_init__(self) -> None:
         path, expected = self.file.path, self.header_bytes + self.n_tokens * self.dtype.itemsize

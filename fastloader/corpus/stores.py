@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints, Mask
-from fastloader.corpus.locations import read_ranges
+from fastloader.corpus.locations import AnyFile
+from fastloader.corpus.ranges import packed_starts
+from fastloader.corpus.remote.fetching import fetch_ranges
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File, copy_mapped
+from fastloader.corpus.storage import File, copy_mapped, read_scattered
 
 
 class Store(abc.ABC):
@@ -74,6 +76,15 @@ class MemoryStore(Store):
         return np.asarray(cls._gather(stores, masks, which, offsets, counts) != 0)
 
 
+def _read_bytes(files: Sequence[AnyFile], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
+    """`sizes[i]` bytes at `offsets[i]` of `files[which[i]]`, end to end. The files are all local or all remote."""
+    if isinstance(files[0], RemoteFile):
+        return fetch_ranges(cast(Sequence[RemoteFile], files), which, offsets, sizes)
+    out = np.empty(sizes.sum(), np.uint8)
+    read_scattered(cast(Sequence[File], files), which, offsets, sizes, packed_starts(sizes), out)
+    return out
+
+
 class ShardStore(Store):
     """A shard whose ranges are read when they are needed: by `pread`, or by requests to an object store."""
 
@@ -89,12 +100,12 @@ class ShardStore(Store):
     def read(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
         dtype, headers = stores[0].dtype, np.array([store.shard.header_bytes for store in stores])
         files, at = [store.shard.file for store in stores], headers[which] + offsets * dtype.itemsize
-        return read_ranges(files, which, at, counts * dtype.itemsize).view(dtype)
+        return _read_bytes(files, which, at, counts * dtype.itemsize).view(dtype)
 
     @classmethod
     def read_mask(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
         return np.not_equal(
-            read_ranges([store.shard.mask for store in stores if store.shard.mask], which, offsets, counts), 0
+            _read_bytes([store.shard.mask for store in stores if store.shard.mask], which, offsets, counts), 0
         )
 
     def prefetch(self, offsets: Ints, counts: Ints) -> None:

@@ -79,7 +79,7 @@ class SubclassContents(Contents):
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents([_SubclassStore(self)])
+        return Extents.of([_SubclassStore(self)])
 
     @cached_property
     def documents(self) -> Documents | None:

@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints, digest_of, sample_ranges
 from fastloader.corpus.cache import CacheKey
-from fastloader.corpus.contents import Contents, shared_value
+from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
 from fastloader.corpus.extents import Extents
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import JoinedRecords, Records, SelectedRecords
 from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
 
 _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
@@ -27,12 +29,16 @@ _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
 class _PartOf(Contents):
     def __init__(self, whole: Contents) -> None:
         self._whole, self.dtype, self.has_loss_mask = whole, whole.dtype, whole.has_loss_mask
-        self.eos_id, self.bos_id, self.tokenizer = whole.eos_id, whole.bos_id, whole.tokenizer
+        self.eos_id, self.bos_id = whole.eos_id, whole.bos_id
         self.doc_len = whole.doc_len if whole.doc_len and whole.n_tokens % whole.doc_len == 0 else None
 
     @property
     def separator_starts_document(self) -> bool:
         return self._whole.separator_starts_document
+
+    @cached_property
+    def tokenizer(self) -> RecordedTokenizer | None:
+        return self._whole.tokenizer
 
     def _key(self, *choice: object) -> CacheKey | None:
         key = self._whole.cache_key
@@ -69,7 +75,11 @@ class _Range(_PartOf):
             return None
         if self._range is None:
             return Listed(np.array([0, self.n_tokens]))
-        return Sliced(whole, self._range.start, self._range.stop, self._start)
+        return Sliced(whole, self._range, range(self._start, self._start + self.n_tokens))
+
+    @cached_property
+    def records(self) -> Records:
+        return SelectedRecords(self._whole.records, self._range or range(1), cut=self._range is None)
 
 
 class _Selection(_PartOf):
@@ -105,6 +115,10 @@ class _Selection(_PartOf):
             offsets[at + 1 : at + 1 + len(counts)] = offsets[at] + np.cumsum(counts)
             at += len(counts)
         return Listed(offsets)
+
+    @cached_property
+    def records(self) -> Records:
+        return SelectedRecords(self._whole.records, self._ids)
 
 
 def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
@@ -200,15 +214,8 @@ class Concatenation(Contents):
         if self.doc_len and any(part.n_tokens % self.doc_len for part in parts):
             self.doc_len = None
 
-        tokenizers = {part.tokenizer: part for part in parts if part.tokenizer is not None}
-        if len(tokenizers) > 1:
-            a, b, *_ = tokenizers.values()
-            raise BadValueError(
-                f"In a concatenation, {names[a]} has the tokenizer {a.tokenizer!r}, but {names[b]} has "
-                f"{b.tokenizer!r}. Prepare them with one tokenizer or, if these are the same, open both with the "
-                "same tokenizer=."
-            )
-        self.tokenizer = next(iter(tokenizers), None)
+        if differing := other_vocabularies({names[part]: part for part in parts}):
+            raise BadValueError(f"In a concatenation, {differing}")
         self._lacking = next((part for part in parts if part.documents is None), None)
         if self._lacking is not None:
             self.how_to_give_documents = f"The cause is {names[self._lacking]}. {self._lacking.how_to_give_documents}"
@@ -221,6 +228,15 @@ class Concatenation(Contents):
     @property
     def separator_starts_document(self) -> bool:
         return all(part.separator_starts_document for part in self._parts)
+
+    @cached_property
+    def tokenizer(self) -> RecordedTokenizer | None:
+        return next((part.tokenizer for part in self._parts if part.tokenizer), None)
+
+    @cached_property
+    def records(self) -> Records:
+        parts = self._parts
+        return JoinedRecords([p.records for p in parts], lambda: [p.require_documents("").count for p in parts])
 
     @cached_property
     def selection(self) -> str | None:

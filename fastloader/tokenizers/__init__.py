@@ -2,14 +2,15 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from fastloader.errors import BadTypeError, MissingFileError
+from fastloader.errors import BadTypeError, MissingFileError, file_errors
 from fastloader.tokenizers.base import Bytes, Tokenizer
-from fastloader.tokenizers.huggingface import HuggingFace
-from fastloader.tokenizers.ranks import FAMILIES, Gpt2, load_encoding, load_rank_file
+from fastloader.tokenizers.huggingface import HuggingFace, beside, on_hub
+from fastloader.tokenizers.ranks import FAMILIES, RANK_FILE, Gpt2, load_encoding, parse_rank_file
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["Tokenizer", "load_tokenizer", "tokenizer_from_files"]
 
 
 @functools.lru_cache(maxsize=4)
@@ -20,13 +21,24 @@ def _from_name(name: str) -> Tokenizer:
         return Gpt2()
     import tiktoken
 
-    return load_encoding(name) if name in tiktoken.list_encoding_names() else HuggingFace(name, None)
+    return load_encoding(name) if name in tiktoken.list_encoding_names() else HuggingFace(name, on_hub(name))
 
 
 @functools.lru_cache(maxsize=4)
 def _from_file(path: Path, family: str | None, mtimes: tuple[int, ...]) -> Tokenizer:
     """`mtimes` is only part of the cache key, so that an edited file is loaded again."""
-    return HuggingFace(str(path), path) if path.suffix.lower() == ".json" else load_rank_file(path, family)
+    if path.suffix.lower() == ".json":
+        return HuggingFace(str(path), beside(path))
+    with file_errors(path):
+        return parse_rank_file(path, path.read_bytes(), family)
+
+
+def tokenizer_from_files(name: str, files: Mapping[str, bytes]) -> Tokenizer:
+    """Makes a tokenizer again from its `name` and `files`."""
+    if RANK_FILE in files:
+        path, _, family = name.rpartition(":")
+        return parse_rank_file(Path(path), files[RANK_FILE], family)
+    return HuggingFace(name, lambda wanted: (wanted, files[wanted]) if wanted in files else None)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
@@ -40,7 +52,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     path = Path(stem if family in FAMILIES else text).expanduser().absolute()
     path = path / "tokenizer.json" if path.is_dir() else path
     if path.is_file():
-        files = path, path.with_name("tokenizer_config.json")
+        files = path, path.with_name("tokenizer_config.json"), path.with_name("chat_template.jinja")
         mtimes = tuple(file.stat().st_mtime_ns for file in files if file.exists())
         return _from_file(path, family if family in FAMILIES else None, mtimes)
     if isinstance(name, str) and not text.endswith((".json", ".tiktoken")) and text[:1].isalnum():

@@ -1,21 +1,43 @@
 """The interface of all tokenizers, and the byte tokenizer."""
 
 import abc
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
+def vocabulary_digest(ids: Mapping[str, int]) -> str:
+    return hashlib.sha256(json.dumps(sorted((i, token) for token, i in ids.items())).encode()).hexdigest()
+
+
 class Tokenizer(abc.ABC):
-    """Encodes ordinary text: a literal such as `<|endoftext|>` never becomes a special token. Thread-safe."""
+    """Encodes ordinary text, so that a literal such as `<|endoftext|>` does not become a special token. Thread-safe."""
 
     name: str  # passing this to `load_tokenizer` gives the same tokenizer
     vocab_size: int
     eos_id: int | None
     bos_id: int | None
     digest: str  # changes whenever the token ids would change
+
+    @cached_property
+    @abc.abstractmethod
+    def vocabulary(self) -> str:
+        """A digest of what each id stands for. It does not depend on the file format that the tokenizer came in."""
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """What `tokenizer_from_files` needs, by file name. Empty if the name alone fixes the tokenizer."""
+        return {}
+
+    @cached_property
+    def leaked_tokens(self) -> dict[int, str]:
+        """The special tokens that `encode` can still give, by id."""
+        return {}
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
@@ -38,7 +60,7 @@ class Tokenizer(abc.ABC):
 class Bytes(Tokenizer):
     """UTF-8 bytes, with 256 as the end token."""
 
-    name = digest = "bytes"
+    name = digest = vocabulary = "bytes"
     vocab_size = 257
     eos_id = bos_id = 256
 

@@ -1,8 +1,9 @@
 """Hugging Face tokenizers, from a `tokenizer.json`, its folder, or the name of a repository."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError, MissingFileError, file_errors
-from fastloader.tokenizers.base import Tokenizer
+from fastloader.tokenizers.base import Tokenizer, vocabulary_digest
 from fastloader.tokenizers.engine import Engine
 from fastloader.tokenizers.hub import fetch
 
@@ -21,14 +22,29 @@ _COMMON_TOKENS = {
 }
 
 
-def _read(path: Path) -> str:
-    with file_errors(path):
-        return path.read_text("utf-8-sig", "replace")
+_DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+
+Find = Callable[[str], tuple[object, bytes] | None]  # from a standard file name to that file's path and content
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read(path: Path | None) -> tuple[object, bytes] | None:
     with file_errors(path):
-        data = path.read_bytes()
+        return None if path is None else (path, path.read_bytes())
+
+
+def on_hub(repository: str) -> Find:
+    return lambda name: _read(fetch(repository, name))
+
+
+def beside(definition: Path) -> Find:
+    def find(name: str) -> tuple[object, bytes] | None:
+        path = definition if name == _DEFINITION else definition.with_name(name)
+        return _read(path) if path.is_file() else None
+
+    return find
+
+
+def _parse_object(path: object, data: bytes) -> dict[str, Any]:
     try:
         return {**json.loads(data)}
     except (ValueError, TypeError) as error:
@@ -36,26 +52,28 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, name: str, file: Path | None) -> None:
-        self.name, self._folder = name, file and file.parent
-        if (file := file or self._find("tokenizer.json")) is None:
+    def __init__(self, name: str, find: Find) -> None:
+        self.name, self._find = name, find
+        if (file := find(_DEFINITION)) is None:
             raise MissingFileError(f"The repository {name!r} has no tokenizer.json. Use a repository that has one.")
-        definition = _read_object(file)
+        definition, self._files = _parse_object(*file), {_DEFINITION: file[1]}
         try:
             if definition["model"].get("dropout"):  # BPE dropout would make the ids random
                 definition["model"]["dropout"] = None
             self._definition = json.dumps(definition)
             self._engine = Engine(self._definition)
         except Exception as error:  # `tokenizers` raises plain `Exception`
-            raise BadValueError(f"{file} is not a usable tokenizer.json ({error}). Pass a valid one.") from None
-        self._vocabulary = self._engine.vocabulary()
-        self.vocab_size = max(self._vocabulary.values()) + 1
+            raise BadValueError(f"{file[0]} is not a usable tokenizer.json ({error}). Pass a valid one.") from None
+        self._ids = self._engine.vocabulary()
+        self.vocab_size = max(self._ids.values()) + 1
         self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
         self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
+        model = definition["model"]
+        self._unknown_id = self._ids.get(model.get("unk_token"), model.get("unk_id"))
 
         self._config: dict[str, Any] = {}
-        if config := self._find("tokenizer_config.json"):
-            self._config = _read_object(config)
+        if config := find(_CONFIG):
+            self._config, self._files[_CONFIG] = _parse_object(*config), config[1]
         # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
         self.named_tokens = {
             key: value["content"] if isinstance(value, dict) else value
@@ -64,10 +82,26 @@ class HuggingFace(Tokenizer):
         }
         self.eos_id, self.bos_id = self._special_id("eos_token"), self._special_id("bos_token")
 
-    def _find(self, filename: str) -> Path | None:
-        if self._folder is None:
-            return fetch(self.name, filename)
-        return path if (path := self._folder / filename).is_file() else None
+    @cached_property
+    def vocabulary(self) -> str:
+        return vocabulary_digest(self._ids)
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        with contextlib.suppress(MissingFileError):  # offline, and the cache does not record whether the file exists
+            if template := self._find(_TEMPLATE):
+                return {**self._files, _TEMPLATE: template[1]}
+        return self._files
+
+    @cached_property
+    def leaked_tokens(self) -> dict[int, str]:
+        """Some models, such as T5's, list their special tokens as ordinary pieces too."""
+        encoded = zip(self.special_tokens, self.encode(self.special_tokens), strict=True)
+        return {
+            self._ids[token]: token
+            for token, ids in encoded
+            if self._ids[token] in ids or self._ids[token] == self._unknown_id
+        }
 
     def _special_id(self, role: str) -> int | None:
         candidates = [self.named_tokens[role]] if role in self.named_tokens else []
@@ -75,7 +109,7 @@ class HuggingFace(Tokenizer):
         return self.token_id(candidates[0]) if candidates else None
 
     def token_id(self, token: str) -> int | None:
-        return self._vocabulary.get(token)
+        return self._ids.get(token)
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return self._engine.encode(texts)
@@ -92,9 +126,9 @@ class HuggingFace(Tokenizer):
         """Returns the chat template. As in `transformers`, `chat_template.jinja` overrides the configuration's."""
         template = self._config.get("chat_template")
         try:
-            if path := self._find("chat_template.jinja"):
-                return _read(path)
-        except MissingFileError:  # offline, and the cache does not record whether the file exists
+            if file := self._find(_TEMPLATE):
+                return file[1].decode("utf-8-sig", "replace")
+        except MissingFileError:
             if template is None:
                 raise
         if isinstance(template, list):

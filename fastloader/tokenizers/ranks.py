@@ -8,14 +8,14 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cached_property
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.errors import BadValueError, MissingFileError, file_errors
-from fastloader.tokenizers.base import Tokenizer
+from fastloader.errors import BadValueError, MissingFileError
+from fastloader.tokenizers.base import Tokenizer, vocabulary_digest
 from fastloader.tokenizers.engine import Engine, is_compiled
 from fastloader.tokenizers.hub import OFFLINE_REMEDY, fetch
 
@@ -46,6 +46,11 @@ _GPT2_FILES = {  # the SHA-256 hashes that tiktoken pins
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
+_GPT2_VOCABULARY = "08f8f6dd8cd5c8a2cbde73c001e63acca2f66f142d2a289a37921fb0f737e770"
+RANK_FILE = "ranks.tiktoken"
+
+# Hugging Face's files write printable bytes as themselves, and the other bytes as U+0100 and up.
+_STAND_INS = {byte: 256 + i for i, byte in enumerate(b for b in range(256) if b == 32 or not chr(b).isprintable())}
 
 # tiktoken's regex engine panics at about a million whitespace characters in a row.
 _LONG_WHITESPACE = re.compile(r"(?<!\s)\s{100000}")
@@ -59,6 +64,11 @@ class Tiktoken(Tokenizer):
         self.eos_id = self.bos_id = specials.get(_END_OF_TEXT)
         self.vocab_size = max(*ranks.values(), *specials.values()) + 1
         self.digest = hashlib.sha256(repr((pattern, ranks)).encode()).hexdigest()
+
+    @cached_property
+    def vocabulary(self) -> str:
+        words = {word.decode("latin-1").translate(_STAND_INS): rank for word, rank in self._ranks.items()}
+        return vocabulary_digest(words | self._specials)
 
     def _build(self, pattern: str) -> Any:
         import tiktoken
@@ -100,6 +110,7 @@ class Gpt2(Tiktoken):
 
     def __init__(self) -> None:
         self.name = self.digest = "gpt2"
+        self.vocabulary = _GPT2_VOCABULARY
         self._pattern, self._specials = _R50K, {_END_OF_TEXT: 50256}
         self.eos_id = self.bos_id = 50256
         self.vocab_size = 50257
@@ -123,9 +134,7 @@ class Gpt2(Tiktoken):
 
     @cached_property
     def _ranks(self) -> dict[bytes, int]:  # type: ignore[override]
-        # vocab.json writes printable bytes as themselves, and the other bytes as U+0100 and up.
-        unprintable = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-        to_byte = {256 + i: byte for i, byte in enumerate(unprintable)}
+        to_byte = {stand_in: byte for byte, stand_in in _STAND_INS.items()}
         words = json.loads(self._vocab).items()
         return {word.translate(to_byte).encode("latin-1"): rank for word, rank in words if word != _END_OF_TEXT}
 
@@ -155,9 +164,8 @@ def load_encoding(name: str) -> Tiktoken:
     return Tiktoken(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
-def load_rank_file(path: Path, family: str | None) -> Tiktoken:
-    with file_errors(path):
-        lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines()
+def parse_rank_file(path: PurePath, data: bytes, family: str | None) -> Tiktoken:
+    lines = data.removeprefix(b"\xef\xbb\xbf").splitlines()
     ranks = {}
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -179,4 +187,6 @@ def load_rank_file(path: Path, family: str | None) -> Tiktoken:
         )
     pattern, size, end = FAMILIES[family]
     end = end if size == len(ranks) and end not in values else max(values) + 1
-    return Tiktoken(f"{path}:{family}", pattern, ranks, {_END_OF_TEXT: end})
+    tokenizer = Tiktoken(f"{path}:{family}", pattern, ranks, {_END_OF_TEXT: end})
+    tokenizer.files = {RANK_FILE: data}
+    return tokenizer

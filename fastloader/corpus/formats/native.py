@@ -1,44 +1,156 @@
-"""A split of a folder that `prepare` or `write_corpus` wrote."""
+"""A split of a folder that `prepare` or `write_corpus` wrote.
 
+The path `train.bin` stands for the split even in a sharded folder, which has no such file.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastloader.corpus import manifest as layout
+from fastloader.corpus.documents import Documents, Sliced
 from fastloader.corpus.formats.npy import read_header
 from fastloader.corpus.indexes import OffsetsFile
-from fastloader.corpus.locations import AnyFile, file_at
+from fastloader.corpus.locations import AnyFile, AnyPath, file_at, listed_file, sidecar
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import StoredRecords
 from fastloader.corpus.shard import Shard
-from fastloader.errors import BadValueError
+from fastloader.errors import BadValueError, MissingFileError
+
+FORMAT = "fastloader"
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
-    path = file.path
-    if path.suffix != layout.TOKENS or path.stem not in layout.SPLITS:
-        return None
-    manifest = layout.read_manifest(path.parent)
-    if manifest is None:
-        if path.with_suffix(layout.OFFSETS).is_file() or (path.parent / layout.WORK / layout.REPLACING).is_file():
-            raise layout.unfinished(path.parent)
-        return None
-    if (split := manifest.splits.get(path.stem)) is None:
-        return None
-    index = file_at(path.with_suffix(layout.OFFSETS))
+def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
+    name = manifest.tokenizer
+    return {
+        "format": FORMAT,
+        "dtype": np.dtype(manifest.dtype),
+        "eos_id": manifest.eos_id,
+        "bos_id": manifest.bos_id,
+        "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, manifest.tokenizer_files, folder),
+    }
+
+
+def _pinned(path: AnyPath) -> Callable[[], AnyFile]:
+    """Gives the file as it is now. Training does not need it, so if it is missing the error comes later."""
+    file = sidecar(path)
+
+    def get() -> AnyFile:
+        if file is None:
+            raise MissingFileError(f"{path} was missing when the corpus was opened. Copy it too, and open it again.")
+        return file
+
+    return get
+
+
+def _whole_split(path: AnyPath, manifest: layout.Manifest) -> Shard:
+    split, file, index = manifest.splits[path.stem], file_at(path), file_at(path.with_suffix(layout.OFFSETS))
     shape, stored, start = read_header(index)
-    if (shape, stored, index.size) != ((split.n_documents + 1,), np.dtype(np.int64), start + 8 * shape[0]):
+    if (shape, stored, index.size) != (
+        (split.n_documents + 1,),
+        np.dtype(np.int64),
+        start + 8 * (split.n_documents + 1),
+    ):
         raise BadValueError(
             f"{index.path} does not hold the {split.n_documents + 1} int64 offsets that the manifest promises. "
             "Copy it again, or prepare the corpus again."
         )
+    records = None
+    if manifest.columns is not None:
+        table, rows, cut = _pinned(path.with_suffix(layout.ORIGINS)), range(split.n_documents), split.n_bytes is None
+        records = StoredRecords(table, rows, manifest.columns, n_bytes=split.n_bytes, cut=cut)
     return Shard(
-        "fastloader",
-        file,
-        np.dtype(manifest.dtype),
-        split.n_tokens,
+        file=file,
+        n_tokens=split.n_tokens,
         index=index,
         documents=OffsetsFile(index, start, shape[0], split.n_tokens),
         mask=file_at(path.with_suffix(layout.MASK)) if manifest.has_loss_mask else None,
-        eos_id=manifest.eos_id,
-        bos_id=manifest.bos_id,
-        tokenizer=manifest.tokenizer,
+        records=records,
+        checksums=tuple(split.checksums.get(path.stem + s) for s in (layout.TOKENS, layout.OFFSETS, layout.MASK)),
+        **_common(path.parent, manifest),
     )
+
+
+def _shard_file(folder: AnyPath, entry: layout.ShardEntry, suffix: str) -> AnyFile:
+    return listed_file(folder / entry.file_name(suffix), entry.sizes[suffix], entry.checksums[suffix])
+
+
+def _overlap(first: int, count: int, before: int, size: int) -> range:
+    """The part of `count` items from `first` that lies in a shard of `size`, which has `before` items before it."""
+    return range(max(first - before, 0), min(first + count - before, size))
+
+
+def _shards_of_split(folder: AnyPath, manifest: layout.Manifest, split: layout.Split) -> Iterator[Shard]:
+    """Makes no request: the manifest says all that opening needs."""
+    common, documents_before, tokens_before = _common(folder, manifest), 0, 0
+    for entry in manifest.shards:
+        rows = _overlap(split.first_document, split.n_documents, documents_before, entry.n_documents)
+        tokens = _overlap(split.first_token, split.n_tokens, tokens_before, entry.n_tokens)
+        documents_before, tokens_before = documents_before + entry.n_documents, tokens_before + entry.n_tokens
+        if not tokens:
+            continue
+        file, whole = functools.partial(_shard_file, folder, entry), len(tokens) == entry.n_tokens
+        index = file(layout.OFFSETS)
+        documents: Documents = OffsetsFile(index, layout.OFFSETS_HEADER_BYTES, entry.n_documents + 1, entry.n_tokens)
+        records = StoredRecords(
+            functools.partial(file, layout.ORIGINS),
+            rows,
+            manifest.columns or {},
+            n_bytes=entry.n_bytes if whole and split.n_bytes is not None else None,
+            cut=split.n_bytes is None,
+            lines_before=entry.lines_before,
+        )
+        yield Shard(
+            file=file(layout.SHARD_TOKENS),
+            n_tokens=entry.n_tokens,
+            part=None if whole else tokens,
+            index=index,
+            documents=documents if whole else Sliced(documents, rows, tokens),
+            mask=file(layout.MASK) if manifest.has_loss_mask else None,
+            records=records,
+            checksums=tuple(entry.checksums.get(s) for s in (layout.SHARD_TOKENS, layout.OFFSETS, layout.MASK)),
+            **common,
+        )
+
+
+def sharded_splits(folder: AnyPath) -> list[AnyPath]:
+    """The paths that stand for a sharded folder's splits. Empty for any other folder."""
+    try:
+        manifest = layout.read_manifest(folder)
+    except BadValueError:  # other tools have files of that name too
+        if (folder / layout.SHARDS).is_dir():
+            raise
+        return []
+    return [folder / (name + layout.TOKENS) for name in manifest.splits] if manifest and manifest.shards else []
+
+
+def open_split(path: AnyPath) -> list[Shard] | None:
+    """The shards of a split, or None if the path is not one."""
+    folder = path.parent
+    if (
+        path.suffix == layout.SHARD_TOKENS
+        and folder.name == layout.SHARDS
+        and path.with_suffix(layout.OFFSETS).is_file()
+    ):
+        raise BadValueError(
+            f"{path} is one shard of a prepared corpus, and may hold documents of any split. Open a split, such as "
+            f"{folder.parent / 'train'}."
+        )
+    if path.suffix != layout.TOKENS or path.stem not in layout.SPLITS:
+        return None
+    manifest = layout.read_manifest(folder)
+    if manifest is None:
+        if path.with_suffix(layout.OFFSETS).is_file() or (folder / layout.WORK / layout.REPLACING).is_file():
+            raise layout.unfinished(folder)
+        return None
+    if (split := manifest.splits.get(path.stem)) is None:
+        if path.with_suffix(layout.OFFSETS).is_file():
+            raise BadValueError(f"{path} is left over: {folder / layout.MANIFEST} lists no such split. Delete it.")
+        return None
+    if not manifest.shards:
+        return [_whole_split(path, manifest)]
+    if not split.n_tokens:
+        raise BadValueError(f"The {path.stem} split of {folder} is empty. Prepare it again with a larger share.")
+    return list(_shards_of_split(folder, manifest, split))

@@ -17,6 +17,7 @@ from fastloader.errors import (
     AccessError,
     BadTypeError,
     BadValueError,
+    ChangedError,
     ForkError,
     MissingFileError,
     OutageError,
@@ -161,7 +162,7 @@ class Client:
 
 
 def replaced(url: object) -> StorageError:
-    return StorageError(f"{url} was replaced or changed after it was opened. Open the corpus again.")
+    return ChangedError(f"{url} was replaced or changed after it was opened. Open the corpus again.")
 
 
 def check_options(options: object) -> dict[str, Any]:

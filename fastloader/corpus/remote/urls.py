@@ -31,11 +31,15 @@ class Bucket:
     """A bucket, a container or a web host."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
-        self.root, self.client = root, connect(root, options)
+        self.root, self.options, self.client = root, options, connect(root, options)
+        self.contents: dict[str, bytes] = {}  # of the objects that were read whole, such as a manifest
         self._folders: dict[str, tuple[list[str], list[str]]] = {}
         self._objects: dict[str, Meta | StorageError] = {}
         self._hides_missing: dict[str, bool] = {}  # by folder
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bucket, (self.root, self.options)
 
     def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
         """The answer to a request, or our error for it."""
@@ -155,10 +159,12 @@ class Url:
     def open(self) -> RemoteFile:
         if isinstance(found := self.bucket.describe(self.key), StorageError):
             raise found
-        return RemoteFile(self.bucket.client, self.key, self, found)
+        return RemoteFile.described(self.bucket.client, self.key, self, found)
 
     def read_bytes(self) -> bytes:
-        return self.open().read()
+        if self.key not in self.bucket.contents:
+            self.bucket.contents[self.key] = self.open().read_whole()
+        return self.bucket.contents[self.key]
 
     def glob(self) -> list["Url"]:
         """The objects that this pattern matches, by the rules of `glob.glob` with `recursive=True`."""

@@ -1,0 +1,166 @@
+"""What is known of the input record behind each document: its origin, the size of its text, and kept columns.
+
+`prepare` stores these in Parquet, a row for each document. Nothing is read until it is asked for.
+"""
+
+import io
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints
+from fastloader.corpus.locations import AnyFile
+from fastloader.corpus.ranged import RangedFile
+from fastloader.corpus.remote.fetching import in_parallel
+from fastloader.errors import BadValueError, FastloaderError
+
+# The columns that every file has. SKIPPED counts the records that were skipped just before the document.
+PATH, LINE, BYTES, SKIPPED = "_path", "_line", "_bytes", "_skipped"
+OWN_COLUMNS = {PATH: "text", LINE: "integer", BYTES: "integer", SKIPPED: "integer"}
+
+# The Arrow type for each type of column. Lists and objects are stored as JSON text.
+ARROW_TYPES = {
+    "null": "null",
+    "bool": "bool",
+    "integer": "int64",
+    "large integer": "int64",  # beyond 2^53, so that a float would round it
+    "number": "float64",
+    "text": "large_string",
+    "list": "large_string",
+    "object": "large_string",
+}
+
+
+class Origin(NamedTuple):
+    """Where a document's record starts, counting from 1.
+
+    In Parquet and Arrow files `line` is the row. For a Python iterable it is the item's number, and `path` is None.
+    """
+
+    path: str | None
+    line: int
+
+
+class Records:
+    """The records of a corpus that has none stored. Subclasses have some."""
+
+    def __init__(self, corpus_name: str) -> None:
+        self._corpus_name = corpus_name
+
+    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+        """A column's value for each of some documents. A size that is not known is NaN."""
+        if column == BYTES:
+            return np.full(len(ids), np.nan)
+        raise BadValueError(
+            f"{self._corpus_name} records no origins or columns. Only `prepare` stores them, from format version 2 "
+            "on, so prepare it again."
+        )
+
+    @cached_property
+    def n_bytes(self) -> int | None:
+        return None
+
+    def _sum_bytes(self, n_documents: int) -> int | None:
+        total = self.take(BYTES, np.arange(n_documents)).sum()
+        return None if np.isnan(total) else int(total)
+
+
+def _to_numpy(values: Any, kind: str) -> NDArray[Any]:
+    if kind in ("list", "object"):
+        return np.fromiter((text and json.loads(text) for text in values.to_pylist()), object, len(values))
+    if kind == "large integer" and values.null_count:
+        return np.array(values.to_pylist(), object)
+    return np.asarray(values.to_numpy())
+
+
+class StoredRecords(Records):
+    """`rows` of the Parquet file that `open_file` gives. With `cut`, a split may hold only part of a document."""
+
+    def __init__(
+        self,
+        open_file: Callable[[], AnyFile],
+        rows: range,
+        columns: Mapping[str, str],
+        *,
+        n_bytes: int | None,
+        cut: bool,
+        lines_before: int = 0,
+    ) -> None:
+        self._open_file, self._rows, self._columns = open_file, rows, columns
+        self._n_bytes, self._cut, self._lines_before = n_bytes, cut, lines_before
+
+    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+        import pyarrow
+        import pyarrow.parquet
+
+        if column == BYTES and self._cut:
+            return super().take(column, ids)
+        file, rows = self._open_file(), ids + self._rows.start
+        if (kind := OWN_COLUMNS.get(column) or self._columns.get(column)) is None:
+            raise BadValueError(
+                f"{file.path} has no column {column!r}. The kept columns are {list(self._columns)}. To add one, "
+                "prepare the corpus again with keep= (--keep)."
+            )
+        try:
+            stream = io.BufferedReader(RangedFile(file.read, file.size))
+            table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+            sizes = np.array([table.metadata.row_group(i).num_rows for i in range(table.num_row_groups)])
+            groups = np.searchsorted(np.cumsum(sizes), rows, "right")
+            needed = np.bincount(groups, minlength=len(sizes)) > 0
+            values = table.read_row_groups(np.flatnonzero(needed).tolist(), [column], use_threads=False)[column]
+            values = values.take(rows - np.cumsum(sizes * ~needed)[groups]).cast(ARROW_TYPES[kind])
+            found = _to_numpy(values, kind)
+        except FastloaderError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, LookupError) as error:
+            raise BadValueError(f"{file.path} is damaged ({error}). Copy it again.") from None
+        return found + self._lines_before if column == LINE else found
+
+    @cached_property
+    def n_bytes(self) -> int | None:
+        return self._sum_bytes(len(self._rows)) if self._n_bytes is None else self._n_bytes
+
+
+class SelectedRecords(Records):
+    """Some of another corpus's records. With `cut`, the view holds only part of its document."""
+
+    def __init__(self, whole: Records, ids: range | NDArray[Any], *, cut: bool = False) -> None:
+        self._whole, self._ids, self._cut = whole, ids, cut
+
+    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+        if column == BYTES and self._cut:
+            return super().take(column, ids)
+        own = self._ids
+        return self._whole.take(column, ids + own.start if isinstance(own, range) else own[ids].astype(np.int64))
+
+    @cached_property
+    def n_bytes(self) -> int | None:
+        return self._sum_bytes(len(self._ids))
+
+
+class JoinedRecords(Records):
+    """The records of several shards or corpora, end to end. `counts()` gives their numbers of documents."""
+
+    def __init__(self, parts: Sequence[Records], counts: Callable[[], Sequence[int]]) -> None:
+        self._parts, self._counts = parts, counts
+
+    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+        firsts, order = np.cumsum([0, *self._counts()]), np.argsort(ids, kind="stable")
+        ends = np.searchsorted(ids := ids[order], firsts)
+
+        def take_from(i: int) -> NDArray[Any]:
+            return self._parts[i].take(column, ids[ends[i] : ends[i + 1]] - firsts[i])
+
+        found = in_parallel(take_from, np.flatnonzero(np.diff(ends)).tolist(), 16)
+        values = np.empty_like(joined := np.concatenate(found))
+        values[order] = joined
+        return values
+
+    @cached_property
+    def n_bytes(self) -> int | None:
+        sizes = [part.n_bytes for part in self._parts]
+        return None if None in sizes else sum(filter(None, sizes))
