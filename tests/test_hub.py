@@ -153,8 +153,7 @@ def test_a_wait_may_be_a_date_or_a_rate_limit(hub, client, name):
 
 
 def fetched_from(endpoint, repository):
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    with mock.patch("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template):
+    with mock.patch("huggingface_hub.hf_hub_url", return_value=f"{endpoint}/{repository}/resolve/main/tokenizer.json"):
         return fetched(repository)
 
 
