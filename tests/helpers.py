@@ -10,12 +10,16 @@ import sys
 import textwrap
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import obstore.store
 import pytest
 
 import fastloader as fl
+from fastloader.corpus.manifest import read_manifest
+from fastloader.corpus.remote.urls import parse_url
+from fastloader.prepare import tasks, worker
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -142,10 +146,37 @@ def write_jsonl(path, records):
     return path
 
 
-def texts_in(folder, splits=("train", "val", "test")):
+def splits_in(folder, splits=("train", "val", "test"), **options):
+    """The splits of a prepared folder or URL that hold documents, opened."""
+    place = parse_url(str(folder), options.get("storage_options", {}), {}) or folder
+    if (manifest := read_manifest(place)) is None:
+        return [fl.open_corpus(folder / name) for name in splits if (folder / f"{name}.bin").exists()]
+    names = [name for name in splits if name in manifest.splits and manifest.splits[name].n_tokens]
+    return [fl.open_corpus(f"{folder}/{name}", **options) for name in names]
+
+
+def texts_in(folder, splits=("train", "val", "test"), **options):
     """The documents of a prepared folder, decoded, without their end tokens."""
-    corpora = [fl.open_corpus(folder / name) for name in splits if (folder / f"{name}.bin").exists()]
+    corpora = splits_in(folder, splits, **options)
     return [corpus.decode(corpus.document(i)[:-1]) for corpus in corpora for i in range(corpus.n_documents)]
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def prepare_bytes(inputs, out, **options):
+    return fl.prepare(inputs, out, **{"tokenizer": "bytes", **options})
+
+
+@contextlib.contextmanager
+def small_tasks(n_bytes=3000):
+    """So that a few kilobytes of input make several tasks, and a task several batches."""
+    with (
+        mock.patch.multiple(tasks, MIN_TASK_BYTES=n_bytes, MAX_TASK_BYTES=n_bytes),
+        mock.patch.object(worker, "BATCH_CHARACTERS", n_bytes // 2),
+    ):
+        yield
 
 
 def write_track(folder, name, n_frames, n_latents=None, first=0):

@@ -1,8 +1,8 @@
-"""A read-only object store on loopback, for tests and benchmarks. The file `root/BUCKET/KEY` is an object.
+"""An object store on loopback, for tests and benchmarks. The file `root/BUCKET/KEY` is an object.
 
-It speaks path-style S3, and as much of GCS's XML API and of Azure's Blob API as obstore needs for reading. It runs
-in a process of its own, which takes commands on stdin. So control traffic is never delayed, counted or faulted,
-and the server exits with its parent.
+It speaks path-style S3 without multipart uploads, and as much of GCS's XML API and of Azure's Blob API as obstore
+needs for reading. It runs in a process of its own, which takes commands on stdin. So control traffic is never
+delayed, counted or faulted, and the server exits with its parent.
 
 A reply is decided, counted and logged when its request arrives, and sent after the delay. Files may be added or
 replaced at any time.
@@ -28,7 +28,7 @@ import sys
 import threading
 import time
 from urllib.parse import parse_qsl, quote, unquote
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, unescape
 
 ACCESS_KEY_ID = "loopbackkeyid"  # also the Azure account name and the GCS bearer token
 SECRET_ACCESS_KEY = "loopbacksecret"
@@ -289,12 +289,12 @@ class Store:
                 return "stall in body" if fault == "stall" and self.random.random() < 0.5 else fault
         return None
 
-    def answer(self, method, target, headers):
+    def answer(self, method, target, headers, body):
         """The reply, and the fault to apply to it or None."""
         path, _, query = target.partition("?")
         bucket, _, key = unquote(path).removeprefix("/").partition("/")
-        query = dict(parse_qsl(query)) if query else {}
-        reply = self.check_credentials(headers) or self.route(method, bucket, key, query, headers)
+        query = dict(parse_qsl(query, keep_blank_values=True)) if query else {}
+        reply = self.check_credentials(headers) or self.route(method, bucket, key, query, headers, body)
         if self.settings["log"]:
             span = (reply.start, reply.stop) if method == "GET" and reply.fd is not None else (None, None)
             what = ("LIST", query.get("prefix", "")) if method == "GET" and not key else (method, key)
@@ -319,12 +319,12 @@ class Store:
             403, "InvalidAccessKeyId", message, AWSAccessKeyId=match[1], Token_0=headers.get("x-amz-security-token")
         )
 
-    def route(self, method, bucket, key, query, headers):
-        if method not in ("GET", "HEAD"):
-            return error(405, "MethodNotAllowed", "This store is read-only.")
+    def route(self, method, bucket, key, query, headers, body):
         folder = f"{self.root}/{bucket}"
         if bucket in ("", ".", "..") or not os.path.isdir(folder):
             return error(404, "NoSuchBucket", "The specified bucket does not exist", BucketName=bucket)
+        if method not in ("GET", "HEAD"):
+            return self.change(method, folder, key, query, body)
         if key:
             return self.read(folder, key, headers)
         if self.settings["hide_missing"]:
@@ -333,6 +333,28 @@ class Store:
             return self.list_azure(folder, query) if query.get("comp") == "list" else self.list_s3(folder, query)
         except ValueError:
             return error(400, "InvalidArgument", "The continuation token or the page size is incorrect.")
+
+    def change(self, method, folder, key, query, body):
+        deletes = method == "DELETE" or (method == "POST" and "delete" in query)
+        if not deletes and (method != "PUT" or query):
+            return error(405, "MethodNotAllowed", "This store takes only whole objects.")
+        keys = [key] if key else [unescape(name) for name in re.findall("<Key>(.*?)</Key>", body.decode())]
+        denied = self.settings["denied"]
+        if any({"", ".", ".."} & set(name.split("/")) or (denied and re.search(denied, name)) for name in keys):
+            return access_denied()
+        if not deletes:
+            os.makedirs(os.path.dirname(path := f"{folder}/{key}"), exist_ok=True)
+            with open(draft := f"{self.root}/.upload", "wb") as file:
+                file.write(body)
+            os.replace(draft, path)
+            return Reply(200, {"ETag": etag(os.stat(path))})
+        for name in keys:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{folder}/{name}")
+                while name := os.path.dirname(name):  # a folder exists only while it holds an object
+                    os.rmdir(f"{folder}/{name}")
+        deleted = "".join(f"<Deleted>{elements(Key=name)}</Deleted>" for name in keys)
+        return Reply(204) if key else xml_reply(200, "DeleteResult", deleted)
 
     def read(self, folder, key, headers):
         if self.settings["denied"] is not None and re.search(self.settings["denied"], key):
@@ -431,18 +453,19 @@ class Connection:
     def start_request(self):
         if self.reply or b"\r\n\r\n" not in self.received:
             return
-        head, _, self.received = self.received.partition(b"\r\n\r\n")
+        head, _, rest = self.received.partition(b"\r\n\r\n")
         first, *lines = head.decode(errors="replace").split("\r\n")
         if len(words := first.split(" ")) != 3:
             self.close()
             return
         self.method, target, version = words
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        self.reply, self.fault = self.store.answer(self.method, target, headers)
+        if len(rest) < (length := int(headers.get("content-length", 0))):
+            return
+        body, self.received = rest[:length], rest[length:]
+        self.reply, self.fault = self.store.answer(self.method, target, headers, body)
         self.counts = self.store.counts
-        # Request bodies are not parsed, so the connection cannot be used after a request that may have one.
-        may_have_body = self.method not in ("GET", "HEAD")
-        self.last = may_have_body or version == "HTTP/1.0" or headers.get("connection", "").lower() == "close"
+        self.last = version == "HTTP/1.0" or headers.get("connection", "").lower() == "close"
         if self.last:
             self.reply.headers["Connection"] = "close"
         self.timer = self.loop.call_later(self.store.settings["delay"], self.start_reply)

@@ -78,7 +78,7 @@ def test_inspect_survives_an_ascii_terminal(tmp_path, monkeypatch):
 
 
 def test_verify_checks_checksums_and_ids(folder, tmp_path, run):
-    assert run("inspect", folder, "--verify").count("2 checksums match") == 3
+    assert run("inspect", folder, "--verify").count("3 checksums match") == 3
     (folder / "val.bin").write_bytes(b"\1" + (folder / "val.bin").read_bytes()[1:])
     assert "val.bin does not match" in run("inspect", folder, "--verify", status=1)
     np.array([1, 300, 2], np.uint16).tofile(tmp_path / "bare.bin")

@@ -11,22 +11,24 @@ import multiprocessing
 import os
 import pickle
 import sys
-import tempfile
 import time
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from fastloader.prepare.hub import PREFIX, HubFile, open_dataset
+import fastloader as fl
+from fastloader.prepare import tasks
+from fastloader.prepare.hub import open_dataset
+from fastloader.prepare.hub_files import PREFIX, HubFile
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers import read_records
-from fastloader.prepare.readers.base import open_source
+from fastloader.prepare.readers.base import Wanted, open_source
 from fastloader.tokenizers import hub as tokenizer_hub
-from helpers import free_port, refuses
+from helpers import free_port, prepare_bytes, refuses, texts_in
 from hub_server import TOKEN, HubServer
 
 needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
@@ -248,12 +250,8 @@ def declared(dtype):
 
 
 def records_of(file):
-    with tempfile.TemporaryDirectory() as folder:
-        if isinstance(file, HubFile):
-            data, file = file.read(0, file.size), Path(folder, Path(file.address).name)
-            file.write_bytes(data)
-        with open_source(file) as source:
-            return [record for _, record in read_records(source, file, ["text"])]
+    with open_source(InputFile.at(file), None, None) as source:
+        return [record for _, record in read_records(source, None, Wanted(("text",), (), False))]
 
 
 def both_ways(address, config=None, split=None):
@@ -426,3 +424,29 @@ def test_a_local_folder_may_move(hub, client, tmp_path):
     with refuses(ValueError, "save_to_disk", "*.arrow"):
         client(identity, f"{PREFIX}{folder}")
     assert hub.requests == []
+
+
+def prepared(address, out):
+    with mock.patch.multiple(tasks, MIN_TASK_BYTES=500, MAX_TASK_BYTES=500):
+        n_shards = len(prepare_bytes(address, out, sharded=True).shards)
+    return n_shards, texts_in(out), fl.open_corpus(out / "test").origin(-1)
+
+
+def resumed(saved, current):
+    before, after = (
+        iter(fl.TokenizedDocuments(address, tokenizer="bytes", split=s)) for address, s in (saved, current)
+    )
+    next(before)
+    after.set_state(before.get_state())
+    return bytes(next(after)[:-1].tolist())
+
+
+@needs_datasets
+def test_workers_read_a_datasets_files_and_a_stream_knows_its_dataset(hub, client, name, tmp_path):
+    texts, address = [f"text {i}" for i in range(100)], PREFIX + name
+    sha = hub.commit(f"datasets/{name}", {"train.jsonl": jsonl(*texts), "test.jsonl": jsonl("a", "b")})
+    n_shards, found, origin = client(prepared, f"{address}@main", tmp_path)
+    assert n_shards > 2 and found == texts and origin == (f"{address}@{sha}/train.jsonl", 100)
+    assert client(resumed, (address, None), (f"{address}@{sha}", "train")) == b"text 1"
+    with refuses(ValueError, "datasets"):
+        client(resumed, (address, "train"), (address, "test"))

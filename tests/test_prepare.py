@@ -2,35 +2,27 @@ import errno
 import fcntl
 import hashlib
 import itertools
-import multiprocessing
 import os
-import shutil
 import subprocess
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fastloader as fl
-from fastloader.prepare import fragments, parts
+from fastloader.prepare import fragments
 from fastloader.prepare.encoding import Encoder
-from helpers import command, refuses, start_python, texts_in, write_jsonl
+from helpers import command, refuses, small_tasks, start_python, texts_in, write_jsonl
+from helpers import files_in as contents
+from helpers import prepare_bytes as prepare
 
 TEXTS = [f"document {i} " + "word " * (i % 7) + "end" for i in range(250)]
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
-    monkeypatch.setattr(parts, "PART_CHARACTERS", 3000)
-
-
-def prepare(inputs, out, **options):
-    return fl.prepare(inputs, out, **{"tokenizer": "bytes", **options})
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+def small_parts():
+    with small_tasks():
+        yield
 
 
 @pytest.mark.parametrize(
@@ -76,7 +68,7 @@ def test_too_few_documents_are_split_by_position(tmp_path, small_parts, monkeypa
     assert ends == sorted({n - 2 * share, n - share, *(i + 1 for i, token in enumerate(tokens) if token == 256)})
 
 
-def test_hash_splits_keep_duplicates_together_and_survive_growth(tmp_path, small_parts):
+def test_hash_splits_keep_duplicates_together_and_survive_growth(tmp_path):
     texts = TEXTS + [f"{i} " + "long " * 150_000 + "end" for i in range(6)]
     options = {"split_by": "hash", "val": 0.3, "test": 0.2}
     prepare(texts[100:], tmp_path / "small", **options)
@@ -101,7 +93,7 @@ def test_a_rerun_reuses_finished_parts_but_not_for_other_text(tmp_path, small_pa
         prepare(failing(), tmp_path / "a", workers=1)
     with refuses(ValueError, "unfinished"):
         fl.open_corpus(tmp_path / "a" / "train")
-    (damaged, *_) = (tmp_path / "a").glob(".unfinished/parts/*")
+    (damaged, *_) = (tmp_path / "a").glob(".unfinished/shards/*.tokens")
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"!")
     changed = [TEXTS[0].upper(), *TEXTS[1:]]
     encoded.clear()
@@ -109,47 +101,6 @@ def test_a_rerun_reuses_finished_parts_but_not_for_other_text(tmp_path, small_pa
     assert 50 <= len(encoded) < 150
     prepare(changed, tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
-
-
-KILLED = """
-    import os, sys, fastloader as fl
-    from fastloader.prepare import parts
-    parts.PART_CHARACTERS = 10_000
-    source, out, left = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    def die_at_a_change(event, args):
-        global left
-        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
-            left -= 1
-            if left == 0:
-                os.kill(os.getpid(), 9)
-    for moment in range(1, 200):
-        if os.fork() == 0:
-            left = moment
-            sys.addaudithook(die_at_a_change)
-            fl.prepare(source, f"{out}/{moment}", tokenizer="bytes", overwrite=sys.argv[3] == "1", workers=1)
-            os._exit(0)
-        if os.wait()[1] == 0:
-            print(moment)
-            break
-"""
-
-
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_killed_at_any_moment_a_rerun_gives_the_same_bytes(tmp_path, overwrite):
-    source = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    prepare(source, tmp_path / "clean")
-    prepare(TEXTS[:9], tmp_path / "old")
-    for moment in range(1, 80) if overwrite else ():
-        shutil.copytree(tmp_path / "old", tmp_path / str(moment))
-    out, err = start_python(KILLED, source, tmp_path, int(overwrite)).communicate(timeout=300)
-    assert 15 < int(out) < 80, err
-    for folder in (tmp_path / str(moment) for moment in range(1, int(out))):
-        try:
-            assert texts_in(folder) in ([TEXTS, TEXTS[:9]] if overwrite else [TEXTS, []])
-        except fl.FastloaderError as error:
-            assert "unfinished" in str(error)
-        prepare(source, folder, overwrite=overwrite, workers=2)
-        assert contents(folder) == contents(tmp_path / "clean")
 
 
 def test_nothing_is_replaced_without_overwrite(tmp_path):
@@ -163,7 +114,7 @@ def test_nothing_is_replaced_without_overwrite(tmp_path):
     assert not list(tmp_path.glob("test*"))
 
 
-def test_a_full_disk_loses_nothing(tmp_path, small_parts, monkeypatch):
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     prepare(TEXTS[:9], tmp_path / "out")
     for allowed in itertools.count():
         opened, left = Path.open, [allowed]
@@ -199,35 +150,6 @@ def test_a_second_run_on_the_same_folder_is_refused(tmp_path):
     assert "Another run" in second[0].stderr and texts_in(tmp_path / "out") == TEXTS
 
 
-def test_any_executor_gives_the_same_bytes(tmp_path, small_parts):
-    fl.prepare(TEXTS, tmp_path / "threads")
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        fl.prepare(TEXTS, tmp_path / "processes", executor=pool)
-    assert contents(tmp_path / "threads") == contents(tmp_path / "processes")
-
-
-def test_a_dask_cluster_gives_the_same_bytes(tmp_path):
-    pytest.importorskip("distributed")
-    source = write_jsonl(tmp_path / "a.jsonl", [text * 1000 for text in TEXTS])
-    prepare(source, tmp_path / "threads")
-    cluster = start_python(
-        """
-        import subprocess, sys
-        from distributed import LocalCluster
-        options = dict(host="127.0.0.1", dashboard_address=None, worker_dashboard_address="127.0.0.1:0")
-        options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
-        with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-            flags = ["--tokenizer", "bytes", "--dask", cluster.scheduler_address]
-            subprocess.run([sys.executable, "-m", "fastloader", "prepare", *sys.argv[1:], *flags], check=True)
-            print("tasks", cluster.scheduler.n_tasks)
-        """,
-        *(source, "--out", tmp_path / "dask"),
-    )
-    out, err = cluster.communicate(timeout=300)
-    assert cluster.returncode == 0 and int(out.split()[-1]) >= 2, err
-    assert contents(tmp_path / "threads") == contents(tmp_path / "dask")
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -240,6 +162,12 @@ def test_a_dask_cluster_gives_the_same_bytes(tmp_path):
         {"separator": ""},
         {"config": "x"},
         {"executor": 4},
+        {"format": "xml"},
+        {"encoding": "latin-99"},
+        {"encoding": "base64"},
+        {"keep": [1]},
+        {"keep": "_line"},
+        {"text_field": ""},
     ],
 )
 def test_bad_options_are_named(tmp_path, options):

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import fastloader as fl
 from fastloader.prepare import documents, fragments
+from fastloader.prepare.encoding import Encoder
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers import jsons, text
 from helpers import command, refuses, texts_in, write_jsonl
 
@@ -32,6 +34,7 @@ CLEAN = {
     "a.jsonl": "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS),
     "lines.json": "".join(json.dumps(record) + "\n" for record in RECORDS),
     "array.json": json.dumps(RECORDS, indent=1, ensure_ascii=False) + "\n",
+    "array.jsonl": json.dumps(RECORDS, indent=1) + "\n",
     "strings.json": json.dumps(TEXTS) + "\n",
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS) + "\n",
     "comma.csv": as_csv(","),
@@ -109,7 +112,10 @@ def test_an_array_is_read_alike_in_blocks_of_any_size(tmp_path_factory, values, 
     path.write_text(json.dumps([{"n": -1.5e-3, "ok": [True, None], "text": v} for v in values], indent=indent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsons, "BLOCK", block)
-        assert [fragment.text for fragment in documents.DocumentReader(strip=False).read(path)] == values
+        reader = documents.DocumentReader(documents.ReadOptions(strip=False), Encoder.for_tokenizer("bytes"))
+        assert [
+            fragment.text for document in reader.read(InputFile.at(path)) for fragment in document.fragments
+        ] == values
 
 
 def test_which_field_is_the_text(tmp_path):
@@ -170,10 +176,12 @@ def test_a_bad_line_raises_with_its_number_or_is_counted(tmp_path, line, reason,
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,"open\n3,c\n', "line 4"),
         ("a.csv", b"title,body\n1,a\n", "['title', 'body']"),
-        ("a.csv", b"My report\nid,text\n1,a\n", "above the header"),
-        ("a.jsonl", b'[\n{"text": "a"}\n]\n', "rename it to .json"),
+        ("a.csv", b"My report\nid,text\n1,a\n", "header seems to be line 2"),
+        ("a.csv", b"Text,\n,\nid,text\n1,a\n", "header seems to be line 3"),
+        ("a.csv", b"Content\nid;text\n1;a\n", "header seems to be line 2"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_errors_in_other_formats_name_the_line_or_cause(tmp_path, name, data, place):
     (tmp_path / name).write_bytes(data)

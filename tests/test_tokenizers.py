@@ -97,11 +97,12 @@ def names(gpt2, tmp_path_factory):
 @pytest.mark.parametrize("which", range(6))
 @given(texts, st.integers(1, 9))
 def test_cutting_a_document_does_not_change_its_ids(names, which, text, block):
-    encoder = Encoder.for_tokenizer(names[which])
+    encoder, text = Encoder.for_tokenizer(names[which]), text + "x" * 70  # no cut is made near the end
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fragments, "FRAGMENT_CHARACTERS", 3)
-        cut = list(fragments.split_document([text[at : at + block] for at in range(0, len(text), block)], True))
-        assert cut == list(fragments.split_document([text], True))
+        blocks = [text[at : at + block] for at in range(0, len(text), block)]
+        cut = list(fragments.split_document(blocks, True, encoder.can_cut))
+        assert cut == list(fragments.split_document([text], True, encoder.can_cut))
     assert "".join(fragment.text for fragment in cut) == text.strip()
     if cut:
         assert encoder.encode(cut)[0].tolist() == [*encoder.load().encode([text.strip()])[0], encoder.eos_id]

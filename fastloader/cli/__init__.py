@@ -1,6 +1,7 @@
 """The `fastloader` command."""
 
 import argparse
+import importlib.metadata
 import io
 import os
 import sys
@@ -12,6 +13,7 @@ from fastloader.errors import FastloaderError
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastloader", description="A fast, deterministic data loader for JAX.")
+    parser.add_argument("--version", action="version", version=f"fastloader {importlib.metadata.version('fastloader')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in ("prepare", prepare), ("inspect", inspect), ("demo", demo):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

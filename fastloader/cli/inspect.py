@@ -9,12 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastloader.cli.report import render
+from fastloader.cli.arguments import add_storage_options
+from fastloader.cli.report import render, runs_of
 from fastloader.corpus import Corpus, contents_of, open_corpus
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints
 from fastloader.corpus.files import FileContents
 from fastloader.corpus.locations import AnyFile, AnyPath, as_given, file_at
 from fastloader.corpus.manifest import TOKENS, read_manifest
+from fastloader.corpus.records import BYTES
 from fastloader.corpus.remote.urls import parse_url
 from fastloader.errors import INT32_MAX, BadValueError, check_int
 from fastloader.loader.schedule import first_row
@@ -23,13 +25,6 @@ from fastloader.samplers.packed import POLICIES
 from fastloader.tokenizers import load_tokenizer
 
 _HASH_BYTES = 1 << 25
-
-
-def _storage_option(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:  # the text is not quoted, since it may be a secret
-        raise argparse.ArgumentTypeError("write each as KEY=VALUE, such as skip_signature=true")
-    return name, value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=int, metavar="N", help="show this batch, decoded (needs --seq-len)")
     add("--batch-size", type=int, default=4, metavar="N", help="for --step (default: 4)")
     add("--seed", type=int, default=0, metavar="N", help="for --step (default: 0)")
+    add("--document", type=int, metavar="N", help="show this document, with its origin and kept columns")
     add("--verify", action="store_true", help="check the checksums and the range of the ids")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     add("--dtype", help="for files that do not record their width")
@@ -48,14 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bos-id", type=int, metavar="ID", help="the token that starts a document")
     add("--doc-len", type=int, metavar="N", help="the length of every document")
     add("--tokenizer", help="for decoding, where the files do not say")
-    add(
-        "--storage-option",
-        type=_storage_option,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a keyword of obstore's store, such as endpoint; may be repeated. Keep keys in the environment",
-    )
+    add_storage_options(parser)
 
 
 def _lengths(lengths: Ints) -> dict[str, Any]:
@@ -79,11 +68,15 @@ def _sha256(file: AnyFile) -> str:
 
 def _verify(corpus: FileContents) -> dict[str, Any]:
     checked, limit = [], INT32_MAX + 1
-    for shard in corpus.shards:
-        path = shard.file.path
-        if shard.format == "fastloader" and (manifest := read_manifest(path.parent)):
+    for path in corpus.paths:
+        if (
+            path.suffix == TOKENS
+            and (manifest := read_manifest(path.parent))
+            and (split := manifest.splits.get(path.stem))
+        ):
             limit = manifest.vocab_size or limit
-            for name, expected in manifest.splits[path.stem].checksums.items():
+            shards = [shard for shard, _, _ in manifest.parts_of(split)]
+            for name, expected in dataclasses.replace(manifest, splits={"": split}, shards=shards).checksums().items():
                 if _sha256(file_at(path.parent / name)) != expected:
                     raise BadValueError(f"{path.parent / name} does not match its checksum. Copy or prepare it again.")
                 checked.append(name)
@@ -114,16 +107,21 @@ def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int
             inside = batch.get("segment_ids", real)[i] == segment
             ids = np.append(batch["inputs"][i][inside][:1], batch["targets"][i][inside])
             shown = np.append(not corpus.has_loss_mask, batch["loss_mask"][i][inside])
-            cuts = np.flatnonzero(np.diff(shown)) + 1
-            runs = [
-                {
-                    "learned": bool(flags[0]),
-                    "text": corpus.decode(run) if contents_of(corpus).tokenizer else " ".join(map(str, run)),
-                }
-                for run, flags in zip(np.split(ids, cuts), np.split(shown, cuts), strict=True)
-            ]
+            runs = runs_of(ids, shown, corpus.decode if contents_of(corpus).tokenizer else None)
             rows[-1].append({"document": span.document, "start": span.start, "ids": ids.tolist(), "runs": runs})
     return rows
+
+
+def _document(corpus: Corpus, number: int) -> dict[str, Any]:
+    contents, ids = contents_of(corpus), corpus.document(number)
+    number %= (documents := contents.require_documents("--document")).count
+    mask = corpus.loss_mask(*documents.entries(number, number + 2).tolist())
+    report = {"number": number, "ids": ids.tolist(), "origin": None, "n_bytes": None, "columns": {}}
+    if (names := contents.records.columns) is not None:
+        size, *values = (contents.records.take(name, np.array([number])).tolist()[0] for name in (BYTES, *names))
+        report |= {"origin": corpus.origin(number)._asdict(), "n_bytes": None if size != size else size}
+        report["columns"] = {name: None if v != v else v for name, v in zip(names, values, strict=True)}  # NaN is null
+    return report | {"runs": runs_of(ids, mask, corpus.decode if contents.tokenizer else None)}
 
 
 def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
@@ -138,10 +136,13 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
         "has_loss_mask": corpus.has_loss_mask,
         "n_tokens": corpus.n_tokens,
         "n_documents": corpus.n_documents,
+        "n_bytes": corpus.n_bytes,
     }
+    if options["document"] is not None:
+        report["document"] = _document(corpus, options["document"])
     if options["verify"]:
         report["verified"] = _verify(files)
-    if corpus.n_documents is not None:
+    if corpus.n_documents is not None and options["document"] is None:  # this reads the whole index
         report["lengths"] = _lengths(corpus.document_lengths)
     if (seq_len := options["seq_len"]) is not None:
         sampler: Packed | Windows
@@ -160,20 +161,20 @@ def run(paths: list[str], as_json: bool, **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
     opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer")}
-    opening["storage_options"] = dict(options["storage_option"])
+    opening["storage_options"] = dict(options["storage_options"])
 
     def report(given: Any, **changes: Any) -> dict[str, Any]:
         return _report(open_corpus(given, **opening), options | changes)
 
     folder: AnyPath = parse_url(paths[0], opening["storage_options"], {}) or Path(paths[0])
     if len(paths) == 1 and (manifest := read_manifest(folder)):
-        # Rows are shown for the training split alone.
+        # Rows and documents are shown for the training split alone.
         splits = {
             name: report(
                 as_given(folder / (name + TOKENS)), **({} if name == "train" else {"step": None, "seq_len": None})
             )
             for name, split in manifest.splits.items()
-            if split.n_tokens
+            if split.n_tokens and (name == "train" or options["document"] is None)
         }
         result, reports = {"splits": splits, "skipped": manifest.skipped}, list(splits.values())
     else:

@@ -4,11 +4,17 @@ import argparse
 import contextlib
 import re
 import sys
-from typing import Any
+from concurrent.futures import Executor
+from typing import Any, cast
 
+from fastloader.cli.arguments import add_storage_options
+from fastloader.cli.preview import show_preview
 from fastloader.corpus import Manifest
-from fastloader.errors import StorageError, require
+from fastloader.errors import BadValueError, StorageError, check_int, check_optional_int, require
 from fastloader.prepare import prepare
+from fastloader.prepare.inputs import Named
+from fastloader.prepare.processes import ProcessPool, usable_cores
+from fastloader.prepare.readers import FORMATS
 
 _ESCAPES = {"n": "\n", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 
@@ -19,10 +25,21 @@ def _unescape(text: str) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hf://datasets/NAME")
-    add("--out", required=True, metavar="DIR", help="the folder to write")
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs, by path or URL, or hf://datasets/NAME")
+    add("--out", metavar="DIR", help="the folder to write, or an s3://, gs:// or az:// URL")
+    add("--preview", type=int, metavar="N", help="show what the first N documents would become, and write nothing")
     add("--tokenizer", default="gpt2", help="bytes, a tiktoken or Hugging Face name, or a file (default: gpt2)")
     add("--text-field", metavar="NAME", help="the field that holds a record's text")
+    add(
+        "--join-fields",
+        dest="text_field",
+        nargs="+",
+        metavar="NAME",
+        help="several fields to join, in place of --text-field",
+    )
+    add("--keep", action="extend", nargs="+", default=[], metavar="NAME", help="fields to store for each document")
+    add("--format", choices=FORMATS, help="the type of the input files, whatever their names")
+    add("--encoding", metavar="NAME", help="that of files with no byte-order mark (default: UTF-8)")
     add("--separator", type=_unescape, metavar="TEXT", help=r"splits a text file into documents, for example '\n\n'")
     add("--max-documents", type=int, metavar="N", help="stop reading after this many documents")
     add("--val", type=float, default=0.01, metavar="SHARE", help="fraction for validation (default: 0.01)")
@@ -34,8 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strip", action=argparse.BooleanOptionalAction, default=True, help="remove white space around documents")
     add("--on-error", choices=("raise", "skip"), default="raise", help="stop at a bad record, or skip and count it")
     add("--overwrite", action="store_true", help="replace an existing corpus, once the new one is complete")
-    add("--workers", type=int, metavar="N", help="how many parts of the text to tokenize at once")
-    add("--dask", metavar="ADDRESS", help="tokenize on a Dask cluster whose workers can access DIR")
+    add("--sharded", action="store_true", help="write many shards, without copying them into one train.bin")
+    add("--workers", type=int, metavar="N", help="how many processes to use (default: one for each core)")
+    add("--dask", metavar="ADDRESS", help="run on a Dask cluster whose workers can reach the inputs and DIR")
+    add_storage_options(parser)
     add("--config", metavar="NAME", help="the configuration of a Hugging Face dataset")
     add("--split", metavar="NAME", help="the split of that dataset to read (default: train)")
 
@@ -64,18 +83,30 @@ def table(manifest: Manifest) -> str:
         f"{name:<6}{s.n_documents:>14,}{s.n_tokens:>18,}{s.n_skipped:>12,}" for name, s in manifest.splits.items()
     ]
     lines += [f"skipped {count:,}: {reason}" for reason, count in manifest.skipped.items()]
+    lines += [f"altered {count:,}: {what}" for what, count in manifest.altered.items()]
     return "\n".join([*lines, f"{manifest.dtype} tokens of {manifest.tokenizer}, split by {manifest.split_by}"])
 
 
-def run(dask: str | None, **options: Any) -> None:
+def _executor(stack: contextlib.ExitStack, dask: str | None, options: dict[str, Any]) -> Executor:
+    if dask is None:
+        options["workers"] = check_optional_int("--workers", options["workers"]) or usable_cores()
+        return stack.enter_context(ProcessPool(options["workers"]))
+    distributed = require("distributed", "--dask", "'dask[distributed]'")
+    try:
+        client = stack.enter_context(distributed.Client(dask, timeout=10))
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot reach a Dask scheduler at {dask} ({error}). Check the address.") from None
+    return cast(Executor, client.get_executor(pure=False))
+
+
+def run(inputs: list[str], dask: str | None, preview: int | None, storage_options: Any, **options: Any) -> None:
+    options |= {"inputs": Named(inputs), "storage_options": dict(storage_options)}
+    if preview is not None:
+        show_preview(check_int("--preview", preview), **options)
+        return
+    if options["out"] is None:
+        raise BadValueError("There is nowhere to write. Add --out DIR, or --preview N to write nothing.")
     with contextlib.ExitStack() as stack:
-        if dask is not None:
-            distributed = require("distributed", "--dask", "'dask[distributed]'")
-            try:
-                client = stack.enter_context(distributed.Client(dask, timeout=10))
-            except (OSError, ValueError) as error:
-                raise StorageError(f"Cannot reach a Dask scheduler at {dask} ({error}). Check the address.") from None
-            options["executor"] = client.get_executor(pure=False)
-            options["workers"] = options["workers"] or 2 * max(1, sum(client.nthreads().values()))
-        manifest = prepare(**options, progress=_ProgressBar(stack, options["max_documents"]))
+        executor = _executor(stack, dask, options)
+        manifest = prepare(**options, executor=executor, progress=_ProgressBar(stack, options["max_documents"]))
     print(table(manifest))

@@ -137,7 +137,7 @@ class Corpus:
     def origin(self, i: int) -> Origin:
         """The `path` and `line` of the input record that `prepare` made a document from."""
         ids = np.array([_checked_document(contents := contents_of(self), i, "origin()")])
-        return Origin(contents.records.take(PATH, ids)[0], int(contents.records.take(LINE, ids)[0]))
+        return Origin(contents.records.take(PATH, ids)[0] or None, int(contents.records.take(LINE, ids)[0]))
 
     @_overridable
     def column(self, name: str) -> NDArray[Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +89,14 @@ class Manifest:
         fields["checksum"] = _checksum({**fields, "shards": shards})
         listed = ",".join(f"\n    {json.dumps(shard)}" for shard in shards)  # a line each, as there may be thousands
         return json.dumps(fields, indent=2).removesuffix("\n}") + f',\n  "shards": [{listed}]\n}}\n'
+
+    def parts_of(self, split: Split) -> Iterator[tuple[ShardEntry, range, range]]:
+        """The shards that a split reaches into, each with the documents and the tokens that belong to the split."""
+        document, token = split.first_document, split.first_token  # counted from the start of the current shard
+        for shard in self.shards:
+            if documents := range(max(document, 0), min(document + split.n_documents, shard.n_documents)):
+                yield shard, documents, range(max(token, 0), min(token + split.n_tokens, shard.n_tokens))
+            document, token = document - shard.n_documents, token - shard.n_tokens
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of every file but the manifest, by its path in the folder."""

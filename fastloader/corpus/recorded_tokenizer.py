@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from fastloader.corpus.arrays import digest_of
 from fastloader.corpus.locations import AnyPath
 from fastloader.errors import BadValueError, file_errors
 from fastloader.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_files
@@ -23,6 +24,33 @@ class RecordedTokenizer:
     vocabulary: str | None = None
     files: Mapping[str, str] = field(default_factory=dict)
     folder: AnyPath | None = None
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "RecordedTokenizer":
+        """Names the files that are to be stored. In this process, it loads as `tokenizer` itself."""
+        checksums = {name: hashlib.sha256(data).hexdigest() for name, data in tokenizer.files.items()}
+        # Named by content, so that replacing a corpus does not change the old one's files.
+        folder = f"tokenizer-{digest_of(sorted(checksums.items()))}"
+        files = {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
+        recorded = RecordedTokenizer(tokenizer.name, tokenizer.vocabulary, files)
+        if files:
+            with _loading:
+                recorded._remember(tokenizer)
+        return recorded
+
+    @property
+    def _key(self) -> tuple[str, ...]:
+        return self.name, *self.files.values()
+
+    def _remember(self, tokenizer: Tokenizer) -> None:
+        _loaded.pop(self._key, None)
+        _loaded[self._key] = tokenizer
+        if len(_loaded) > _MAX_LOADED:
+            del _loaded[next(iter(_loaded))]
+
+    def contents(self) -> dict[str, bytes]:
+        """What to store, by path."""
+        return {path: self.load().files[PurePosixPath(path).name] for path in self.files}
 
     def __str__(self) -> str:
         return repr(self.name) + (f" (vocabulary {self.vocabulary[:8]})" if self.vocabulary else "")
@@ -43,17 +71,11 @@ class RecordedTokenizer:
                 raise BadValueError(f"{path} does not match its checksum. Copy it again, or pass tokenizer=.")
         return tokenizer_from_files(self.name, contents)
 
-    def load(self, loaded: Tokenizer | None = None) -> Tokenizer:
-        """From the stored files or, if they were not copied with the corpus, by name.
-
-        A caller that has the tokenizer can pass it as `loaded`, and later calls in this process then return that.
-        """
-        key = self.name, *self.files.values()
+    def load(self) -> Tokenizer:
+        """From the stored files or, if they were not copied with the corpus, by name."""
         with _loading:
-            if self.files and (stored := _loaded.pop(key, None) or loaded or self._read_stored()):
-                _loaded[key] = stored
-                if len(_loaded) > _MAX_LOADED:
-                    del _loaded[next(iter(_loaded))]
+            if stored := _loaded.get(self._key) or self._read_stored():
+                self._remember(stored)
                 return stored
             tokenizer = load_tokenizer(self.name)
         if self.vocabulary not in (None, tokenizer.vocabulary):

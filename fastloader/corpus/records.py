@@ -46,7 +46,12 @@ class Origin(NamedTuple):
 
 
 class Records:
-    """The records of a corpus that has none stored. Subclasses have some."""
+    """The records of a corpus that has none stored. Subclasses have some.
+
+    `columns` names the kept columns that all the documents have, or is None unless they all have origins.
+    """
+
+    columns: Sequence[str] | None = None
 
     def __init__(self, corpus_name: str) -> None:
         self._corpus_name = corpus_name
@@ -91,7 +96,7 @@ class StoredRecords(Records):
         lines_before: int = 0,
     ) -> None:
         self._open_file, self._rows, self._columns = open_file, rows, columns
-        self._n_bytes, self._cut, self._lines_before = n_bytes, cut, lines_before
+        self._n_bytes, self._cut, self._lines_before, self.columns = n_bytes, cut, lines_before, list(columns)
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         import pyarrow
@@ -129,7 +134,7 @@ class SelectedRecords(Records):
     """Some of another corpus's records. With `cut`, the view holds only part of its document."""
 
     def __init__(self, whole: Records, ids: range | NDArray[Any], *, cut: bool = False) -> None:
-        self._whole, self._ids, self._cut = whole, ids, cut
+        self._whole, self._ids, self._cut, self.columns = whole, ids, cut, whole.columns
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         if column == BYTES and self._cut:
@@ -147,6 +152,8 @@ class JoinedRecords(Records):
 
     def __init__(self, parts: Sequence[Records], counts: Callable[[], Sequence[int]]) -> None:
         self._parts, self._counts = parts, counts
+        if all(part.columns is not None for part in parts):
+            self.columns = [name for name in parts[0].columns or () if all(name in (p.columns or ()) for p in parts)]
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         firsts, order = np.cumsum([0, *self._counts()]), np.argsort(ids, kind="stable")

@@ -1,14 +1,14 @@
 """Tokenizes fragments."""
 
-import hashlib
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints, Mask
 from fastloader.corpus.paths import PathLike
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadValueError
 from fastloader.prepare.fragments import Fragment
 from fastloader.tokenizers import Tokenizer, load_tokenizer
@@ -20,15 +20,39 @@ def _common_prefix_length(a: NDArray[Any], b: NDArray[Any]) -> int:
     return int(np.argmin(np.append(a[:n] == b[:n], False)))
 
 
+def _leaked(tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
+    if not tokenizer.leaked_tokens:
+        return {}
+    counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
+    return {
+        f"places where text became the special token {token}": int(counts[i])
+        for i, token in tokenizer.leaked_tokens.items()
+        if counts[i]
+    }
+
+
+class Encoded(NamedTuple):
+    """`lengths` has the token count of each fragment. `leaked` counts special tokens that came from ordinary text."""
+
+    tokens: NDArray[Any]
+    lengths: Ints
+    mask: Mask | None
+    leaked: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenizer settings. Stores the tokenizer's name, not the object, so it is cheap to send to another process."""
+    """Tokenizer settings. It refers to the tokenizer, so it is cheap to send to another process."""
 
-    name: str
+    tokenizer: RecordedTokenizer
     digest: str
     eos_id: int | None
     bos_id: int | None  # None unless documents get a start token
     chat: bool
+
+    @property
+    def name(self) -> str:
+        return self.tokenizer.name
 
     @classmethod
     def for_tokenizer(
@@ -49,45 +73,45 @@ class Encoder:
                 f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
                 "Use another tokenizer."
             )
-        return cls(tokenizer.name, tokenizer.digest, eos_id, tokenizer.bos_id if bos else None, chat)
+        return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, tokenizer.bos_id if bos else None, chat)
 
     def load(self) -> Tokenizer:
-        if (tokenizer := load_tokenizer(self.name)).digest != self.digest:
+        if (tokenizer := self.tokenizer.load()).digest != self.digest:
             raise BadValueError(
                 f"The tokenizer {self.name!r} changed during the run, or differs on this machine. "
                 "Use the same tokenizer files everywhere."
             )
         return tokenizer
 
-    def key(self, fragments: list[Fragment]) -> str:
-        """Returns a hash of everything that determines the tokens of these fragments."""
-        shape = [(len(text), context, last, turns) for text, context, last, turns in fragments]
-        digest = hashlib.sha256(repr((self.digest, self.eos_id, self.bos_id, shape)).encode())
-        digest.update(b"".join([fragment.text.encode() for fragment in fragments]))
-        return digest.hexdigest()
+    def can_cut(self, before: str, after: str) -> bool:
+        """Whether `before` has the same tokens alone as in front of `after`."""
+        alone, together = self.load().encode([before, before + after])
+        return _common_prefix_length(alone, together) == len(alone)
 
-    def encode(self, fragments: list[Fragment]) -> tuple[NDArray[Any], Ints, Mask | None]:
-        """Returns the concatenated tokens, the token count of each fragment, and the loss mask (None unless `chat`)."""
+    def encode(self, fragments: list[Fragment]) -> Encoded:
+        """The mask is None unless `chat`."""
         tokenizer = self.load()
         if self.chat:
             ids, masks = zip(
                 *(self._encode_conversation(cast(HuggingFace, tokenizer), f) for f in fragments), strict=True
             )
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
-            return tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks)
+            return Encoded(tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks), {})
         encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
-        start, end = (np.array([] if token is None else [token], np.int64) for token in (self.bos_id, self.eos_id))
+        bodies = [
+            self._without_context(tokenizer, fragment.context, ids) if fragment.context else ids
+            for fragment, ids in zip(fragments, encoded, strict=True)
+        ]
+        start, end = (np.array([] if token is None else [token], np.uint32) for token in (self.bos_id, self.eos_id))
         parts, lengths = [], []
-        for fragment, body in zip(fragments, encoded, strict=True):
-            if fragment.context:
-                arrays = [self._without_context(tokenizer, fragment.context, body)]
-            else:
-                arrays = [start, body] if len(start) else [body]
+        for fragment, body in zip(fragments, bodies, strict=True):
+            opens = self.bos_id is not None and not fragment.context
+            parts += [start, body] if opens else [body]
             if fragment.last:
-                arrays.append(end)
-            parts += arrays
-            lengths.append(sum(map(len, arrays)))
-        return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe"), np.array(lengths), None
+                parts.append(end)
+            lengths.append(opens + len(body) + fragment.last)
+        tokens = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
+        return Encoded(tokens, np.array(lengths), None, _leaked(tokenizer, bodies))
 
     def _without_context(self, tokenizer: Tokenizer, context: str, ids: NDArray[Any]) -> NDArray[Any]:
         """Removes the tokens of `context` from the start of `ids`.

@@ -6,7 +6,6 @@ A revision is resolved to a commit once, when the dataset is opened, so a later 
 import copy
 import dataclasses
 import hashlib
-import http.client
 import importlib
 import json
 import os
@@ -17,12 +16,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from fastloader.errors import BadValueError, FastloaderError, StorageError, check_int, file_errors, require
+from fastloader.errors import BadValueError, FastloaderError, StorageError, file_errors, require
+from fastloader.prepare.hub_files import PREFIX, RESUME, HubFile
 from fastloader.prepare.readers import format_of
 from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES
 from fastloader.tokenizers.hub import explain, split_revision, with_retries
-
-PREFIX = "hf://datasets/"
 
 # For each builder of `datasets`, the formats of ours that read its files.
 _FORMATS = {"parquet": ("parquet",), "arrow": ("arrow",), "json": ("json", "jsonl")}
@@ -32,55 +30,8 @@ _HARMLESS_OPTIONS = {
     *("batch_size", "block_size", "chunksize", "use_threads"),
 }
 _PATHS_PER_REQUEST = 500  # as in huggingface_hub's own requests for file information
-_RESUME = "Run it again to resume."
 
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class HubFile:
-    """A file of `size` bytes at `hf://datasets/NAME@COMMIT/PATH`. Reading it does not need `datasets`."""
-
-    address: str
-    size: int
-
-    def read(self, offset: int, size: int) -> bytes:
-        """Returns `size` bytes from `offset`, or fewer at the end of the file, using one ranged request."""
-        start = check_int("offset", offset, 0)
-        stop = min(start + check_int("size", size, 0), self.size)
-        if start >= stop:
-            return b""
-        name, _, rest = self.address.removeprefix(PREFIX).partition("@")
-        commit, _, path = rest.partition("/")
-        try:
-            return with_retries(lambda: self._request(name, commit, path, start, stop))
-        except FastloaderError:
-            raise
-        except Exception as error:  # the client's errors depend on its version and its HTTP library
-            action, offline = f"Cannot read {self.address}", f"Check the network. {_RESUME}"
-            raise explain(error, action, f"datasets/{name}", commit, offline=offline, otherwise=_RESUME) from error
-
-    def _request(self, name: str, commit: str, path: str, start: int, stop: int) -> bytes:
-        # HfFileSystem would first look up the repository and the file, in every worker.
-        hub: Any = importlib.import_module("huggingface_hub")
-        utils: Any = importlib.import_module("huggingface_hub.utils")
-        response = hub.get_session().get(
-            hub.hf_hub_url(name, path, repo_type="dataset", revision=commit),
-            headers={**utils.build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
-            timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        )
-        utils.hf_raise_for_status(response)
-        data: bytes = response.content
-        if response.status_code == 200 and len(data) == self.size:  # a mirror may ignore the range
-            return data[start:stop]
-        if response.headers.get("Content-Range") != f"bytes {start}-{stop - 1}/{self.size}":
-            raise StorageError(
-                f"Cannot read {self.address}: the reply is not bytes {start} to {stop} of a file of {self.size} bytes. "
-                "Check HF_ENDPOINT and any proxy."
-            )
-        if len(data) != stop - start:
-            raise http.client.IncompleteRead(data, stop - start - len(data))
-        return data
 
 
 @dataclass(frozen=True)
@@ -146,7 +97,7 @@ class StreamedDataset:
         try:
             yield from rows
         except Exception as error:
-            raise self._location.error(error, "read", _RESUME) from error
+            raise self._location.error(error, "read", RESUME) from error
 
     def data_files(self) -> list[HubFile | Path] | None:
         """Returns the files in the order of their rows, or None if our readers would not give the streamed rows.
@@ -176,7 +127,7 @@ class StreamedDataset:
     def _has_reader(self, file: str) -> bool:
         if self._builder.name != "json" and Path(file).suffix.lower() in COMPRESSED_SUFFIXES:
             return False  # streaming does not decompress Parquet or Arrow files
-        return format_of(Path(file)) in _FORMATS.get(self._builder.name, ())
+        return format_of(file) in _FORMATS.get(self._builder.name, ())
 
     def _sizes(self, paths: list[str]) -> list[int]:
         def request() -> list[int]:
@@ -195,7 +146,7 @@ class StreamedDataset:
         declared, is_json = self._builder.info.features, self._builder.name == "json"
         stored = self._location.request(self._features_of_first_file)
         if stored is None:  # not JSON Lines, and our readers expect anything else only in a .json file
-            return declared is None and all(format_of(Path(file)) == "json" for file in self._files)
+            return declared is None and all(format_of(file) == "json" for file in self._files)
         # The JSON builder recognises the logs of coding agents, and merges each file into conversations.
         if stored == getattr(importlib.import_module(self._builder.__module__), "AGENT_TRACES_FEATURES", ()):
             return False

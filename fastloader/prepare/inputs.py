@@ -1,39 +1,36 @@
 """Turns the `inputs` argument into a list of sources: files, and iterables of records."""
 
+import json
+import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fastloader.corpus.paths import as_path, is_glob, matches, natural_key, without_repeats
-from fastloader.errors import BadTypeError, BadValueError, MissingFileError, StorageError, file_errors, require
+from fastloader.corpus.locations import AnyPath
+from fastloader.corpus.paths import as_path, is_glob, matches, natural_key
+from fastloader.corpus.remote.urls import Bucket, Url, parse_url
+from fastloader.errors import BadTypeError, BadValueError, MissingFileError, file_errors
+from fastloader.prepare import hub
+from fastloader.prepare.hub_files import PREFIX
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers import format_of
+from fastloader.prepare.workspace import is_own_file
 
-_HUB = "hf://datasets/"
+_HELD_OUT = {"val", "valid", "validation", "dev", "eval", "test"}
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|_SUCCESS", re.IGNORECASE)
+_log = logging.getLogger("fastloader")
 
-
-class _HubDataset:
-    """Streams a Hugging Face dataset, by its name or its local folder."""
-
-    def __init__(self, address: str, config: str | None, split: str | None) -> None:
-        self.address = address
-        datasets = require("datasets", address, "datasets")
-        try:
-            self._rows = datasets.load_dataset(
-                address.removeprefix(_HUB), config, split=split or "train", streaming=True
-            )
-        except Exception as error:  # `datasets` raises many exception types
-            raise StorageError(f"Cannot open {address}: {error} Check the name, config and split.") from error
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield from self._rows
-        except Exception as error:
-            raise StorageError(f"Reading {self.address} failed: {error} Run it again to resume.") from error
+Source = InputFile | Iterable[Any]
 
 
-def _is_records(items: list[Any] | tuple[Any, ...]) -> bool:
+class Named(list[str]):
+    """Strings that are paths or URLs whatever they look like, as the arguments of a command are."""
+
+
+def _is_records(items: Sequence[Any]) -> bool:
     """Decides whether a list holds records rather than paths.
 
     Strings are paths, unless at least one contains a space and none of them exists or looks like a path.
@@ -41,68 +38,188 @@ def _is_records(items: list[Any] | tuple[Any, ...]) -> bool:
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return not any(isinstance(item, os.PathLike) for item in items)
     return any(isinstance(item, str) and len(item.split()) > 1 for item in items) and not any(
-        not isinstance(item, str)
-        or (len(item) < 4096 and (os.path.exists(item) or format_of(Path(item)) or ("/" in item and " " not in item)))
-        for item in items
+        not isinstance(item, str) or (len(item) < 4096 and _looks_like_a_path(item)) for item in items
     )
 
 
+def _looks_like_a_path(text: str) -> bool:
+    return bool(
+        os.path.exists(text)
+        or format_of(text)
+        or ("/" in text and " " not in text)
+        or text.startswith(("s3://", "gs://", "az://"))
+    )
+
+
+def _real(path: AnyPath) -> str:
+    return str(path) if isinstance(path, Url) else os.path.realpath(path)
+
+
+def _mixed_content(files: list[AnyPath]) -> str | None:
+    """What a folder or glob holds that is probably not meant as training text, if anything."""
+    names, start = [str(file) for file in files], len(os.path.commonpath([str(file.parent) for file in files]))
+    words = [set(re.findall("[a-z]+", PurePosixPath(name).as_posix()[start:].lower())) for name in names]
+    train = [file for file, own in zip(files, words, strict=True) if "train" in own]
+    held_out = [file for file, own in zip(files, words, strict=True) if own & _HELD_OUT and "train" not in own]
+    found = held_out if train and 2 * (len(train) + len(held_out)) >= len(files) else []
+    about = [file for file in files if _ABOUT_THE_DATA.fullmatch(file.name)]
+    if any(format_of(file.name) not in ("text", None) for file in files if file not in about):
+        found = found + about
+    more = f" and {len(found) - 4} more" if len(found) > 4 else ""
+    return ", ".join(file.name for file in found[:4]) + more if found else None
+
+
+def _read_json(path: AnyPath) -> dict[str, Any]:
+    """Empty unless the file holds an object. These names may also be a user's own data."""
+    try:
+        with file_errors(path):
+            return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError):
+        return {}
+
+
+def records_of(source: Iterable[Any]) -> Iterator[tuple[str | None, str, int, Any]]:
+    """For each item of an iterable: the path of its origin, its place in a message, its number, and the item."""
+    address = source.address if isinstance(source, hub.StreamedDataset) else None
+    where = f"{address or 'inputs'}, record"
+    return ((address, where, number, record) for number, record in enumerate(source, 1))
+
+
 class Inputs:
-    """The sources to read, in order. `skipped` counts ignored files by reason. The folder `exclude` is not read."""
+    """The sources to read, in order.
+
+    `skipped` counts ignored files by reason, and `described` has what a manifest records of each argument. With
+    `any_type`, a folder gives files of unknown type too. What `prepare` writes to `out` is never an input.
+    """
 
     def __init__(
-        self, inputs: Any, *, config: str | None = None, split: str | None = None, exclude: Path | None = None
+        self,
+        inputs: Any,
+        *,
+        config: str | None = None,
+        split: str | None = None,
+        any_type: bool = False,
+        out: AnyPath | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.skipped: Counter[str] = Counter()
-        self.sources: list[Path | Iterable[Any]] = []
-        self._exclude = exclude and os.path.realpath(exclude)
+        self.sources: list[Source] = []
+        self.described: list[dict[str, Any]] = []
+        self._split, self._any_type, self._out = split, any_type, out and _real(out)
+        self._unused = {name for name, value in (("config", config), ("split", split)) if value}
+        self._seen: set[str] = set()
         if isinstance(inputs, str | os.PathLike):
             inputs = [inputs]
         elif isinstance(inputs, bytes | Mapping) or not isinstance(inputs, Iterable):
             raise BadTypeError(f"inputs must be paths or an iterable of records, but is a {type(inputs).__name__}.")
-        elif not isinstance(inputs, list | tuple) or _is_records(inputs):
-            self.sources, inputs = [inputs], []
+        elif not isinstance(inputs, Named) and (not isinstance(inputs, list | tuple) or _is_records(inputs)):
+            self.sources, self.described, inputs = [inputs], [{"path": None}], []
+        buckets: dict[str, Bucket] = {}
         for item in inputs:
-            if isinstance(item, str) and item.startswith(_HUB):
-                self.sources.append(_HubDataset(item, config, split))
+            if isinstance(item, str) and item.startswith(PREFIX):
+                self.sources.append(dataset := hub.open_dataset(item, config, split))
+                self.described.append({"path": item, "dataset": dataset.identity})
+                self._unused.clear()
             else:
-                self.sources += self._files(as_path(item, "inputs"))
-        if (config or split) and not any(isinstance(source, _HubDataset) for source in self.sources):
-            raise BadValueError(f"config and split are only for inputs that start with {_HUB}. Leave them out.")
-        files = [source for source in self.sources if isinstance(source, Path)]
-        unique = {id(path) for path in without_repeats(files)}
-        self.sources = [source for source in self.sources if not isinstance(source, Path) or id(source) in unique]
-        if repeats := len(files) - len(unique):
-            self.skipped["file named twice"] = repeats
+                self._add(parse_url(item, storage_options or {}, buckets) or as_path(item, "inputs"))
+        if self._unused:
+            raise BadValueError(
+                f"config and split are only for inputs that start with {PREFIX}, and split for a saved "
+                "DatasetDict. Leave them out."
+            )
 
-    def _files(self, path: Path) -> list[Path]:
-        if is_glob(path):
-            return matches(path)
-        if not os.path.exists(path):
+    def _add(self, path: AnyPath) -> None:
+        files = []
+        for file in self._files(path):
+            if (real := _real(file)) in self._seen:
+                self.skipped["file named twice"] += 1
+            else:
+                self._seen.add(real)
+                files.append(InputFile.at(file))
+        self.sources += files
+        self.described.append({"path": str(path.absolute()), "files": len(files), "bytes": sum(f.size for f in files)})
+
+    def list_datasets(self) -> None:
+        """Replaces each Hugging Face dataset by its data files, where those give the same records."""
+        listed: list[Source] = []
+        for source in self.sources:
+            files = source.data_files() if isinstance(source, hub.StreamedDataset) else None
+            listed += [source] if files is None else map(InputFile.at, files)
+        self.sources = listed
+
+    def _files(self, path: AnyPath) -> list[AnyPath]:
+        found: list[AnyPath]
+        if isinstance(path, Url) and path.is_file():
+            return [path]
+        if is_glob(path) if isinstance(path, Path) else path.is_pattern:
+            found = [*matches(path)] if isinstance(path, Path) else sorted(path.glob(), key=natural_key)
+            if not (found := [file for file in found if not self._is_output(file)]):
+                raise MissingFileError(f"{path} matches no input file. Check the pattern.")
+        elif path.is_dir():
+            with file_errors(path):
+                found = self._folder(path)
+        elif isinstance(path, Path) and os.path.lexists(path):
+            return [path]
+        else:
             raise MissingFileError(
                 f"{str(path)[:300]} does not exist. Check the path. If these are texts, not paths, pass iter(texts)."
             )
-        if not path.is_dir():
-            return [path]
-        with file_errors(path):
-            found = list(self._walk(path, ()))
-        if not (known := [file for file in found if format_of(file)]):
+        if mixed := _mixed_content(found):
+            _log.warning(
+                "%s includes %s, which will be prepared along with the rest. To choose, name each file or use a "
+                "narrower glob.",
+                path,
+                mixed,
+            )
+        return found
+
+    def _is_output(self, file: AnyPath) -> bool:
+        real = _real(file)
+        return bool(self._out) and real.startswith(f"{self._out}/") and is_own_file(real.removeprefix(f"{self._out}/"))
+
+    def _saved_dataset(self, folder: AnyPath) -> list[AnyPath] | None:
+        """The data files of a folder that `save_to_disk` wrote. Cache files beside them repeat the rows."""
+        if isinstance(splits := _read_json(folder / "dataset_dict.json").get("splits"), list):
+            if (split := self._split or "train") not in splits:
+                raise BadValueError(f"{folder} has the splits {splits}, but not {split!r}. Choose one with split=.")
+            self._unused.discard("split")
+            folder = folder / split
+        if not isinstance(listed := _read_json(folder / "state.json").get("_data_files"), list):
+            return None
+        try:
+            return [folder / entry["filename"] for entry in listed]
+        except (KeyError, TypeError):
+            raise BadValueError(f"{folder / 'state.json'} is damaged. Save the dataset again.") from None
+
+    def _folder(self, folder: AnyPath) -> list[AnyPath]:
+        found = [file for file in self._walk(folder, ()) if not self._is_output(file)]
+        if self._any_type:
+            known = [file for file in found if not _ABOUT_THE_DATA.fullmatch(file.name)]
+        else:
+            known = [file for file in found if format_of(file.name)]
+        if not known:
             raise MissingFileError(
-                f"{path} contains no text, JSON, CSV, Parquet or Arrow file. Pass a glob to read other files as text."
+                f"{folder} contains no text, JSON, CSV, Parquet or Arrow file. To read other files, name their type "
+                "with format= (--format)."
             )
         if len(found) > len(known):
             self.skipped["file of unknown type"] += len(found) - len(known)
         return sorted(known, key=natural_key)
 
-    def _walk(self, folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
-        real = os.path.realpath(folder)
-        if real in ancestors or (real == self._exclude and ancestors):  # a symlink loop, or our own output folder
+    def _walk(self, folder: AnyPath, ancestors: tuple[str, ...]) -> Iterator[AnyPath]:
+        real = _real(folder)
+        if real in ancestors or (real == self._out and ancestors):  # a symlink loop, or our own output folder
             return
-        for path in folder.iterdir():
-            if not path.name.startswith(".") and (real, path.name) != (self._exclude, "manifest.json"):
-                yield from self._walk(path, (*ancestors, real)) if path.is_dir() else [path]
+        children = [path for path in folder.iterdir() if not path.name.startswith(".")]
+        if (saved := self._saved_dataset(folder)) is not None:
+            yield from saved
+            return
+        for path in children:
+            is_folder = path.is_dir() if isinstance(path, Path) else not path.is_file()
+            yield from self._walk(path, (*ancestors, real)) if is_folder else [path]
 
+    @property
     def total_bytes(self) -> int | None:
-        """Returns the total size of the input files, or None if any source is not a file."""
-        files = [source for source in self.sources if isinstance(source, Path)]
-        return sum(file.stat().st_size for file in files) if len(files) == len(self.sources) else None
+        """The total size of the input files, or None if any source is not a regular file."""
+        files = [source for source in self.sources if isinstance(source, InputFile) and not source.is_pipe]
+        return sum(file.size for file in files) if len(files) == len(self.sources) else None

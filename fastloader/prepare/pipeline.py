@@ -1,47 +1,76 @@
-"""`prepare`: tokenizes documents into parts in parallel, then joins the parts into a corpus."""
+"""`prepare`: workers turn stretches of the input into shards, which are then divided into splits."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from fastloader.corpus import Manifest
-from fastloader.corpus.paths import PathLike, as_path
-from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int, file_errors
-from fastloader.prepare.chat import ChatTemplate
-from fastloader.prepare.documents import DocumentReader
+from fastloader.corpus import manifest as layout
+from fastloader.corpus.paths import PathLike
+from fastloader.corpus.remote.client import check_options
+from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
+from fastloader.prepare.documents import DocumentReader, ReadOptions
 from fastloader.prepare.encoding import Encoder
+from fastloader.prepare.folders import BucketFolder, LocalFolder, folder_at
 from fastloader.prepare.inputs import Inputs
-from fastloader.prepare.parts import DISK_REMEDY, Job, Part, make_jobs, make_part
-from fastloader.prepare.splitting import check_shares, write_splits
-from fastloader.prepare.workspace import Workspace
+from fastloader.prepare.joining import join
+from fastloader.prepare.processes import ProcessPool, usable_cores
+from fastloader.prepare.running import Runner, worker_errors
+from fastloader.prepare.shards import Part
+from fastloader.prepare.splitting import Shares, check_shares, make_splits
+from fastloader.prepare.tally import Tally
+from fastloader.prepare.tasks import Planner
+from fastloader.prepare.worker import Job
+from fastloader.prepare.workspace import Run, Workspace
 
-_MAX_WORKERS = 8  # input is read on one thread, which cannot keep more workers busy
+_MAX_THREADS = 8  # parsing holds the GIL, so more threads would only wait
+_WINDOW = 4096  # tasks submitted to an executor of unknown size
+_MIN_BYTES_FOR_PROCESSES = 1 << 24  # less than this is done before they would have started
 _log = logging.getLogger("fastloader")
 
 
-def _run_jobs(
-    jobs: Iterable[Job], folder: Path, encoder: Encoder, executor: Executor | None, workers: int
-) -> Iterator[Part]:
-    """Runs the jobs and yields their parts in order. At most `workers + 1` are in flight, which bounds memory."""
-    running: deque[Future[Part]] = deque()
-    with ThreadPoolExecutor(workers) if executor is None else contextlib.nullcontext(executor) as pool:
-        try:
-            for job in jobs:
-                running.append(pool.submit(make_part, folder, encoder, job))
-                if len(running) > workers:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            for future in running:
-                future.cancel()
+def _finish(
+    run: Run, draft: Manifest, parts: list[Part], shares: Shares, last_label: int
+) -> tuple[Manifest, Path | None]:
+    """Completes the manifest, and gives the folder of the joined files if there are any. Runs on a worker."""
+    parts = sorted(parts, key=lambda part: part.label)
+    splits, method = make_splits(run.home, parts, shares, draft.split_by)
+    # Skipped files, and records with no document after them, are counted in the split of the last document.
+    last = layout.SPLITS[last_label] if method == "hash" else list(splits)[-1]
+    unplaced = sum(draft.skipped.values()) - sum(split.n_skipped for split in splits.values())
+    splits[last] = dataclasses.replace(splits[last], n_skipped=splits[last].n_skipped + unplaced)
+    manifest = dataclasses.replace(draft, splits=splits, split_by=method, shards=[part.entry for part in parts])
+    return join(run.home, manifest) if isinstance(run.home, LocalFolder) and not run.sharded else (manifest, None)
+
+
+@contextlib.contextmanager
+def _workers(
+    executor: Executor | None, workers: int | None, total_bytes: int | None
+) -> Iterator[tuple[Executor, int | None]]:
+    """The executor to use, and its number of workers if that is known."""
+    if isinstance(executor, ProcessPool) and total_bytes is not None and total_bytes < _MIN_BYTES_FOR_PROCESSES:
+        executor = None
+    with worker_errors():
+        if executor is not None:
+            yield executor, workers
+            return
+        with ThreadPoolExecutor(workers := workers or min(usable_cores(), _MAX_THREADS)) as pool:
+            yield pool, workers
+
+
+def _warn(manifest: Manifest, tally: Tally, out: object) -> None:
+    for message in tally.findings.warnings().values():
+        _log.warning("%s", message)
+    if manifest.split_by == "position":
+        _log.warning("Too few documents (%d) to split by document, so %s is split by position.", tally.n_documents, out)
+    for name in (name for name, written in manifest.splits.items() if not written.n_documents):
+        _log.warning("No document hashed into the %s split of %s. Add documents or increase its share.", name, out)
 
 
 def prepare(
@@ -49,7 +78,7 @@ def prepare(
     out: PathLike,
     *,
     tokenizer: PathLike = "gpt2",
-    text_field: str | None = None,
+    text_field: str | Sequence[str] | None = None,
     max_documents: int | None = None,
     val: float = 0.01,
     test: float = 0.01,
@@ -66,13 +95,20 @@ def prepare(
     config: str | None = None,
     split: str | None = None,
     progress: Callable[[int, int | None, int], None] | None = None,
+    sharded: bool = False,
+    keep: str | Sequence[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
 ) -> Manifest:
-    """Tokenizes text into `train`, `val` and `test` files in the folder `out`. A rerun reuses finished work.
+    """Tokenizes text into `train`, `val` and `test` splits in the folder `out`. A rerun reuses finished work.
 
     Args:
-        inputs: files, folders, globs and `hf://datasets/NAME` addresses, or an iterable of texts or dicts.
+        inputs: files, folders and globs, by path or URL, and `hf://datasets/NAME@revision` addresses. Or an iterable
+            of texts or dicts.
+        out: a local folder, or an `s3://`, `gs://` or `az://` URL, which implies `sharded`.
         tokenizer: "bytes", a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`.
-        text_field: the field that holds a record's text, if it is not one of the default fields.
+        text_field: the field that holds a record's text, or several to join, in place of the default fields.
         max_documents: stop reading after this many.
         val, test: the fraction of the documents for each split. With 0, that split is not written.
         split_by: "order" for contiguous splits, or "hash" to split by content.
@@ -81,52 +117,88 @@ def prepare(
         strip: remove white space around each document.
         on_error: "raise", or "skip" to count bad records by reason.
         overwrite: replace an existing corpus, once the new one is complete.
-        workers: how many parts (about 2 MB of text each) to tokenize at once.
-        executor: tokenizes the parts instead of a thread pool. Its workers need access to `out` and the tokenizer.
+        workers: how many tasks to run at once. With an `executor`, the default leaves that to it.
+        executor: runs the tasks instead of a thread pool. Its workers must reach the input files and `out`.
         separator: the string that divides a text file into documents.
         eos_token: the text of the end token, if the tokenizer does not define one.
         config, split: which configuration and split of a Hugging Face dataset to read. The default split is "train".
         progress: called as `progress(bytes_read, total_bytes, documents_done)`. `total_bytes` is None if unknown.
+        sharded: keep each task's output as a shard, instead of copying them all into `train.bin`.
+        keep: fields to store for each document, for `Corpus.column`. A dot reaches into an object.
+        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
+        format: the type of all input files, whatever their names: "text", "jsonl", "json", "csv", "tsv", "parquet"
+            or "arrow".
+        encoding: that of text, JSON and CSV files with no byte-order mark. The default is UTF-8.
     """
-    folder, shares = as_path(out, "out").absolute(), check_shares(val, test)
-    max_documents = check_optional_int("max_documents", max_documents)
-    workers = check_optional_int("workers", workers) or min(os.cpu_count() or 1, _MAX_WORKERS)
+    storage_options, shares = check_options(storage_options), check_shares(val, test)
+    max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
     if executor is not None and not hasattr(executor, "submit"):
         raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
     hash_limits = None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
         hash_limits = math.floor(shares[1] * 2**64), math.floor(sum(shares) * 2**64)
-    workspace = Workspace(folder, overwrite)
-    sources = Inputs(inputs, config=config, split=split, exclude=folder)
-    encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, chat=chat)
-    loaded = encoder.load()
-    template = ChatTemplate(loaded) if chat else None
-    reader = DocumentReader(text_field=text_field, separator=separator, strip=strip, on_error=on_error, chat=template)
+    options = ReadOptions.checked(
+        text_field=text_field,
+        separator=separator,
+        on_error=on_error,
+        format=format,
+        encoding=encoding,
+        strip=strip,
+        keep=keep,
+    )
+    folder = folder_at(out, layout.WORK, storage_options)
+    workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or isinstance(folder, BucketFolder))
+    sources = Inputs(
+        inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
+    )
+    sources.list_datasets()
+    encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, chat=bool(chat))
+    DocumentReader(options, encoder)  # raises now, rather than on a worker, if the chat template is unusable
+    loaded, recorded, total_bytes = encoder.load(), encoder.tokenizer, sources.total_bytes
+    stored_files, tally = recorded.contents(), Tally(options.keep)
 
-    with workspace.opened():
-        jobs = make_jobs(
-            itertools.chain.from_iterable(map(reader.read, sources.sources)), reader, max_documents, hash_limits
+    with workspace.opened(stored_files) as run, _workers(executor, workers, total_bytes) as (pool, n_workers):
+        # Workers load the tokenizer from the working folder, so they need no copy of their own.
+        encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path))
+        tasks = iter(Planner(sources, options, encoder, max_documents, lambda: tally.n_documents))
+        first = list(itertools.islice(tasks, n_workers)) if total_bytes is not None and n_workers else []
+        runner = Runner(
+            Job(run, options, encoder, hash_limits),
+            pool,
+            window=_WINDOW if n_workers is None else n_workers + 1,
+            threads=max(1, (n_workers or 1) // len(first)) if first else 1,  # few tasks share the idle cores
+            limit=max_documents,
+            on_progress=progress and (lambda n_bytes, n_documents: progress(n_bytes, total_bytes, n_documents)),
         )
-        parts, total_bytes, n_documents = [], sources.total_bytes(), 0
-        for part in _run_jobs(jobs, workspace.parts, encoder, executor, workers):
-            parts.append(part)
-            n_documents += part.n_documents
-            if progress is not None:
-                progress(reader.bytes_read, total_bytes, n_documents)
-        skipped = dict(sorted((sources.skipped + reader.skipped).items()))
-        if not parts:
+        try:
+            runner.run(itertools.chain(first, tasks), tally)
+        finally:
+            runner.wind_down(workspace.stop_workers)
+        skipped = dict(sorted((sources.skipped + tally.findings.skipped).items()))
+        if not tally.parts:
             raise BadValueError(
                 f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and text_field."
             )
-        with file_errors(folder, DISK_REMEDY):
-            splits, method = write_splits(
-                parts, workspace.staged, loaded.dtype, chat, shares, split_by, sum(skipped.values())
-            )
-            ids = loaded.vocab_size, encoder.eos_id, encoder.bos_id
-            manifest = Manifest(loaded.dtype.name, loaded.name, *ids, bool(chat), method, splits, skipped)
-            workspace.commit(manifest)
-    if method == "position":
-        _log.warning("Too few documents (%d) to split by document, so %s is split by position.", n_documents, folder)
-    for name in (name for name, written in splits.items() if not written.n_documents):
-        _log.warning("No document hashed into the %s split of %s. Add documents or increase its share.", name, folder)
+        settings: dict[str, Any] = {"max_documents": max_documents, "val": float(shares[0]), "test": float(shares[1])}
+        settings |= {"split_by": split_by, "chat": encoder.chat, "bos": bool(bos), "eos_token": eos_token}
+        draft = Manifest(
+            dtype=loaded.dtype.name,
+            tokenizer=loaded.name,
+            vocab_size=loaded.vocab_size,
+            eos_id=encoder.eos_id,
+            bos_id=encoder.bos_id,
+            has_loss_mask=encoder.chat,
+            split_by=split_by,
+            splits={},
+            skipped=skipped,
+            altered=dict(sorted(tally.findings.altered.items())),
+            vocabulary=recorded.vocabulary,
+            tokenizer_files=dict(recorded.files),
+            columns=tally.kept.types,
+            inputs=sources.described,
+            settings={name: list(v) if isinstance(v, tuple) else v for name, v in (vars(options) | settings).items()},
+        )
+        manifest, staged = pool.submit(_finish, run, draft, tally.parts, shares, tally.last_label).result()
+        workspace.commit(manifest, stored_files, staged)
+    _warn(manifest, tally, folder.path)
     return manifest

@@ -1,21 +1,21 @@
-"""Copies the documents of finished parts into the train, val and test files."""
+"""Divides the finished shards into train, val and test. Each split is a range of the shards, end to end."""
 
-import contextlib
-import hashlib
+import bisect
+import itertools
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from fractions import Fraction
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastloader.corpus import manifest as layout
-from fastloader.corpus.arrays import Ints, Mask
-from fastloader.errors import BadValueError
-from fastloader.prepare.parts import UNFINISHED, Part
+from fastloader.corpus.arrays import Ints
+from fastloader.corpus.records import BYTES, SKIPPED
+from fastloader.errors import BadValueError, StorageError
+from fastloader.prepare.folders import Folder
+from fastloader.prepare.origins import integers_of, read_table
+from fastloader.prepare.shards import Part
 
 Shares = tuple[Fraction, Fraction]  # the fractions of the data for validation and for test
 
@@ -38,98 +38,86 @@ def _split_starts(n: int, shares: Shares) -> tuple[int, int]:
     return n - val - test, n - test
 
 
-class _SplitWriter:
-    def __init__(
-        self, folder: Path, name: str, dtype: np.dtype[Any], has_mask: bool, stack: contextlib.ExitStack
-    ) -> None:
-        suffixes = layout.TOKENS, layout.OFFSETS, *[layout.MASK] * has_mask
-        self._files: dict[str, Any] = {s: stack.enter_context((folder / (name + s)).open("w+b")) for s in suffixes}
-        self._name, self._dtype = name, dtype
-        self.n_tokens = self.n_documents = self.n_skipped = 0
-        self._write_header()
-        self._files[layout.OFFSETS].write(bytes(8))
-
-    def _write_header(self) -> None:
-        """Writes the offsets' `.npy` header. NumPy pads it to a fixed size, so it can be rewritten in place."""
-        header = {"descr": "<i8", "fortran_order": False, "shape": (self.n_documents + 1,)}
-        self._files[layout.OFFSETS].seek(0)
-        np.lib.format.write_array_header_1_0(self._files[layout.OFFSETS], header)
-
-    def append(self, tokens: NDArray[Any], mask: Mask | None, ends: Ints) -> None:
-        self._files[layout.TOKENS].write(tokens.astype(self._dtype, copy=False).data)
-        self._files[layout.OFFSETS].write((ends + self.n_tokens).data)
-        if layout.MASK in self._files:
-            self._files[layout.MASK].write((np.ones(len(tokens), bool) if mask is None else mask).data)
-        self.n_tokens, self.n_documents = self.n_tokens + len(tokens), self.n_documents + len(ends)
-
-    def finish(self) -> layout.Split:
-        self._write_header()
-        checksums = {}
-        with ThreadPoolExecutor(1) as disk:
-            for suffix, file in self._files.items():
-                file.flush()
-                synced = disk.submit(os.fsync, file.fileno())
-                file.seek(0)
-                checksums[self._name + suffix] = hashlib.file_digest(file, "sha256").hexdigest()
-                synced.result()
-        return layout.Split(self.n_documents, self.n_tokens, self.n_skipped, checksums)
+def read_file(home: Folder, entry: layout.ShardEntry, suffix: str) -> bytes:
+    if (data := home.read(entry.file_name(suffix))) is None or len(data) != entry.sizes[suffix]:
+        raise StorageError(
+            f"{home.path / entry.file_name(suffix)} is missing or incomplete. Check that all workers write to the same "
+            "place, then run it again."
+        )
+    return data
 
 
-def _document_labels(labels: NDArray[Any], next_label: int) -> NDArray[Any]:
-    """Gives every fragment the label of its document's last fragment.
-
-    `next_label` is the label to use if the document ends in a later part.
-    """
-    ended = np.flatnonzero(labels != UNFINISHED)
-    return np.append(labels[ended], next_label)[np.searchsorted(ended, np.arange(len(labels)))]
+def read_offsets(home: Folder, entry: layout.ShardEntry) -> Ints:
+    return np.frombuffer(read_file(home, entry, layout.OFFSETS), np.int64, offset=layout.OFFSETS_HEADER_BYTES)
 
 
-def write_splits(
-    parts: list[Part], folder: Path, dtype: np.dtype[Any], has_mask: bool, shares: Shares, split_by: str, n_skipped: int
-) -> tuple[dict[str, layout.Split], str]:
-    """Writes the splits. Returns them and the method used, which is "position" if "order" has too few documents.
+class _Before(NamedTuple):
+    """The counts up to some place in the shards."""
 
-    A skipped record is counted in the split of the next document. `n_skipped` is the total, and any that have no next
-    document are counted in the split of the last document.
-    """
-    split_starts = _split_starts(sum(part.n_documents for part in parts), shares)
-    if split_by == "order" and split_starts[0] < 1:
-        split_by, split_starts = "position", _split_starts(n_tokens := sum(part.n_tokens for part in parts), shares)
-        if split_starts[0] < 1:
-            raise BadValueError(
-                f"The inputs contain {n_tokens} tokens, too few to split. Add text, or pass val=0 and test=0."
+    documents: int = 0
+    tokens: int = 0
+    n_bytes: int = 0
+    skipped: int = 0
+
+    def plus(self, *counts: int) -> "_Before":
+        return _Before(*(a + int(b) for a, b in zip(self, counts, strict=True)))
+
+
+class _Shards:
+    def __init__(self, home: Folder, parts: Sequence[Part]) -> None:
+        self._home, self._parts = home, parts
+        self.before = [_Before()]  # for each shard, and then the end
+        for part in parts:
+            entry = part.entry
+            self.before.append(
+                self.before[-1].plus(entry.n_documents, entry.n_tokens, entry.n_bytes, part.n_skipped + part.carried)
             )
 
-    with contextlib.ExitStack() as stack:
-        names = [name for name, share in zip(layout.SPLITS, (1, *shares), strict=True) if share]
-        writers = {layout.SPLITS.index(name): _SplitWriter(folder, name, dtype, has_mask, stack) for name in names}
-        n_documents = n_tokens = 0
-        for number, part in enumerate(parts):
-            arrays = part.load()
-            ends, ends_document, skips = np.cumsum(arrays["lengths"]), arrays["labels"] != UNFINISHED, arrays["skips"]
-            if split_by == "hash":
-                later = (parts[i].first_label for i in range(number + 1, len(parts)) if parts[i].n_documents)
-                labels = _document_labels(arrays["labels"], next(later, 0))
-            elif split_by == "order":
-                labels = np.searchsorted(split_starts, n_documents + np.cumsum(ends_document) - ends_document, "right")
-            else:  # by position: a split boundary inside a document ends that document
-                inside = np.array(
-                    sorted({cut - n_tokens for cut in split_starts if 0 < cut - n_tokens <= part.n_tokens}), np.int64
-                )
-                ends_document, new = ends_document | np.isin(ends, inside), np.setdiff1d(inside, ends)
-                at = np.searchsorted(ends, new)
-                ends, skips = np.insert(ends, at, new), np.insert(skips, at, 0)
-                ends_document = np.insert(ends_document, at, True)
-                labels = np.searchsorted(split_starts, n_tokens + ends, "left")
-            lengths = np.diff(ends, prepend=0)
-            for label in np.unique(labels).tolist():
-                in_split = labels == label
-                chosen = slice(None) if in_split.all() else np.repeat(in_split, lengths)
-                mask = arrays["mask"][chosen] if "mask" in arrays else None
-                writers[label].append(
-                    arrays["tokens"][chosen], mask, np.cumsum(lengths[in_split])[ends_document[in_split]]
-                )
-                writers[label].n_skipped += int(skips[in_split].sum())
-            n_documents, n_tokens = n_documents + part.n_documents, n_tokens + part.n_tokens
-        writers[int(labels[-1])].n_skipped += n_skipped - sum(writer.n_skipped for writer in writers.values())
-        return {layout.SPLITS[label]: writer.finish() for label, writer in writers.items()}, split_by
+    def before_document(self, document: int) -> _Before:
+        i = bisect.bisect_right(self.before, document, key=lambda before: before.documents) - 1
+        if (n := document - self.before[i].documents) == 0:
+            return self.before[i]
+        part = self._parts[i]
+        table = read_table(read_file(self._home, part.entry, layout.ORIGINS), 0)
+        n_bytes, skipped = (integers_of(table, column)[:n].sum() for column in (BYTES, SKIPPED))
+        return self.before[i].plus(n, read_offsets(self._home, part.entry)[n], n_bytes, skipped + part.carried)
+
+    def by_position(self, cuts: Sequence[int]) -> list[layout.Split]:
+        """For a corpus of very few documents. One that is cut belongs to the splits on both sides."""
+        starts = [self.before_document(document) for document in range(self.before[-1].documents + 1)]
+        offsets, splits = [before.tokens for before in starts], []
+        for start, stop in itertools.pairwise(cuts):
+            first, end = bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)
+            skipped = starts[end].skipped - starts[bisect.bisect_left(offsets, start)].skipped
+            splits.append(layout.Split(end - first, stop - start, skipped, {}, None, first, start))
+        return splits
+
+
+def _between(start: _Before, stop: _Before) -> layout.Split:
+    n_documents, n_tokens, n_bytes, skipped = (b - a for a, b in zip(start, stop, strict=True))
+    return layout.Split(n_documents, n_tokens, skipped, {}, n_bytes, start.documents, start.tokens)
+
+
+def make_splits(
+    home: Folder, parts: Sequence[Part], shares: Shares, split_by: str
+) -> tuple[dict[str, layout.Split], str]:
+    """Returns the splits and the method used, which is "position" if "order" has too few documents.
+
+    `parts` are sorted by label. A skipped record is counted in the split of the next document, if there is one.
+    """
+    shards = _Shards(home, parts)
+    total = shards.before[-1]
+    if split_by == "hash":
+        edges = [shards.before[bisect.bisect_left(parts, label, key=lambda part: part.label)] for label in range(4)]
+        splits = list(itertools.starmap(_between, itertools.pairwise(edges)))
+    elif (starts := _split_starts(total.documents, shares))[0] >= 1:
+        edges = [shards.before_document(document) for document in (0, *starts, total.documents)]
+        splits = list(itertools.starmap(_between, itertools.pairwise(edges)))
+    elif (starts := _split_starts(total.tokens, shares))[0] >= 1:
+        splits, split_by = shards.by_position([0, *starts, total.tokens]), "position"
+    else:
+        raise BadValueError(
+            f"The inputs contain {total.tokens} tokens, too few to split. Add text, or pass val=0 and test=0."
+        )
+    named = zip(layout.SPLITS, splits, (1, *shares), strict=True)
+    return {name: split for name, split, share in named if share}, split_by

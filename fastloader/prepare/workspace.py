@@ -1,92 +1,198 @@
-"""The working folder of a run, and the commit that moves its files into the output folder.
+"""The working folder of a run, and the commit that makes its files the corpus.
 
-Existing output is not touched until the new files are complete. The commit then deletes the old manifest, renames the
-files into place, and moves the new manifest in last. If a run is killed during the commit, the folder is marked
-unfinished and keeps all its parts, and running the same command again completes it.
+Existing output is not touched until the new files are complete, and the manifest is written last. Shards and stored
+tokenizers are named by their content, so for a sharded corpus that one write is the whole commit. `train.bin` and its
+kin keep their names, so the old manifest is deleted before they are replaced. If a run is killed just then, the folder
+is marked unfinished and keeps all its work, and running the same command again completes it.
 """
 
 import contextlib
-import os
+import re
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from fastloader.corpus import manifest as layout
-from fastloader.errors import ExistsError, StorageError, file_errors
-from fastloader.prepare.parts import DISK_REMEDY
+from fastloader.errors import BadValueError, ExistsError, StorageError, file_errors
+from fastloader.prepare.folders import DISK_REMEDY, Folder, LocalFolder, fsync
 
-_FILES = [split + suffix for split in layout.SPLITS for suffix in (layout.TOKENS, layout.OFFSETS, layout.MASK)]
+FINISHED, RUNNING = "finished", "running"  # the subfolders in which tasks report
+
+_OWNER, _STOPPED = "owner", b" wants no more tasks"
+_SUFFIXES = layout.OFFSETS, layout.MASK, layout.ORIGINS
+_SPLIT_FILES = [split + suffix for split in layout.SPLITS for suffix in (layout.TOKENS, *_SUFFIXES)]
+_OWN_FOLDER = re.compile(rf"{layout.SHARDS}|tokenizer-[0-9a-f]{{16}}")
+_NAMED_BY_CONTENT = re.compile(
+    rf"{layout.SHARDS}/[0-9a-f]{{32}}({'|'.join(map(re.escape, (layout.SHARD_TOKENS, *_SUFFIXES)))})"
+    r"|tokenizer-[0-9a-f]{16}/[^/]+"
+)
 
 
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def is_own_file(name: str) -> bool:
+    """Whether `prepare` would have written a file of this path within its output folder."""
+    is_fixed = name in (layout.MANIFEST, *_SPLIT_FILES) or name.startswith(f"{layout.WORK}/")
+    return is_fixed or bool(_NAMED_BY_CONTENT.fullmatch(name))
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a worker knows of the run that it works for. `home` is the folder whose `shards` subfolder it writes to."""
+
+    work: Folder
+    home: Folder
+    sharded: bool
+    token: bytes
+
+    def check_owner(self, *, wants_tasks: bool = True) -> None:
+        """Stops tasks that are no longer wanted, and a run that another has replaced where there are no locks."""
+        if self.work.read(_OWNER) not in (self.token, self.token + _STOPPED * (not wants_tasks)):
+            raise StorageError(
+                f"This run was stopped, or another has started writing to {self.work.path.parent}. Run one at a time."
+            )
 
 
 class Workspace:
-    def __init__(self, out: Path, overwrite: bool) -> None:
+    def __init__(self, out: Folder, *, overwrite: bool, sharded: bool) -> None:
         self._out, self._overwrite, self._work = out, overwrite, out / layout.WORK
-        self.parts, self.staged = self._work / "parts", self._work / "new"
-        self._lock, self._commit_marker = self._work / "lock", self._work / layout.REPLACING
+        self.run = Run(self._work, out if sharded else self._work, sharded, uuid.uuid4().hex.encode())
         # If a working folder exists, the output may come from a killed run of the same command. Only `commit` can tell,
         # so it checks then.
-        if not self._work.exists():
+        if layout.WORK not in out.listing()[1]:
             self._check_overwrite()
 
     def _check_overwrite(self) -> None:
-        names = [layout.MANIFEST] if self._commit_marker.exists() else [layout.MANIFEST, *_FILES]
-        if not self._overwrite and (present := [name for name in names if (self._out / name).exists()]):
+        if self._overwrite:
+            return
+        names = [layout.MANIFEST, *(_SPLIT_FILES if self._work.read(layout.REPLACING) is None else ())]
+        if present := sorted(self._out.listing()[0].keys() & set(names), key=names.index):
             raise ExistsError(
-                f"{self._out} already contains {present[0]}. "
+                f"{self._out.path} already contains {present[0]}. "
                 "Choose another folder, or pass overwrite=True (--overwrite)."
             )
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Creates and locks the working folder. Removes it afterwards, unless a failed run left work to reuse."""
+    def _locked(self, work: LocalFolder) -> Iterator[None]:
         import filelock
 
-        with file_errors(self._out, "Check that it is a folder that you may write to."):
-            self.parts.mkdir(parents=True, exist_ok=True)
-            self._lock.touch()  # so that a permission error is not mistaken for a file system without locks
+        with file_errors(self._out.path, "Check that it is a folder that you may write to."):
+            work.path.mkdir(parents=True, exist_ok=True)
+            (work.path / "lock").touch()  # so that a permission error is not mistaken for a file system without locks
         with contextlib.ExitStack() as stack:
             try:
                 # Forked workers can outlive a killed run. filelock closes the lock in them, so they do not hold it.
                 # A soft lock is only a marker file, which a killed run would leave behind.
-                stack.enter_context(filelock.FileLock(self._lock, blocking=False, fallback_to_soft=False))
+                stack.enter_context(filelock.FileLock(work.path / "lock", blocking=False, fallback_to_soft=False))
             except filelock.Timeout:
-                raise StorageError(f"Another run is writing to {self._out}. Wait for it, or stop it.") from None
+                raise StorageError(f"Another run is writing to {self._out.path}. Wait for it, or stop it.") from None
             except OSError:
                 pass  # this file system has no locks
-            try:
-                shutil.rmtree(self.staged, ignore_errors=True)
-                with file_errors(self.staged, DISK_REMEDY):
-                    self.staged.mkdir()
-                yield
-            except BaseException:
-                keep = self._commit_marker.exists() or any(self.parts.iterdir())
-                shutil.rmtree(self.staged if keep else self._work, ignore_errors=True)
-                raise
-        shutil.rmtree(self._work, ignore_errors=True)
+            shutil.rmtree(work.drafts, ignore_errors=True)
+            with file_errors(work.drafts, DISK_REMEDY):
+                work.drafts.mkdir(exist_ok=True)
+            yield
 
-    def commit(self, manifest: layout.Manifest) -> None:
-        current, new = self._out / layout.MANIFEST, self.staged / layout.MANIFEST
-        new.write_text(manifest.to_json())
-        _fsync(new)
-        # An identical manifest means that the last run was killed after its commit, while it was cleaning up.
-        if not (current.exists() and current.read_bytes() == new.read_bytes()):
-            self._check_overwrite()
-        self._commit_marker.touch()
-        current.unlink(missing_ok=True)
-        _fsync(self._out)
-        for name in _FILES:
-            if (self.staged / name).exists():
-                (self.staged / name).replace(self._out / name)
+    @contextlib.contextmanager
+    def opened(self, files: Mapping[str, bytes]) -> Iterator[Run]:
+        """Takes over the working folder, and puts `files` there for the workers.
+
+        Removes it afterwards, unless a failed run left work to reuse.
+        """
+        work = self._work
+        with self._locked(work) if isinstance(work, LocalFolder) else contextlib.nullcontext():
+            work.write(_OWNER, self.run.token)
+            try:
+                for name, data in files.items():
+                    work.write(name, data)
+                yield self.run
+            except BaseException:
+                with contextlib.suppress(StorageError):
+                    self._give_up()
+                raise
+            self._remove_work()
+
+    def stop_workers(self) -> None:
+        """Running tasks stop at their next report. The folder is still ours."""
+        with contextlib.suppress(StorageError):
+            self.run.check_owner()
+            self._work.write(_OWNER, self.run.token + _STOPPED)
+
+    def _give_up(self) -> None:
+        self.run.check_owner(wants_tasks=False)
+        if not ((self._work / FINISHED).listing()[0] or self._work.read(layout.REPLACING) is not None):
+            self._remove_work()
+        elif isinstance(self._work, LocalFolder):
+            shutil.rmtree(self._work.drafts, ignore_errors=True)
+
+    def _remove_work(self) -> None:
+        if isinstance(self._work, LocalFolder):
+            shutil.rmtree(self._work.path, ignore_errors=True)
+            return
+        files, folders = self._work.listing()
+        for folder in (self._work / name for name in folders):
+            folder.delete(list(folder.listing()[0]))
+        self._work.delete(list(files))
+
+    def _named_by_content(self) -> dict[str, int]:
+        """The sizes of the shards and tokenizer files in the output folder, of any run."""
+        folders = filter(_OWN_FOLDER.fullmatch, self._out.listing()[1])
+        sizes = {f"{own}/{name}": n for own in folders for name, n in (self._out / own).listing()[0].items()}
+        return {name: size for name, size in sizes.items() if _NAMED_BY_CONTENT.fullmatch(name)}
+
+    def _holds_sharded_corpus(self) -> bool:
+        with contextlib.suppress(BadValueError):
+            return bool((old := layout.read_manifest(self._out.path)) and old.shards)
+        return False
+
+    def _replace_splits(self, staged: Path, manifest: bytes) -> None:
+        with file_errors(staged, DISK_REMEDY):  # first, so that a full disk leaves the old corpus whole
+            (staged / layout.MANIFEST).write_bytes(manifest)
+            fsync(staged / layout.MANIFEST)
+        self._work.write(layout.REPLACING, b"")
+        if not self._holds_sharded_corpus():
+            self._out.delete([layout.MANIFEST])
+        self._sync()
+        for name in _SPLIT_FILES:
+            if (staged / name).exists():
+                self._out.move_in(staged / name, name, durable=False)
             else:
-                (self._out / name).unlink(missing_ok=True)
-        _fsync(self._out)
-        new.replace(current)
-        _fsync(self._out)
+                self._out.delete([name])
+        self._sync()
+        self._out.move_in(staged / layout.MANIFEST, layout.MANIFEST, durable=False)
+
+    def _sync(self) -> None:
+        if isinstance(self._out, LocalFolder):
+            with file_errors(self._out.path, DISK_REMEDY):
+                for folder in filter(Path.is_dir, (self._out.path / layout.SHARDS, self._out.path)):
+                    fsync(folder)
+
+    def commit(self, manifest: layout.Manifest, files: Mapping[str, bytes], staged: Path | None) -> None:
+        """`files` are the tokenizer's. `staged` holds the splits' files, unless the corpus is sharded."""
+        out, text, present = self._out, manifest.to_json().encode(), self._named_by_content()
+        self.run.check_owner(wants_tasks=False)
+        # An identical manifest means that the last run was killed after its commit, while it was cleaning up.
+        if out.read(layout.MANIFEST) != text:
+            self._check_overwrite()
+        for shard in manifest.shards:
+            for suffix, size in shard.sizes.items():
+                if present.get(name := shard.file_name(suffix)) != size:
+                    raise StorageError(
+                        f"{out.path / name} is missing or incomplete. Check that all workers write to the same place, "
+                        "then run it again."
+                    )
+        for name, data in files.items():
+            out.write(name, data, durable=True)
+        if staged is not None:
+            self._replace_splits(staged, text)
+        else:
+            self._sync()
+            out.write(layout.MANIFEST, text, durable=True)
+        self._sync()
+
+        present |= dict.fromkeys(out.listing()[0].keys() & set(_SPLIT_FILES), 0)
+        out.delete(sorted(present.keys() - manifest.checksums().keys()))
+        if isinstance(out, LocalFolder):
+            for name in filter(_OWN_FOLDER.fullmatch, out.listing()[1]):
+                with contextlib.suppress(OSError):  # it is not empty
+                    (out.path / name).rmdir()

@@ -1,6 +1,7 @@
 """Streams raw text files as chunks of bytes that never split a UTF-8 character."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.state import State
 from fastloader.iterators.stream import StreamIterator
+from fastloader.prepare.input_files import InputFile
 
 
 class Chunk(NamedTuple):
@@ -41,7 +43,7 @@ def _character_around(data: bytes, at: int) -> tuple[int, int]:
     return start, end
 
 
-def content_digest(files: list[File]) -> str:
+def content_digest(files: Sequence[File | InputFile]) -> str:
     """Returns a fingerprint of the files' sizes and samples of their content. Paths and mtimes do not affect it."""
     digest = hashlib.sha256(repr([file.size for file in files]).encode())
     for file in files[:: max(1, len(files) // 16)]:

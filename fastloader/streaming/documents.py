@@ -1,24 +1,29 @@
 """Tokenizes raw files on the fly."""
 
 import itertools
+import logging
 from collections import Counter, deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import grain
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.corpus.arrays import digest_of
 from fastloader.corpus.paths import PathLike
-from fastloader.corpus.storage import File
+from fastloader.corpus.remote.client import check_options
+from fastloader.corpus.remote.fetching import in_parallel
 from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.cursor import cannot_go_back
-from fastloader.iterators.state import State
+from fastloader.iterators.state import State, plain
 from fastloader.iterators.stream import StreamIterator
-from fastloader.prepare.documents import DocumentReader
+from fastloader.prepare.documents import DocumentReader, ReadOptions
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.fragments import Fragment
+from fastloader.prepare.hub import StreamedDataset
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.inputs import Inputs
 from fastloader.streaming.chunks import content_digest
 
@@ -36,13 +41,28 @@ class _Position(NamedTuple):
 class _RankInputs:
     """One rank's share of the inputs. All iterators of a dataset use the same instance."""
 
-    def __init__(self, inputs: Inputs, reader_options: dict[str, Any], rank: int, world_size: int) -> None:
-        self._inputs, self._reader_options, self._rank, self._world_size = inputs, reader_options, rank, world_size
+    def __init__(self, inputs: Inputs, options: ReadOptions, encoder: Encoder, rank: int, world_size: int) -> None:
+        self._inputs, self._options, self.encoder, self._rank, self._world_size = (
+            inputs,
+            options,
+            encoder,
+            rank,
+            world_size,
+        )
         self._started: set[int] = set()  # indices of the sources that any iterator has started to read
+        self._files = [source for source in inputs.sources if isinstance(source, InputFile)]
+        self.digest = content_digest(self._files)
+
+    @cached_property
+    def evidence(self) -> State:
+        """What tells the inputs from others, beyond `digest`. States of earlier releases have none of it."""
+        datasets = [digest_of([s.identity]) for s in self._inputs.sources if isinstance(s, StreamedDataset)]
+        samples = in_parallel(lambda file: content_digest([file]), self._files, 16)
+        return {"datasets": datasets, "samples_of_every_file": digest_of(samples)}
 
     def new_reader(self) -> DocumentReader:
-        reader = DocumentReader(**self._reader_options)
-        reader.skipped.update(self._inputs.skipped)
+        reader = DocumentReader(self._options, self.encoder)
+        reader.findings.skipped.update(self._inputs.skipped)
         return reader
 
     def documents(self, reader: DocumentReader, start: _Position) -> Iterator[tuple[list[Fragment], _Position]]:
@@ -52,15 +72,10 @@ class _RankInputs:
             if isinstance(source, Iterator) and number in self._started:
                 raise cannot_go_back()
             self._started.add(number)
-            in_source, fragments = 0, []
-            for fragment in reader.read(source):
+            for in_source, document in enumerate(reader.read(source), 1):
                 if total >= start.documents and total % self._world_size == self._rank:
-                    fragments.append(fragment)
-                if fragment.last:
-                    in_source, total = in_source + 1, total + 1
-                    if fragments:
-                        yield fragments, _Position(number, in_source, total)
-                        fragments = []
+                    yield list(document.fragments), _Position(number, in_source, total + 1)
+                total += 1
         if total < max(1, start.documents):
             raise BadValueError(
                 f"The inputs contain {total} documents, but at least {max(1, start.documents)} are needed to start "
@@ -81,33 +96,38 @@ class TokenizedDocuments(grain.IterDataset):
         inputs: Any,
         *,
         tokenizer: PathLike = "gpt2",
-        text_field: str | None = None,
+        text_field: str | Sequence[str] | None = None,
         rank: int = 0,
         world_size: int = 1,
         separator: str | None = None,
         on_error: str = "raise",
         config: str | None = None,
         split: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()
         world_size = check_int("world_size", world_size)
         rank = check_int("rank", rank, 0, world_size - 1)
-        resolved = Inputs(inputs, config=config, split=split)
-        options: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
-        DocumentReader(**options)  # raises now, rather than at the first read, if an option is invalid
-        self._inputs = _RankInputs(resolved, options, rank, world_size)
-        self._encoder = Encoder.for_tokenizer(tokenizer)
-        files = [File.at(source) for source in resolved.sources if isinstance(source, Path)]
-        settings = {"tokenizer": self._encoder.digest, "rank": rank, "world_size": world_size}
-        self._identity = {"stream": "TokenizedDocuments", "inputs": content_digest(files), **settings, **options}
+        given: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
+        options = ReadOptions.checked(**given, format=format, encoding=encoding)
+        resolved = Inputs(
+            inputs, config=config, split=split, any_type=bool(format), storage_options=check_options(storage_options)
+        )
+        self._inputs = _RankInputs(resolved, options, Encoder.for_tokenizer(tokenizer), rank, world_size)
+        given |= {name: value for name in ("format", "encoding") if (value := getattr(options, name))}
+        settings = {"tokenizer": self._inputs.encoder.digest, "rank": rank, "world_size": world_size, **plain(given)}
+        self._identity = {"stream": "TokenizedDocuments", "inputs": self._inputs.digest, **settings}
 
     def __iter__(self) -> "_DocumentIterator":
-        return _DocumentIterator(self._inputs, self._encoder, self._identity)
+        return _DocumentIterator(self._inputs, self._identity)
 
 
 class _DocumentIterator(StreamIterator):
-    def __init__(self, inputs: _RankInputs, encoder: Encoder, identity: State) -> None:
-        self._inputs, self._encoder, self._identity = inputs, encoder, identity
+    def __init__(self, inputs: _RankInputs, identity: State) -> None:
+        self._inputs, self._identity = inputs, identity
+        self._warned: set[str] = set()
         self._seek(_Position())
         super().__init__()
 
@@ -118,7 +138,14 @@ class _DocumentIterator(StreamIterator):
 
     @property
     def skipped(self) -> Counter[str]:
-        return self._reader.skipped.copy()
+        return self._reader.findings.skipped.copy()
+
+    def _warn(self, leaked: dict[str, int]) -> None:
+        self._reader.findings.altered.update(leaked)
+        for kind, message in self._reader.findings.warnings().items():
+            if kind not in self._warned:
+                self._warned.add(kind)
+                logging.getLogger("fastloader").warning("In the text read so far: %s", message)
 
     def _advance(self) -> NDArray[np.int32]:
         if not self._ready:
@@ -130,7 +157,8 @@ class _DocumentIterator(StreamIterator):
             if not documents:
                 raise StopIteration
             all_fragments = [fragment for fragments, _ in documents for fragment in fragments]
-            tokens, lengths, _ = self._encoder.encode(all_fragments)
+            tokens, lengths, _, leaked = self._inputs.encoder.encode(all_fragments)
+            self._warn(leaked)
             ends = np.cumsum(lengths)[[fragment.last for fragment in all_fragments]]
             self._ready.extend(
                 zip(np.split(tokens.astype(np.int32), ends[:-1]), (at for _, at in documents), strict=True)
@@ -139,7 +167,12 @@ class _DocumentIterator(StreamIterator):
         return ids
 
     def _settings(self) -> State:
-        return dict(self._identity)
+        return self._identity | self._inputs.evidence
+
+    def set_state(self, state: State) -> None:
+        if isinstance(state, Mapping) and isinstance(saved := state.get("settings"), dict):
+            state = {**state, "settings": self._inputs.evidence | saved}
+        super().set_state(state)
 
     def _encode(self, position: _Position) -> State:
         return position._asdict()

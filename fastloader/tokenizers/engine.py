@@ -1,5 +1,6 @@
 """One interface over `tokenizers` 1.x and the 0.2x releases that `transformers` pins."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,15 @@ def is_compiled() -> bool:
     import tokenizers
 
     return hasattr(tokenizers.Tokenizer, "compile")
+
+
+def use_one_thread() -> None:
+    """For a worker process, which has other processes beside it on the other cores."""
+    import tokenizers
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # what releases before 1.0 obey
+    if is_compiled():
+        tokenizers.set_max_threads(1)
 
 
 class Engine:

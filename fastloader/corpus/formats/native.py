@@ -77,20 +77,10 @@ def _shard_file(folder: AnyPath, entry: layout.ShardEntry, suffix: str) -> AnyFi
     return listed_file(folder / entry.file_name(suffix), entry.sizes[suffix], entry.checksums[suffix])
 
 
-def _overlap(first: int, count: int, before: int, size: int) -> range:
-    """The part of `count` items from `first` that lies in a shard of `size`, which has `before` items before it."""
-    return range(max(first - before, 0), min(first + count - before, size))
-
-
 def _shards_of_split(folder: AnyPath, manifest: layout.Manifest, split: layout.Split) -> Iterator[Shard]:
     """Makes no request: the manifest says all that opening needs."""
-    common, documents_before, tokens_before = _common(folder, manifest), 0, 0
-    for entry in manifest.shards:
-        rows = _overlap(split.first_document, split.n_documents, documents_before, entry.n_documents)
-        tokens = _overlap(split.first_token, split.n_tokens, tokens_before, entry.n_tokens)
-        documents_before, tokens_before = documents_before + entry.n_documents, tokens_before + entry.n_tokens
-        if not tokens:
-            continue
+    common = _common(folder, manifest)
+    for entry, rows, tokens in manifest.parts_of(split):
         file, whole = functools.partial(_shard_file, folder, entry), len(tokens) == entry.n_tokens
         index = file(layout.OFFSETS)
         documents: Documents = OffsetsFile(index, layout.OFFSETS_HEADER_BYTES, entry.n_documents + 1, entry.n_tokens)

@@ -128,7 +128,7 @@ class Client:
             f"Check their names and types against obstore.store.{STORES[scheme]}. Times are timedelta objects."
         )
 
-    def explain(self, url: object, error: BaseException) -> StorageError:
+    def explain(self, url: object, error: BaseException, *, writing: bool = False) -> StorageError:
         """Our error for one of obstore's. Raise it outside the `except` block, so that the two are not chained."""
         text, kind = str(error), type(error).__name__
         status, code, cause = _STATUS.search(text), _CODE.search(text), _CAUSES.search(text)
@@ -140,7 +140,7 @@ class Client:
         if number in (401, 403) or kind in ("PermissionDeniedError", "UnauthenticatedError"):
             return AccessError(
                 f"Access to {url} was denied ({reason}). Check the credentials in storage_options or the "
-                "environment, and that they may read and list this path."
+                f"environment, and that they may {'write, delete, ' * writing}read and list this path."
             )
         if number in (412, 416) or kind == "PreconditionError":
             return replaced(url)
@@ -154,8 +154,8 @@ class Client:
         if (number is not None and number < 500 and number not in (408, 429)) or "redirect" in reason:
             return StorageError(f"The request for {url} was refused ({reason}). Check the region and the endpoint.")
         failure = OutageError(
-            f"{url} could not be read, even with retries ({reason}). Check the network, the endpoint and the "
-            "credentials (a public bucket needs skip_signature=True), then try again."
+            f"{url} could not be {'written' if writing else 'read'}, even with retries ({reason}). Check the "
+            "network, the endpoint and the credentials (a public bucket needs skip_signature=True), then try again."
         )
         failure.time = time.monotonic()
         return failure

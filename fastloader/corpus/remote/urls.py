@@ -12,10 +12,11 @@ import urllib.parse
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-from fastloader.corpus.remote.client import STORES, check_process, connect
+from fastloader.corpus.remote.client import STORES, Client, check_process, connect
 from fastloader.corpus.remote.fetching import in_parallel
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
@@ -31,12 +32,21 @@ class Bucket:
     """A bucket, a container or a web host."""
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
-        self.root, self.options, self.client = root, options, connect(root, options)
+        self.root, self.options = root, options
         self.contents: dict[str, bytes] = {}  # of the objects that were read whole, such as a manifest
         self._folders: dict[str, tuple[list[str], list[str]]] = {}
         self._objects: dict[str, Meta | StorageError] = {}
         self._hides_missing: dict[str, bool] = {}  # by folder
         self._lock = threading.Lock()
+
+    @cached_property
+    def client(self) -> Client:
+        """Made on first use. An error while a worker unpickles this would end the worker without a word."""
+        return connect(self.root, self.options)
+
+    def fresh(self) -> "Bucket":
+        """The same bucket, with nothing learned about it."""
+        return Bucket(self.root, self.options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.root, self.options)
@@ -44,8 +54,9 @@ class Bucket:
     def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
         """The answer to a request, or our error for it."""
         check_process(url := Url(self, key))
+        store = self.client.store
         try:
-            return request(self.client.store)
+            return request(store)
         except Exception as error:
             return self.client.explain(url, error)
 
@@ -156,10 +167,17 @@ class Url:
     def iterdir(self) -> Iterator["Url"]:
         return (self / name for names in self.bucket.listing(self.key) for name in names)
 
-    def open(self) -> RemoteFile:
+    @property
+    def is_pattern(self) -> bool:
+        return any(mark in self.key for mark in "*?[")
+
+    def describe(self) -> Meta:
         if isinstance(found := self.bucket.describe(self.key), StorageError):
             raise found
-        return RemoteFile.described(self.bucket.client, self.key, self, found)
+        return found
+
+    def open(self) -> RemoteFile:
+        return RemoteFile.described(self.bucket.client, self.key, self, self.describe())
 
     def read_bytes(self) -> bytes:
         if self.key not in self.bucket.contents:

@@ -1,20 +1,24 @@
 """Opens an input file as bytes or text, in any supported compression and encoding, and reports bad data."""
 
+import builtins
+import codecs
 import contextlib
 import io
 import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
-from fastloader.errors import file_errors
+from fastloader.errors import FastloaderError
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES, decompressed
 
 MAX_RECORD = 1 << 26  # characters
 MAX_DEPTH = 200
+_SAMPLE_ALL, _SAMPLE_EVERY = 32, 101
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -47,54 +51,127 @@ def has_surrogate(text: str) -> bool:
     return False
 
 
-class Source:
-    """An open input file. The reader keeps `line` up to date, so that errors can name the line."""
+def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
+    return Fault(
+        "unknown schema",
+        f"found the columns {list(columns)}, but expected one of {list(text_fields)}. "
+        "Name the text column with text_field= (--text-field)",
+    )
 
-    def __init__(self, raw: io.BufferedReader) -> None:
-        self.raw, self.line, self.is_utf8 = raw, 1, False
+
+class Wanted(NamedTuple):
+    """The fields that may hold a record's text, and others to read. With `sample_rest`, sampled records have all."""
+
+    text: tuple[str, ...]
+    others: tuple[str, ...]
+    sample_rest: bool
+
+
+def sample_weight(line: int) -> int:
+    """How many records this one stands for when unread text is measured. It is 0 for most."""
+    return 1 if line <= _SAMPLE_ALL else _SAMPLE_EVERY * (line % _SAMPLE_EVERY == 0)
+
+
+class Source:
+    """An open input file. The reader keeps `line` up to date, so that errors can name the line.
+
+    Attributes:
+        span: only the records that start in these bytes are wanted. None for all.
+        counts_from_span: `line` is 1 at the start of the span, not of the file.
+        hints: warnings about the file, by kind.
+    """
+
+    def __init__(self, file: InputFile, raw: io.BufferedReader, span: range | None, encoding: str | None) -> None:
+        self.name, self.size, self.span, self._raw, self._given_encoding = file.name, file.size, span, raw, encoding
+        self.line, self.counts_from_span = 1, False
+        self.hints: dict[str, str] = {}
         stream = decompressed(raw)
         self.compressed = stream is not raw
         self.bytes = io.BufferedReader(cast(Any, stream), 1 << 16) if self.compressed else raw
 
+    @property
+    def bytes_read(self) -> int:
+        position = self._raw.tell() if not self._raw.closed and self._raw.seekable() else 0
+        return position if self.span is None else min(max(0, position - self.span.start), len(self.span))
+
+    @cached_property
+    def head(self) -> builtins.bytes:
+        """The first bytes, decompressed. Get it before reading."""
+        return self.bytes.peek(4)[: 1 << 16]
+
+    @cached_property
+    def encoding(self) -> str:
+        """A byte-order mark overrides the encoding that was given."""
+        if (detected := json.detect_encoding(self.head)) in ("utf-16", "utf-32", "utf-8-sig"):  # only for a mark
+            return detected
+        return "utf-8-sig" if self._given_encoding in (None, "utf-8") else self._given_encoding
+
+    @property
+    def is_utf8(self) -> bool:
+        return self.encoding == "utf-8-sig"
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.encoding.startswith(("utf-16", "utf-32"))
+
+    def first_text(self) -> str:
+        """The start of the text, for telling its format. It checks the encoding too."""
+        if not self._is_wide and self.head[:256].count(0) * 3 > len(self.head[:256]) > 3:
+            raise Fault(
+                "invalid UTF-8",
+                "the file is binary, or UTF-16 with no byte-order mark. Save it as UTF-8, name its encoding with "
+                "encoding='utf-16-le' (--encoding)",
+            )
+        if not (self.is_utf8 or self._is_wide or self.head.isascii()):
+            with contextlib.suppress(UnicodeDecodeError):
+                if not codecs.getincrementaldecoder("utf-8")().decode(self.head).isascii():
+                    self.hints["encoding"] = (
+                        f"{self.name} looks like UTF-8, but was read as {self.encoding}. If it is UTF-8, prepare it "
+                        "without encoding=."
+                    )
+        return self.head[:4096].decode(self.encoding, "ignore").lstrip()
+
     def text(self) -> io.TextIOWrapper:
         """Returns the file as text, without its byte-order mark and with every line ending converted to `\\n`.
 
-        Invalid UTF-8 does not raise here. Check what you read with `utf8_fault`.
+        Bytes that the encoding lacks do not raise here. Check what you read with `decoding_fault`.
         """
-        head = self.bytes.peek(4)
-        detected = json.detect_encoding(head)
-        self.is_utf8 = detected not in ("utf-16", "utf-32")  # it returns these two only for a byte-order mark
-        encoding = "utf-8-sig" if self.is_utf8 else detected
-        if self.is_utf8 and head[:256].count(0) * 3 > len(head[:256]) > 3:
-            raise Fault("invalid UTF-8", "the file is binary, or UTF-16 with no byte-order mark. Save it as UTF-8")
         # Keep a reference, because a TextIOWrapper closes its file when it is garbage collected.
-        self._text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape" if self.is_utf8 else "surrogatepass")
+        self._text = io.TextIOWrapper(
+            self.bytes, self.encoding, "surrogatepass" if self._is_wide else "surrogateescape"
+        )
         self._text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
         return self._text
 
-    def utf8_fault(self, text: str, line: int) -> Fault | None:
-        """Returns a `Fault` if `text`, which starts at `line`, was decoded from invalid UTF-8."""
-        if not (self.is_utf8 and has_surrogate(text) and (match := SURROGATE.search(text))):
+    def decoding_fault(self, text: str, line: int) -> Fault | None:
+        """Returns a `Fault` if `text`, which starts at `line`, was decoded from invalid bytes."""
+        if self._is_wide or not (has_surrogate(text) and (match := SURROGATE.search(text))):
             return None
-        detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not UTF-8. Save the file as UTF-8"
-        return Fault("invalid UTF-8", detail, line + text.count("\n", 0, match.start()))
+        name = "UTF-8" if self.is_utf8 else self.encoding
+        detail = (
+            f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. Name the file's encoding, as in encoding='cp1252' "
+            "(--encoding cp1252)"
+        )
+        return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
 
 
 @contextlib.contextmanager
-def open_source(path: Path) -> Iterator[Source]:
-    """Opens `path`. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
-    with file_errors(path), path.open("rb", buffering=1 << 16) as raw:
-        source = Source(cast(io.BufferedReader, raw))
+def open_source(file: InputFile, span: range | None, encoding: str | None) -> Iterator[Source]:
+    """Opens a file. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
+    with file.open(span.stop if span else None) as raw:
+        source = Source(file, raw, span, encoding)
         try:
-            if path.suffix.lower() in COMPRESSED_SUFFIXES and not source.compressed and len(source.raw.peek(10)) < 10:
+            if file.name.lower().endswith(COMPRESSED_SUFFIXES) and not source.compressed and len(source.head) < 10:
                 raise EOFError("The file is too short to be an archive")
+            if source.head.startswith(b"version https://git-lfs") and file.size < 1024:
+                raise Fault("Git LFS pointer", "the file only points to its content. Run `git lfs pull`")
             yield source
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
-            if getattr(error, "errno", None):  # an operating system error, not bad data
+            if getattr(error, "errno", None) or isinstance(error, FastloaderError):  # not bad data
                 raise
             reason = (
                 "truncated or damaged archive" if source.compressed or isinstance(error, EOFError) else "damaged file"
             )
             raise Fault(reason, f"{error}. Copy the file again", source.line) from error
-        except UnicodeDecodeError as error:
-            raise Fault(f"invalid {error.encoding}", f"{error.reason}. Save the file as UTF-8", source.line) from error
+        except UnicodeError as error:
+            raise Fault(f"invalid {source.encoding}", f"{error}. Save the file as UTF-8", source.line) from error

@@ -9,9 +9,10 @@ from typing import Any
 import orjson
 
 from fastloader.prepare.readers.base import MAX_DEPTH, MAX_RECORD, Fault, Records, Source, too_large
-from fastloader.prepare.readers.text import BLOCK, read_lines
+from fastloader.prepare.readers.text import BLOCK, read_lines, read_span
 
 _DECODER = json.JSONDecoder()
+_CONTAINERS = frozenset((dict, list))
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # includes byte-order marks, which appear mid-file after `cat`
 
 
@@ -21,9 +22,11 @@ def _too_deep() -> Fault:
 
 def _check_depth(value: Any) -> Any:
     """Returns `value`, or a `Fault` if it is nested more than `MAX_DEPTH` levels deep."""
+    if type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values())):
+        return value
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        if not (level := [item for item in level if type(item) in (dict, list)]):
+        if not (level := [item for item in level if type(item) in _CONTAINERS]):
             return value
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return _too_deep()
@@ -37,15 +40,13 @@ def _parse_line(source: Source, line: str) -> Any:
     try:
         return _check_depth(orjson.loads(line))
     except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
-        if fault := source.utf8_fault(line, source.line):
+        if fault := source.decoding_fault(line, source.line):
             return fault
     try:
         return _check_depth(_DECODER.decode(line.lstrip("\ufeff")))
     except RecursionError:
         return _too_deep()
     except ValueError as error:
-        if line.strip() == "[":
-            return Fault("broken JSON", "this line opens a JSON array. If the file is one array, rename it to .json")
         return Fault("broken JSON", _error_detail(error))
 
 
@@ -112,7 +113,7 @@ class _ValueStream:
                 if self._read_more():
                     continue
                 end = size
-            record = self._source.utf8_fault(self._buffer[self._offset : end], line) or _check_depth(value)
+            record = self._source.decoding_fault(self._buffer[self._offset : end], line) or _check_depth(value)
             self._advance_to(end)
             return line, record
 
@@ -130,18 +131,32 @@ def _parse_values(values: _ValueStream) -> Records:
 
 
 def json_lines(source: Source) -> Records:
-    text = source.text()
+    """Reads the source's span, if it has one. It must then be uncompressed UTF-8."""
     if not source.is_utf8:
-        yield from _parse_lines(source, read_lines(source, text))
+        yield from _parse_lines(source, read_lines(source, source.text()))
         return
-    for line in read_lines(source, source.bytes):  # parsing bytes avoids decoding each line twice
+    # Parsing bytes avoids decoding each line twice.
+    for line in read_lines(source, source.bytes) if source.span is None else read_span(source, source.span):
         try:
             record = too_large() if line is None else _check_depth(orjson.loads(line))
         except ValueError:  # retry with the tolerant parser, treating a lone carriage return as a line ending
-            parts = (line or b"").splitlines(keepends=True)
-            yield from _parse_lines(source, [part.decode(errors="surrogateescape") for part in parts])
+            for number, part in enumerate((line or b"").splitlines(keepends=True)):
+                source.line += number > 0
+                yield from _parse_lines(source, [part.decode(errors="surrogateescape")])
         else:
             yield source.line, record
+
+
+def _is_whole_object(source: Source, line: str) -> bool:
+    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(source, line), Fault)
+
+
+def starts_as_json_lines(source: Source) -> bool:
+    """Whether `json_file` would read this uncompressed UTF-8 file by lines."""
+    while (first := source.bytes.readline(BLOCK)).isspace():
+        pass
+    source.bytes.seek(0)
+    return _is_whole_object(source, first.decode("utf-8-sig", "surrogateescape"))
 
 
 def json_file(source: Source) -> Records:
@@ -149,7 +164,7 @@ def json_file(source: Source) -> Records:
     text = source.text()
     while (first := text.readline(BLOCK)).isspace():
         source.line += first.endswith("\n")
-    if first.lstrip().startswith("{") and first.endswith("\n") and not isinstance(_parse_line(source, first), Fault):
+    if _is_whole_object(source, first):
         yield from _parse_lines(source, [first])
         source.line += 1
         yield from _parse_lines(source, read_lines(source, text))

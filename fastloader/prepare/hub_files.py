@@ -1,0 +1,58 @@
+"""Reads byte ranges of a dataset's files from the Hugging Face Hub."""
+
+import http.client
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from fastloader.errors import FastloaderError, StorageError, check_int
+from fastloader.tokenizers.hub import explain, with_retries
+
+PREFIX = "hf://datasets/"
+RESUME = "Run it again to resume."
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file of `size` bytes at `hf://datasets/NAME@COMMIT/PATH`. Reading it does not need `datasets`."""
+
+    address: str
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns `size` bytes from `offset`, or fewer at the end of the file, using one ranged request."""
+        start = check_int("offset", offset, 0)
+        stop = min(start + check_int("size", size, 0), self.size)
+        if start >= stop:
+            return b""
+        name, _, rest = self.address.removeprefix(PREFIX).partition("@")
+        commit, _, path = rest.partition("/")
+        try:
+            return with_retries(lambda: self._request(name, commit, path, start, stop))
+        except FastloaderError:
+            raise
+        except Exception as error:  # the client's errors depend on its version and its HTTP library
+            action, offline = f"Cannot read {self.address}", f"Check the network. {RESUME}"
+            raise explain(error, action, f"datasets/{name}", commit, offline=offline, otherwise=RESUME) from error
+
+    def _request(self, name: str, commit: str, path: str, start: int, stop: int) -> bytes:
+        # HfFileSystem would first look up the repository and the file, in every worker.
+        hub: Any = importlib.import_module("huggingface_hub")
+        utils: Any = importlib.import_module("huggingface_hub.utils")
+        response = hub.get_session().get(
+            hub.hf_hub_url(name, path, repo_type="dataset", revision=commit),
+            headers={**utils.build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
+            timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        )
+        utils.hf_raise_for_status(response)
+        data: bytes = response.content
+        if response.status_code == 200 and len(data) == self.size:  # a mirror may ignore the range
+            return data[start:stop]
+        if response.headers.get("Content-Range") != f"bytes {start}-{stop - 1}/{self.size}":
+            raise StorageError(
+                f"Cannot read {self.address}: the reply is not bytes {start} to {stop} of a file of {self.size} bytes. "
+                "Check HF_ENDPOINT and any proxy."
+            )
+        if len(data) != stop - start:
+            raise http.client.IncompleteRead(data, stop - start - len(data))
+        return data

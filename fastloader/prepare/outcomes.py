@@ -1,0 +1,50 @@
+"""What a task reports. It is stored when the task finishes, so that a rerun can skip the task."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fastloader.corpus.manifest import ShardEntry
+from fastloader.errors import BadValueError
+from fastloader.prepare.columns import Sightings
+from fastloader.prepare.documents import Findings
+from fastloader.prepare.shards import Part
+from fastloader.prepare.workspace import FINISHED, Run
+
+
+@dataclass
+class Outcome:
+    """If a bad record stopped the task, `failure` says so, and the rest covers the documents before it.
+
+    The caller raises the failure. Only it knows the absolute line, and whether `max_documents` ends the input earlier.
+    """
+
+    parts: list[Part] = field(default_factory=list)
+    n_documents: int = 0
+    first_label: int = 0
+    last_label: int = 0
+    n_lines: int = 0  # as in `DocumentReader`, like the next three
+    abandoned: bool = False
+    findings: Findings = field(default_factory=Findings)
+    columns: Sightings = field(default_factory=dict)
+    failure: BadValueError | None = None
+
+    def store(self, run: Run, key: str) -> None:
+        text = json.dumps(self, default=vars).encode()
+        run.work.write(f"{FINISHED}/{key}", hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+
+    @staticmethod
+    def load(run: Run, key: str) -> "Outcome | None":
+        """None unless the task has finished and its shards are intact."""
+        checksum, _, text = (run.work.read(f"{FINISHED}/{key}") or b"").partition(b"\n")
+        if checksum != hashlib.sha256(text).hexdigest().encode():
+            return None
+        fields = json.loads(text)
+        parts = [Part(**{**part, "entry": ShardEntry(**part["entry"])}) for part in fields.pop("parts")]
+        hints = fields["findings"].pop("hints")
+        findings = Findings(**{name: Counter(counts) for name, counts in fields.pop("findings").items()}, hints=hints)
+        for entry in (part.entry for part in parts):
+            if not all(run.home.holds(entry.file_name(s), entry.sizes[s], entry.checksums[s]) for s in entry.sizes):
+                return None
+        return Outcome(parts, findings=findings, **fields)

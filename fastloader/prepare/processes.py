@@ -1,0 +1,33 @@
+"""The pool of worker processes that the command uses. A function cannot: they would import a script's main module."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+from fastloader.tokenizers.engine import use_one_thread
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _start_worker() -> None:
+    def exit_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the caller stops the tasks
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    use_one_thread()
+
+
+class ProcessPool(ProcessPoolExecutor):
+    """Starts no process until it gets a task. `prepare` leaves it unused if the input is small."""
+
+    def __init__(self, workers: int) -> None:
+        context = multiprocessing.get_context("forkserver")  # a plain fork is not safe after obstore has been used
+        context.set_forkserver_preload([__name__, "pyarrow.parquet"])
+        super().__init__(workers, context, _start_worker)

@@ -1,0 +1,45 @@
+"""Adds up the outcomes of tasks, in the order of the input."""
+
+import dataclasses
+
+from fastloader.prepare.columns import KeptColumns
+from fastloader.prepare.documents import BadRecord, Findings
+from fastloader.prepare.outcomes import Outcome
+from fastloader.prepare.shards import Part
+from fastloader.prepare.tasks import FileTask, Task
+
+
+def _continues_a_file(task: Task) -> bool:
+    return isinstance(task, FileTask) and task.span is not None and task.span.start > 0
+
+
+class Tally:
+    """`last_label` is that of the last document."""
+
+    def __init__(self, keep: tuple[str, ...]) -> None:
+        self.parts: list[Part] = []
+        self.findings, self.kept = Findings(), KeptColumns(keep)
+        self.n_documents = self.last_label = 0
+        self._lines_before = self._unplaced_skips = 0
+        self._abandoned = False
+
+    def ignores(self, task: Task) -> bool:
+        """Whether the task is in a file whose rest is skipped."""
+        return self._abandoned and _continues_a_file(task)
+
+    def add(self, task: Task, outcome: Outcome) -> None:
+        """Raises the task's failure, if it has one."""
+        before = self._lines_before if _continues_a_file(task) else 0
+        self.kept.add(outcome.columns, before)
+        if (failure := outcome.failure) is not None:
+            raise failure.shifted(before) if isinstance(failure, BadRecord) else failure
+        for part in outcome.parts:
+            part.entry = dataclasses.replace(part.entry, lines_before=before)
+            if part.label == outcome.first_label:
+                part.carried, self._unplaced_skips = self._unplaced_skips, 0
+        self._unplaced_skips += outcome.findings.skipped.total() - sum(part.n_skipped for part in outcome.parts)
+        self.parts += outcome.parts
+        self.findings.add(outcome.findings)
+        self.n_documents += outcome.n_documents
+        self.last_label = outcome.last_label if outcome.n_documents else self.last_label
+        self._lines_before, self._abandoned = before + outcome.n_lines, outcome.abandoned

@@ -1,0 +1,144 @@
+"""Runs one task: reads its input, tokenizes it and writes its shards. Memory does not grow with the task."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastloader.corpus.manifest import FORMAT_VERSION
+from fastloader.prepare.columns import ChangedType
+from fastloader.prepare.documents import BadRecord, Document, DocumentReader, ReadOptions
+from fastloader.prepare.encoding import Encoded, Encoder
+from fastloader.prepare.fragments import Fragment
+from fastloader.prepare.origins import Row
+from fastloader.prepare.outcomes import Outcome
+from fastloader.prepare.shards import ShardWriter
+from fastloader.prepare.tasks import FileTask, Task
+from fastloader.prepare.workspace import RUNNING, Run
+
+BATCH_CHARACTERS = 1 << 20  # tokenized in one call
+_FRAGMENT_COST = 128  # the memory that a fragment takes besides its text
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tasks of a run share.
+
+    `hash_limits` turns on splitting by hash. A document is test data if its 64-bit hash is below the first limit, and
+    otherwise validation data if it is below the second.
+    """
+
+    run: Run
+    options: ReadOptions
+    encoder: Encoder
+    hash_limits: tuple[int, int] | None
+
+    def key(self, task: Task, limit: int | None) -> str:
+        """A hash of everything that determines a task's shards."""
+        encoder = self.encoder
+        tokenizer = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id, encoder.chat
+        everything = FORMAT_VERSION, self.run.sharded, self.options, tokenizer, self.hash_limits, task.key, limit
+        return hashlib.sha256(repr(everything).encode()).hexdigest()[:40]
+
+    def label(self, document: Document) -> int:
+        if self.hash_limits is None:
+            return 0
+        digest = hashlib.sha256()
+        for fragment in document.fragments:
+            digest.update(fragment.text.encode())
+        value = int.from_bytes(digest.digest()[:8], "little")
+        return sum(value < limit for limit in self.hash_limits)
+
+
+@dataclass
+class _Batch:
+    """Fragments of one label, and the rows of the documents that end among them."""
+
+    label: int
+    fragments: list[Fragment] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    size: int = 0
+
+
+def _batches(job: Job, documents: Iterable[Document], outcome: Outcome) -> Iterator[_Batch]:
+    pending = [_Batch(label) for label in range(3)]
+    for document in documents:
+        batch, n_bytes = pending[label := job.label(document)], 0
+        for fragment in document.fragments:
+            text = fragment.text
+            n_bytes += len(text) if text.isascii() else len(text.encode())
+            batch.fragments.append(fragment)
+            batch.size += len(text) + _FRAGMENT_COST
+            if fragment.last:
+                batch.rows.append(Row(document.path, document.line, n_bytes, document.n_skipped, document.columns))
+            if batch.size >= BATCH_CHARACTERS:
+                yield batch
+                batch = pending[label] = _Batch(label)
+        if not outcome.n_documents:
+            outcome.first_label = label
+        outcome.n_documents, outcome.last_label = outcome.n_documents + 1, label
+    yield from (batch for batch in pending if batch.fragments)
+
+
+def _encoded(encoder: Encoder, batches: Iterable[_Batch], threads: int) -> Iterator[tuple[_Batch, Encoded]]:
+    if threads == 1:
+        yield from ((batch, encoder.encode(batch.fragments)) for batch in batches)
+        return
+    running: deque[tuple[_Batch, Future[Encoded]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for batch in batches:
+            running.append((batch, pool.submit(encoder.encode, batch.fragments)))
+            if len(running) > threads:
+                yield running[0][0], running.popleft()[1].result()
+        yield from ((batch, future.result()) for batch, future in running)
+
+
+def _write(job: Job, documents: Iterable[Document], outcome: Outcome, threads: int, tick: Callable[[], None]) -> None:
+    with job.run.home.scratch() as scratch, contextlib.ExitStack() as stack:
+        writers = [stack.enter_context(ShardWriter(job.run, scratch, label, job.options.keep)) for label in range(3)]
+        for batch, encoded in _encoded(job.encoder, _batches(job, documents, outcome), threads):
+            ends = np.cumsum(encoded.lengths)[[fragment.last for fragment in batch.fragments]]
+            writers[batch.label].append(encoded.tokens, encoded.mask, ends, batch.rows)
+            outcome.findings.altered.update(encoded.leaked)
+            tick()
+        for writer in writers:
+            writer.end_shard()
+    outcome.parts = [part for writer in writers for part in writer.parts]
+
+
+def run_task(job: Job, task: Task, key: str, limit: int | None, threads: int, may_be_done: bool) -> Outcome:
+    """Reads at most `limit` documents, and tokenizes on `threads` threads."""
+    run = job.run
+    if may_be_done and (outcome := Outcome.load(run, key)):
+        return outcome
+    reader = DocumentReader(job.options, job.encoder, twice=job.hash_limits is not None)
+    documents: Iterable[Document]
+    if isinstance(task, FileTask):
+        outcome = Outcome(findings=reader.findings, columns=reader.kept.seen)
+        documents = (document for file in task.files for document in reader.read_file(file, task.span))
+    else:
+        outcome, documents = copy.deepcopy(task.read), task.documents
+    last_report = time.monotonic()
+
+    def report() -> None:
+        nonlocal last_report
+        if time.monotonic() - last_report >= run.work.report_seconds:
+            run.check_owner()
+            run.work.write(f"{RUNNING}/{key}", b"%d %d" % (reader.bytes_read, outcome.n_documents))
+            last_report = time.monotonic()
+
+    try:
+        _write(job, itertools.islice(documents, limit), outcome, threads, report)
+    except (BadRecord, ChangedType) as error:
+        outcome.failure = error
+    outcome.n_lines, outcome.abandoned = reader.n_lines, reader.abandoned
+    if outcome.failure is None:
+        outcome.store(run, key)
+    return outcome
