@@ -7,13 +7,17 @@ import re
 import shutil
 import struct
 import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 
 import fastloader as fl
 
 CORPUS_TOKENS = 1 << 29  # 1 GiB
+LARGE_TEXT_BYTES = 500_000_000
 
 
 class Data:
@@ -21,11 +25,12 @@ class Data:
         self.folder, self._corpus, self._text = Path(folder), corpus, text
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def debian_docs(self):
+    def debian_packages(self, *patterns):
+        """Unpacks the latest package that matches each pattern into one folder."""
         names = subprocess.run(["apt-cache", "pkgnames"], capture_output=True, text=True, check=True).stdout.split()
         packages = [
             max((name for name in names if re.fullmatch(pattern, name)), key=lambda name: (len(name), name))
-            for pattern in (r"linux-doc-[\d.]+", r"python3\.\d+-doc")
+            for pattern in patterns
         ]
         (folder := self.folder / "debian").mkdir(exist_ok=True)
         subprocess.run(["apt-get", "download", *packages], cwd=folder, check=True, capture_output=True)
@@ -39,7 +44,7 @@ class Data:
         if self._text:
             return Path(self._text)
         if not (path := self.folder / "text.jsonl").exists():
-            documents, folder = {}, self.debian_docs()
+            documents, folder = {}, self.debian_packages(r"linux-doc-[\d.]+", r"python3\.\d+-doc")
             for file in sorted(folder.rglob("*")):
                 if file.is_file() and file.name.endswith((".txt", ".txt.gz", ".rst.gz", ".yaml.gz")):
                     raw = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
@@ -48,6 +53,55 @@ class Data:
             path.write_text("".join(lines[i] for i in np.random.default_rng(0).permutation(len(lines))))
             shutil.rmtree(folder)
         return path
+
+    @functools.cached_property
+    def large_text(self):
+        """`text`, with source files of Linux added until there are 500 MB."""
+        if self._text:
+            return self.text
+        if not (path := self.folder / "large.jsonl").exists():
+            lines = dict.fromkeys(self.text.read_bytes().splitlines(keepends=True))
+            size, folder = (
+                sum(len(json.loads(line)["text"].encode()) for line in lines),
+                self.debian_packages(r"linux-source-[\d.]+"),
+            )
+            with tarfile.open(next(folder.rglob("linux-source-*.tar.xz")), "r|xz") as archive:
+                for member in archive:
+                    # Larger files are generated tables.
+                    if member.isfile() and member.name.endswith((".c", ".h")) and member.size < 1 << 18:
+                        text = archive.extractfile(member).read().decode(errors="replace").strip()
+                        line = json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n"
+                        if text and line not in lines:
+                            lines[line], size = None, size + len(text.encode())
+                    if size >= LARGE_TEXT_BYTES:
+                        break
+            listed = list(lines)
+            path.write_bytes(b"".join(listed[i] for i in np.random.default_rng(0).permutation(len(listed))))
+            shutil.rmtree(folder)
+        return path
+
+    @functools.cached_property
+    def large_inputs(self):
+        """That text in each format. An archive cannot be divided among workers, so those are eight files each."""
+        folder = self.folder / f"inputs-{self.large_text.stat().st_size}"
+        if not (folder / "text.parquet").exists():
+            lines = self.large_text.read_bytes().splitlines(keepends=True)
+            for suffix, codec in ("jsonl", None), ("jsonl.gz", "gzip"), ("jsonl.zst", "zstd"):
+                (folder / suffix).mkdir(parents=True, exist_ok=True)
+                for i in range(8):
+                    data = b"".join(lines[len(lines) * i // 8 : len(lines) * (i + 1) // 8])
+                    (folder / suffix / f"{i}.{suffix}").write_bytes(
+                        pyarrow.Codec(codec, 3).compress(data) if codec else data
+                    )
+            table = pyarrow.table({"text": [json.loads(line)["text"] for line in lines]})
+            pyarrow.parquet.write_table(table, folder / "text.parquet", 500)
+        return {
+            "one JSON Lines file": self.large_text,
+            "8 JSON Lines files": folder / "jsonl",
+            "8 gzip files": folder / "jsonl.gz",
+            "8 zstd files": folder / "jsonl.zst",
+            "one Parquet file": folder / "text.parquet",
+        }
 
     @functools.cached_property
     def real(self):

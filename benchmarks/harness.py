@@ -114,9 +114,9 @@ def in_new_process(function, *args, env=None):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def memory(field):
+def memory(field, process="self"):
     """A field of /proc/self/status, such as RssAnon, in MB."""
-    with open("/proc/self/status") as file:
+    with open(f"/proc/{process}/status") as file:
         return next(int(line.split()[1]) for line in file if line.startswith(f"{field}:")) * 1024 / 1e6
 
 

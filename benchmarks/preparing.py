@@ -1,20 +1,22 @@
-"""From JSON Lines to a token file. Each run is a fresh process, and its time includes loading the tokenizer."""
+"""From text to token files, against other tools. Each run is a fresh process, and its time includes loading the tokenizer."""
 
 import hashlib
 import importlib.util
 import json
-import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 
 import fastloader as fl
-from benchmarks.harness import Table, at_least, at_most, in_new_process, interleave, memory, once
+from benchmarks.harness import Table, at_least, in_new_process, interleave, once
+from fastloader.prepare.processes import usable_cores
 from fastloader.tokenizers import hub
 
 END = 50256
+DATATROVE_BATCH = 1000
 
 
 def _texts(source):
@@ -43,11 +45,6 @@ def loop(source, out):
             np.array([*encoding.encode_ordinary(text), END], np.uint16).tofile(file)
 
 
-def threads(source, out):
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        _write(pool.map(_tiktoken().encode_to_numpy, _texts(source)), out)
-
-
 def giga(source, out):
     import gigatoken
 
@@ -56,56 +53,68 @@ def giga(source, out):
     _write(map(tokenizer.encode, _texts(source)), out)
 
 
+def datatrove(source, out):
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    definition = str(hub.fetch("openai-community/gpt2", "tokenizer.json"))
+    writer = DocumentTokenizer(
+        str(out.parent), definition, eos_token="<|endoftext|>", shuffle_documents=False, batch_size=DATATROVE_BATCH
+    )
+    logs, cores = str(out.parent / "logs"), usable_cores()
+    LocalPipelineExecutor([JsonlReader(source), writer], 8, cores, logs, start_method="fork").run()
+
+
 def ours(source, out):
     fl.prepare(source, out.parent, val=0, test=0)
 
 
+def sharded(source, out):
+    fl.prepare(source, out.parent, val=0, test=0, sharded=True)
+
+
+def command(source, out):
+    arguments = "prepare", source, "--out", out.parent, "--val", "0", "--test", "0", "--sharded"
+    subprocess.run([sys.executable, "-m", "fastloader", *arguments], check=True, capture_output=True)
+
+
 def timed(name, source, folder):
-    """Seconds, the digest of the tokens, and the peak of memory in MB."""
+    """Seconds, and the digest of the tokens."""
     (out := Path(folder, "train.bin")).parent.mkdir()
-    seconds = once(lambda: globals()[name](source, out))
-    with out.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    seconds, digest = once(lambda: globals()[name](source, out)), hashlib.sha256()
+    corpus = fl.open_corpus(folder, dtype="uint16")
+    for at in range(0, corpus.n_tokens, 1 << 24):
+        digest.update(corpus.tokens(at, min(at + (1 << 24), corpus.n_tokens)))
     shutil.rmtree(folder)
-    return seconds, digest, memory("VmHWM")
+    return seconds, digest.hexdigest()
 
 
 def run(data):
-    names = {
-        "fastloader prepare": "ours",
-        "json.loads, tiktoken and tofile": "loop",
-        "tiktoken on all threads": "threads",
+    inputs, one, many = data.large_inputs, "one JSON Lines file", "8 JSON Lines files"
+    contenders = {
+        ("json.loads, tiktoken and tofile", one): "loop",
+        ("datatrove", many): "datatrove",  # it gives each file to one worker
+        ("fl.prepare", one): "ours",
+        ("fastloader prepare --sharded, from its start", one): "command",
+        **{("fl.prepare, sharded", kind): "sharded" for kind in inputs if kind != many},
     }
     if importlib.util.find_spec("gigatoken"):
-        names["gigatoken"] = "giga"
-    out, digests, size = data.folder / "prepared", set(), sum(len(text.encode()) for text in _texts(data.text))
+        contenders["gigatoken", one] = "giga"
+    out, digests, size = data.folder / "prepared", set(), sum(len(text.encode()) for text in _texts(inputs[one]))
     shutil.rmtree(out, ignore_errors=True)
 
-    def measure(name):
-        seconds, digest, _ = in_new_process(timed, name, data.text, out)
+    def measure(key):
+        seconds, digest = in_new_process(timed, contenders[key], inputs[key[1]], out)
         digests.add(digest)
-        assert len(digests) == 1, f"{name} gives other tokens"
+        assert len(digests) == 1, f"{key} gives other tokens"
         return seconds
 
-    timings = interleave(names, measure)
-    rows = [[name, str(timing), f"{size / timing.median / 1e6:.1f}"] for name, timing in timings.items()]
-    yield Table(f"Preparing {size / 1e6:.0f} MB of real text with GPT-2's tokenizer", ["", "time", "MB a second"], rows)
-    mine, theirs, *_ = timings.values()
-    yield at_least("prepare, against a tiktoken loop", 8, theirs.median / mine.median)
-
-    table, peaks = Table("Peak memory of prepare", ["input", "once", "ten times"]), []
-    for label, suffix in ("many JSON Lines files", "jsonl"), ("one text file", "txt"):
-        (folder := data.folder / "copies").mkdir(exist_ok=True)
-        for copy in range(10):
-            with (folder / f"{copy if suffix == 'jsonl' else 0}.{suffix}").open("a", encoding="utf-8") as file:
-                # Numbered, so that no part is one already done.
-                file.writelines(
-                    json.dumps(f"{copy} {t}") + "\n" if suffix == "jsonl" else f"{copy} {t}\n"
-                    for t in _texts(data.text)
-                )
-            if copy in (0, 9):
-                peaks.append(in_new_process(timed, "ours", folder, out)[2])
-        shutil.rmtree(folder)
-        table.rows.append([label, *(f"{peak:.0f} MB" for peak in peaks[-2:])])
-    yield table
-    yield at_most("prepare, peak memory", 1000, max(peaks), " MB")
+    timings = interleave({key: key for key in contenders}, measure, rounds=3)
+    rows = [[*key, str(timing), f"{size / timing.median / 1e6:.1f}"] for key, timing in timings.items()]
+    title = f"Preparing {size / 1e6:.0f} MB of real text with GPT-2's tokenizer"
+    yield Table(title, ["", "input", "time", "MB a second"], rows)
+    loop_time, peer_time, *_ = (timing.median for timing in timings.values())
+    for name in "fl.prepare", "fl.prepare, sharded":
+        yield at_least(f"{name}, against a tiktoken loop", 12, loop_time / timings[name, one].median)
+        yield at_least(f"{name}, against datatrove", 4, peer_time / timings[name, one].median)

@@ -10,7 +10,8 @@ from benchmarks.harness import duration
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = (
-    "jax grain numba numpy obstore tokenizers tiktoken gigatoken torch torchdata megatron-core litdata lightbinpack"
+    "jax grain numba numpy obstore tokenizers tiktoken gigatoken datatrove dask torch torchdata megatron-core litdata "
+    "lightbinpack"
 )
 HEADLINE = "against the best of PyTorch, Grain and nanoGPT"
 

@@ -16,6 +16,7 @@ NAMES = (
     "buckets",
     "shuffling",
     "preparing",
+    "scaling",
     "streams",
 )
 

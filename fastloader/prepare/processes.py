@@ -17,7 +17,7 @@ def usable_cores() -> int:
 def _start_worker() -> None:
     def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
+        os.kill(os.getpid(), signal.SIGKILL)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the caller stops the tasks
     threading.Thread(target=exit_with_parent, daemon=True).start()
