@@ -1,9 +1,11 @@
 """Turns what users type for a set of local files into paths, in an order that does not depend on the file system."""
 
 import glob
+import itertools
+import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastloader.errors import BadTypeError, BadValueError, MissingFileError
@@ -42,10 +44,50 @@ def is_glob(path: Path) -> bool:
     return any(mark in str(path) for mark in "*?[") and not os.path.exists(path)
 
 
+def _folders_within(tops: list[Path]) -> Iterator[Path]:
+    """`tops` and the folders below them that are not hidden. Links are followed, but each folder is visited once."""
+    seen, todo = set(), sorted(tops, key=natural_key, reverse=True)
+    while todo:
+        folder = todo.pop()
+        try:
+            status = folder.stat()
+            if (identity := (status.st_dev, status.st_ino)) in seen:
+                continue
+            seen.add(identity)
+            with os.scandir(folder) as entries:
+                names = [e.name for e in entries if not e.name.startswith(".") and _is_folder(e)]
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            logging.getLogger("fastloader").warning(
+                "Cannot look in %s (%s), so its files are left out. Allow access, or narrow the pattern.",
+                folder,
+                error.strerror,
+            )
+            continue
+        yield folder
+        # In natural order, so that which name a linked folder goes by does not depend on the file system.
+        todo += [folder / name for name in sorted(names, key=lambda name: natural_key(name + "/"), reverse=True)]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a link to itself
+
+
+def _expand(parts: tuple[str, ...], root: Path) -> list[Path]:
+    """Like `glob.glob` with `recursive=True`, which takes exponential time where links form loops."""
+    if "**" not in parts:
+        return [root / name for name in glob.glob(os.path.join(*parts), root_dir=root)] if parts else [root]
+    at = parts.index("**")
+    rest = tuple(itertools.dropwhile("**".__eq__, parts[at:])) or ("*",)
+    folders = _folders_within(_expand(parts[:at], root))
+    return list(dict.fromkeys(path for folder in folders for path in _expand(rest, folder)))
+
+
 def matches(pattern: Path, root: Path = Path()) -> list[Path]:
-    """The files that a glob matches, in natural order. No match is an error."""
-    found = [root / name for name in glob.glob(str(pattern), root_dir=root, recursive=True)]
-    if not (files := [path for path in found if not path.is_dir()]):
+    """The files that a glob matches, in natural order, with any dangling links. No match is an error."""
+    found = _expand(pattern.parts, root)
+    if not (files := [path for path in found if not os.path.isdir(path)]):
         raise MissingFileError(f"{root / pattern} matches no file. Check the pattern and the working folder.")
     return sorted(files, key=natural_key)
 
