@@ -16,6 +16,7 @@ from fastloader.corpus.ranges import overlaps
 from fastloader.corpus.remote.fetching import Wanted
 from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.stores import ShardStore, Store
+from fastloader.corpus.watching import Watch
 from fastloader.errors import BadValueError
 from fastloader_kernels.extents import FIRST, OFFSET, STORE
 
@@ -111,6 +112,23 @@ class Extents:
         widths = [store.is_remote * (store.dtype.itemsize + store.has_mask) for store in self.stores]
         return int(np.diff(self.table[FIRST]) @ np.array(widths)[self.table[STORE, :-1]]) if any(widths) else 0
 
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch([file for store in self.stores for file in store.local_files])
+
+    @cached_property
+    def _maps_files(self) -> bool:
+        return any(store.local_files and store.addresses for store in self.stores)
+
+    def check_unchanged(self) -> None:
+        """Raises if any local file of tokens or masks was rewritten in place. Objects are checked by each request."""
+        self._watch.check()
+
+    def check_if_due(self) -> None:
+        """To be called before reading a map. It is `check_unchanged` about twice a second, and otherwise free."""
+        if self._maps_files:
+            self._watch.check_if_due()
+
     def _by_kind(
         self, numbers: Ints, wanted: Callable[[Store], bool] = lambda store: True
     ) -> Iterator[tuple[list[Store], Ints, Any]]:
@@ -126,6 +144,7 @@ class Extents:
 
     def read(self, starts: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
         """The ranges' tokens, end to end, from one call for each kind of store."""
+        self.check_if_due()
         _, numbers, offsets, lengths = self._runs(starts, counts)
         parts = []
         for stores, which, chosen in self._by_kind(numbers):
@@ -142,6 +161,7 @@ class Extents:
 
     def read_mask(self, starts: Ints, counts: Ints) -> Mask:
         """The ranges' masks, end to end. A store without a mask gives true."""
+        self.check_if_due()
         _, numbers, offsets, lengths = self._runs(starts, counts)
         out = np.ones(lengths.sum(), bool)
         for stores, which, chosen in self._by_kind(numbers, lambda store: store.has_mask):

@@ -1,5 +1,6 @@
 """Maps and reads files without holding a descriptor for each, and notices when one has changed."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -41,8 +42,16 @@ class File:
 
     @classmethod
     def at(cls, path: Path) -> "File":
-        with file_errors(path):
+        try:
             status = path.stat()
+        except OSError:
+            link = (
+                f"It is a link to {os.readlink(path)}. Restore that, or remove the link."
+                if os.path.islink(path)
+                else ""
+            )
+            with file_errors(path, link) if link else file_errors(path):
+                raise
         return cls(path.absolute(), status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
 
     def changed(self) -> StorageError:
@@ -51,18 +60,26 @@ class File:
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Up to `size` bytes."""
         size = max(0, self.size - offset if size is None else min(size, self.size - offset))
+        if size == 0:
+            return b""
+        opened = _recently_opened(self)
+        with contextlib.suppress(OSError):  # `read_into` raises it with the file's name, and retries a short read
+            if size <= _MAX_READ and len(data := os.pread(opened.descriptor, size, offset)) == size:
+                opened.check(self)
+                return data
         out = np.empty(size, np.uint8)
         self.read_into(out, offset)
         return out.tobytes()
 
     def read_into(self, out: NDArray[Any], offset: int) -> None:
         """Fills a contiguous array from the bytes at `offset`."""
-        opened, left = _open(self), out.reshape(-1).view(np.uint8)
+        opened, left = _recently_opened(self), out.reshape(-1).view(np.uint8)
         with file_errors(self.path):
             while len(left):
                 if not (n := os.preadv(opened.descriptor, [left[:_MAX_READ].data], offset)):
                     raise self.changed()
                 left, offset = left[n:], offset + n
+        opened.check(self)  # afterwards, so that a write during the read is noticed too
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """Asks the system to start reading these byte ranges, on systems that support it."""

@@ -25,6 +25,7 @@ class Store(abc.ABC):
     addresses: tuple[int, int] | None = None  # of the tokens, and of the mask or 0, if kernels can read them in place
     is_remote = False
     runs_user_code = False
+    local_files: Sequence[File] = ()
 
     @property
     def kind(self) -> Hashable:
@@ -45,10 +46,15 @@ class Store(abc.ABC):
         """Starts reading these ranges from disk, without waiting."""
 
 
+def _local_files(shard: Shard) -> list[File]:
+    return [file for file in (shard.file, shard.mask) if isinstance(file, File)]
+
+
 class MemoryStore(Store):
     """Arrays in memory, or mapped files. A map stays readable after its file is replaced."""
 
-    def __init__(self, tokens: NDArray[Any], mask: NDArray[Any] | None, *, mapped: bool = False) -> None:
+    def __init__(self, tokens: NDArray[Any], mask: NDArray[Any] | None, *, mapped: Sequence[File] = ()) -> None:
+        self.local_files = mapped
         self._tokens, self._mask, self._copy = tokens, mask, copy_mapped if mapped else np.copyto
         self.n_tokens, self.dtype, self.has_mask = len(tokens), tokens.dtype, mask is not None
         self.addresses = tokens.ctypes.data, 0 if mask is None else mask.ctypes.data
@@ -56,7 +62,7 @@ class MemoryStore(Store):
     @classmethod
     def map(cls, shard: Shard) -> "MemoryStore":
         tokens = cast(File, shard.file).map(random=True)[shard.header_bytes :].view(shard.dtype)
-        return cls(tokens, cast(File, shard.mask).map(random=True) if shard.mask else None, mapped=True)
+        return cls(tokens, cast(File, shard.mask).map(random=True) if shard.mask else None, mapped=_local_files(shard))
 
     @staticmethod
     def _gather(stores: Sequence["MemoryStore"], arrays: list[Any], which: Ints, offsets: Ints, counts: Ints) -> Any:
@@ -89,7 +95,7 @@ class ShardStore(Store):
     """A shard whose ranges are read when they are needed: by `pread`, or by requests to an object store."""
 
     def __init__(self, shard: Shard) -> None:
-        self.shard, self.is_remote = shard, isinstance(shard.file, RemoteFile)
+        self.shard, self.is_remote, self.local_files = shard, isinstance(shard.file, RemoteFile), _local_files(shard)
         self.n_tokens, self.dtype, self.has_mask = shard.n_tokens, shard.dtype, shard.mask is not None
 
     @property

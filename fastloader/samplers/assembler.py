@@ -62,6 +62,7 @@ class Assembler:
         """Writes each row that has a piece, whole. `out` must have passed `check_fill`."""
         if len(pieces) == 0:
             return
+        self._extents.check_if_due()
         table, addresses, passes, located = self._extents.table, self._extents.addresses, self._passes, pieces
         if addresses is None:
             starts, counts = pieces["start"], pieces["length"] + 1

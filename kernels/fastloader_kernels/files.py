@@ -5,7 +5,7 @@ import mmap
 import numba
 import numpy as np
 
-from fastloader_kernels._compile import BytesOut, Ints, Table, helper, kernel
+from fastloader_kernels._compile import Bytes, BytesOut, Ints, IntsOut, Table, helper, kernel
 from fastloader_kernels._machine import pointer, prefetch
 from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, run_at
 from fastloader_kernels.pieces import Pieces
@@ -13,6 +13,7 @@ from fastloader_kernels.pieces import Pieces
 _int, _long = numba.types.int32, numba.types.int64
 _madvise = numba.types.ExternalFunction("madvise", _int(_long, _long, _int))
 _pread = numba.types.ExternalFunction("pread", _long(_int, _long, _long, _long))
+_stat = numba.types.ExternalFunction("stat", _int(_long, _long))
 _PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
 
 
@@ -45,6 +46,23 @@ def copy_ranges(addresses: Ints, sizes: Ints, destinations: Ints, out: BytesOut)
         source, part = numba.carray(pointer(addresses[i]), sizes[i], np.uint8), out[destinations[i] :]
         for j in range(len(source)):
             part[j] = source[j]
+
+
+@kernel
+def hash_statuses(paths: Bytes, starts: Ints, hashes: IntsOut) -> None:
+    """Hashes what `stat` says of each zero-terminated path at `starts`. The result is odd, so never 0.
+
+    The layout of `struct stat` differs between systems, so all of it is hashed and none is interpreted.
+    """
+    status = np.empty(64, np.uint64)
+    for i in range(len(starts)):
+        status[:] = 0
+        _stat(np.int64(paths.ctypes.data) + starts[i], np.int64(status.ctypes.data))
+        mixed = np.uint64(0)
+        for word in status:
+            mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)
+            mixed ^= mixed >> np.uint64(32)
+        hashes[i] = np.int64(mixed) | 1
 
 
 @kernel
