@@ -26,7 +26,7 @@ class CacheKey(NamedTuple):
 
 
 def cached(kind: str, key: CacheKey, build: Callable[[], Arrays]) -> Arrays:
-    """What `build` returns, from the cache if the files are unchanged."""
+    """What `build` returns, from the cache if the files are unchanged. It is mapped, so processes share it."""
     name = hashlib.sha256(repr(([str(file.path) for file in key.files], key.settings)).encode()).hexdigest()
     stamp = hashlib.sha256(repr((_VERSION, name, key.files)).encode()).hexdigest()
     folder = os.environ.get("FASTLOADER_CACHE_DIR") or platformdirs.user_cache_dir("fastloader")
@@ -36,6 +36,7 @@ def cached(kind: str, key: CacheKey, build: Callable[[], Arrays]) -> Arrays:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bundle(path, stamp, arrays)
+            arrays = read_bundle(path, stamp) or arrays
         except OSError as error:
             logging.getLogger("fastloader").warning(
                 "Cannot cache an index in %s (%s). Set FASTLOADER_CACHE_DIR to keep it.", path.parent, error

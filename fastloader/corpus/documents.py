@@ -5,6 +5,7 @@ a time, and for them a corpus of any size is never loaded whole.
 """
 
 import abc
+import array
 import bisect
 import itertools
 import logging
@@ -20,6 +21,8 @@ from fastloader.corpus.cache import CacheKey, cached
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
 
 _WARN_SCAN_TOKENS = 1 << 30
+_WARN_ABSENT_TOKENS = 1 << 26  # searched without finding a separator, where there is no whole scan
+_SHARED_DOCUMENTS = 1 << 18  # the offsets of more are mapped from the cache, so that processes share them
 
 
 class Documents(abc.ABC):
@@ -28,10 +31,16 @@ class Documents(abc.ABC):
     Attributes:
         is_remote: answers may wait for requests, so it pays to ask on many threads.
         needs_scan: only a pass over all tokens can count or number the documents.
+        length: the length of every document but the last, which may be shorter, if that is known without offsets.
+        cache_key: the index files and settings that determine the offsets, if there are such.
+        approximate_count: known without reading anything. It decides whether the cache is worth using.
     """
 
     is_remote = False
     needs_scan = False
+    length: int | None = None
+    cache_key: CacheKey | None = None
+    approximate_count = 0
     _loaded: Ints | None = None
 
     @abc.abstractmethod
@@ -57,8 +66,14 @@ class Documents(abc.ABC):
     def offsets(self) -> Ints:
         """Each document's start, then the number of tokens. They are checked, and kept once loaded."""
         if self._loaded is None:
-            self._loaded = self._load()
+            self._loaded = self.shared("offsets", None, self._load)
         return self._loaded
+
+    def shared(self, kind: str, settings: Any, build: Callable[[], Ints]) -> Ints:
+        """An array with an entry for each document. A large one is built once, and mapped from the cache."""
+        if self.approximate_count <= _SHARED_DOCUMENTS or (key := self.cache_key) is None:
+            return build()
+        return cached(kind, CacheKey(key.files, (key.settings, settings)), lambda: {kind: build()})[kind]
 
     def load_once(self) -> Ints:
         """`offsets`, for a caller that will keep a copy of its own."""
@@ -111,7 +126,8 @@ class EqualLengths(Documents):
     """All documents have one length, but for the last, which may be shorter."""
 
     def __init__(self, n_tokens: int, length: int) -> None:
-        self._n_tokens, self._length = n_tokens, length
+        self._n_tokens, self._length, self.length = n_tokens, length, length
+        self.cache_key, self.approximate_count = CacheKey([], (n_tokens, length)), n_tokens // length
 
     def _load(self) -> Ints:
         return self._entries(0, self._count() + 1)
@@ -130,6 +146,8 @@ class Separated(Documents):
     """Found by looking for a separator in `tokens(start, stop)`. A whole scan is cached on disk if it has a key."""
 
     needs_scan = True
+    warn_if_absent = True
+    _searched = 0
 
     def __init__(
         self,
@@ -145,10 +163,34 @@ class Separated(Documents):
         self._name, self._tokens, self._n_tokens, self._separator = name, tokens, n_tokens, separator
         self._shift, self._cache_key, self.is_remote = int(starts_document), cache_key, is_remote
 
-    def _between(self, start: int, stop: int) -> Ints:
+    def _search(self, start: int, stop: int) -> Ints:
         inner = min(stop, self._n_tokens - 1)
         found = np.flatnonzero(self._tokens(start + self._shift, inner + self._shift) == self._separator) + start + 1
+        if len(found):
+            self.warn_if_absent = False
         return np.append(found, stop) if stop > inner else found
+
+    def _between(self, start: int, stop: int) -> Ints:
+        found = self._search(start, stop)
+        self._searched += stop - start
+        if self._searched >= min(self._n_tokens - 1, _WARN_ABSENT_TOKENS):
+            self._warn_once(min(self._searched + 1, self._n_tokens))
+        return found
+
+    def _warn_once(self, n_searched: int) -> None:
+        """For when no separator was found between two documents. One at the very edge makes a single document."""
+        warn, self.warn_if_absent = self.warn_if_absent, False
+        edge = 0 if self._shift else self._n_tokens - 1
+        if warn and self._tokens(edge, edge + 1)[0] != self._separator:
+            logging.getLogger("fastloader").warning(
+                "%s=%d does not occur in %s tokens of %s, so they are one document. Check the id and the dtype or, "
+                "if the corpus is one document, pass doc_len=%d instead.",
+                "bos_id" if self._shift else "eos_id",
+                self._separator,
+                f"{n_searched:,}",
+                self._name,
+                self._n_tokens,
+            )
 
     def _scan(self) -> dict[str, Ints]:
         if self.is_remote and self._n_tokens > _WARN_SCAN_TOKENS:
@@ -159,11 +201,14 @@ class Separated(Documents):
                 self._name,
             )
         step = SCAN_TOKENS * (8 if self.is_remote else 1)
-        found = [self._between(at, min(at + step, self._n_tokens)) for at in range(0, self._n_tokens, step)]
+        found = [self._search(at, min(at + step, self._n_tokens)) for at in range(0, self._n_tokens, step)]
         return {"offsets": np.concatenate([np.zeros(1, np.int64), *found])}
 
     def _load(self) -> Ints:
-        return (cached("documents", self._cache_key, self._scan) if self._cache_key else self._scan())["offsets"]
+        offsets = (cached("documents", self._cache_key, self._scan) if self._cache_key else self._scan())["offsets"]
+        if len(offsets) == 2:
+            self._warn_once(self._n_tokens)
+        return offsets
 
     @property
     def identity_without_scan(self) -> dict[str, Any]:
@@ -175,6 +220,10 @@ class Sliced(Documents):
 
     def __init__(self, whole: Documents, documents: range, tokens: range) -> None:
         self._whole, self._documents, self._tokens, self.is_remote = whole, documents, tokens, whole.is_remote
+        key, self.approximate_count = whole.cache_key, len(documents)
+        self.cache_key = key and CacheKey(key.files, (key.settings, documents, tokens))
+        if whole.length and tokens.start == documents.start * whole.length:
+            self.length = whole.length
 
     def _load(self) -> Ints:
         return self._entries(0, self._count() + 1)
@@ -200,6 +249,14 @@ class Joined(Documents):
         self._counted: Ints | None = None
         self.is_remote = any(part.is_remote for part in parts)
         self.needs_scan = any(part.needs_scan for part in parts)
+        self.approximate_count = sum(part.approximate_count for part in parts)
+        if len(keys := [part.cache_key for part in parts if part.cache_key]) == len(parts):
+            self.cache_key = CacheKey(
+                [f for key in keys for f in key.files], [(len(k.files), k.settings) for k in keys]
+            )
+        length = parts[0].length
+        if length and all(part.length == length for part in parts) and not any(size % length for size in sizes[:-1]):
+            self.length = length
 
     @property
     def _firsts(self) -> Ints:
@@ -213,8 +270,13 @@ class Joined(Documents):
         def load(i: int) -> Ints:
             return self._parts[i].load_once()[1:] + self._starts[i]
 
-        loaded = in_parallel(load, range(len(self._parts)), min(self.threads, 32))
-        return np.concatenate([np.zeros(1, np.int64), *loaded])
+        # Grown in place, a few parts at a time, so that the offsets are never held twice.
+        offsets, numbers, threads = array.array("q", [0]), range(len(self._parts)), min(self.threads, 32)
+        step = 8 * threads if self.is_remote else 1
+        for at in numbers[::step]:
+            for part in in_parallel(load, numbers[at : at + step], threads):
+                offsets.frombytes(part.view(np.uint8).data)
+        return np.frombuffer(offsets, np.int64)
 
     def _count(self) -> int:
         return int(self._firsts[-1])

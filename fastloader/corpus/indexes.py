@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastloader.corpus.arrays import Ints, check_offsets
+from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.remote.objects import RemoteFile
@@ -88,6 +89,7 @@ class OffsetsFile(Documents):
         self._file, self._offset, self._size, self._n_tokens = file, offset, size, n_tokens
         self._implied, self.is_remote = np.zeros(int(ends_only), np.int64), isinstance(file, RemoteFile)
         self._checked: SortedColumn | None = None
+        self.cache_key, self.approximate_count = CacheKey([file], (offset, n_tokens, ends_only)), size
 
     @property
     def _column(self) -> SortedColumn:
@@ -98,8 +100,12 @@ class OffsetsFile(Documents):
         return self._checked
 
     def _load(self) -> Ints:
-        stored = self._file.map()[self._offset :].view(np.int64)
-        offsets = np.concatenate([self._implied, stored]) if len(self._implied) else stored
+        # A copy and not a map: kernels trust the offsets, and the file may be overwritten after this check.
+        offsets = np.zeros(self._count() + 1, np.int64)
+        if isinstance(self._file, RemoteFile):
+            offsets[len(self._implied) :] = self._file.map()[self._offset :].view(np.int64)
+        else:
+            self._file.read_into(offsets[len(self._implied) :], self._offset)
         return check_offsets(self._file.path, offsets, self._n_tokens)
 
     def _count(self) -> int:
@@ -120,6 +126,7 @@ class ParsedFile(Documents):
 
     def __init__(self, file: AnyFile, parse: Callable[[AnyFile], Ints], n_tokens: int) -> None:
         self._file, self._parse, self._n_tokens, self.is_remote = file, parse, n_tokens, isinstance(file, RemoteFile)
+        self.cache_key, self.approximate_count = CacheKey([file], ("parsed", n_tokens)), file.size // 8
 
     def _load(self) -> Ints:
         return check_offsets(self._file.path, self._parse(self._file), self._n_tokens)

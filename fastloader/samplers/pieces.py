@@ -138,6 +138,11 @@ class PieceSampler(Sampler):
         """The documents that `spans` and `find` refer to. A corpus with none known is document 0."""
         return self.contents.documents or Listed(np.array([0, self.contents.n_tokens]))
 
+    def _document_settings(self) -> dict[str, Any]:
+        """Tells a kernel where documents start."""
+        documents = self._documents
+        return {"doc_len": documents.length} if documents.length else {"offsets": documents.offsets}
+
     def _to_find(self, document: int, epoch: int, source: str | None) -> tuple[int, int, int]:
         """Checks the arguments of `find`. Returns where the document starts and stops, and the epoch."""
         document, epoch = check_find(document, self._documents.count, epoch, source)

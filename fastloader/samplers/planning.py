@@ -10,7 +10,7 @@ from fastloader.corpus.arrays import SCAN_TOKENS, Ints, Mask
 from fastloader.corpus.cache import CacheKey, cached
 from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH
 from fastloader_kernels.order import derive_key, unpermute_index
-from fastloader_kernels.packing import OVERFLOWS, STRIDE, Plan, build_index, cut_documents
+from fastloader_kernels.packing import OVERFLOWS, STRIDE, Plan, build_index, cut_documents, plan_equal_lengths
 
 # Below these sizes, planning is quicker than reading the cache.
 _CACHE_DOCUMENTS, _CACHE_MASK_TOKENS = 100_000, 1 << 24
@@ -62,8 +62,11 @@ def _scan_mask(corpus: Contents, offsets: Ints, seq_len: int, overflow: str) -> 
 
 def make_plan(corpus: Contents, seq_len: int, overflow: str, max_segments: int | None) -> tuple[Plan, Ints]:
     """The plan and, for a corpus with a mask, the totals of `_scan_mask`."""
-    offsets = corpus.require_documents("Packed").offsets
+    documents = corpus.require_documents("Packed")
     settings = seq_len, overflow, corpus.separator_starts_document, max_segments
+    if documents.length and documents.count > 1 and not corpus.has_loss_mask:
+        return plan_equal_lengths(corpus.n_tokens, documents.length, *settings), np.zeros(2, np.int64)
+    offsets = documents.offsets
 
     def build() -> dict[str, NDArray[Any]]:
         keep_remainder, masked_piece_ranks, totals = np.empty(0, bool), offsets[:0], np.zeros(2, np.int64)
@@ -73,13 +76,18 @@ def make_plan(corpus: Contents, seq_len: int, overflow: str, max_segments: int |
 
     large = len(offsets) > _CACHE_DOCUMENTS or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS)
     key = corpus.cache_key if large else None
-    arrays = cached("plan", CacheKey(key.files, (key.settings, settings)), build) if key else build()
+    arrays: dict[str, Any] = cached("plan", CacheKey(key.files, (key.settings, settings)), build) if key else build()
     mask_totals = arrays.pop("mask_totals")
     return Plan(offsets, seq_len, overflow, corpus.separator_starts_document, max_segments, **arrays), mask_totals
 
 
 def _ranks(plan: Plan, document: int) -> list[tuple[int, range]]:
     """The lengths of a document's pieces, and their ranks among the pieces of that length."""
+    if plan.doc_len:
+        full, remainders = cuts(plan.offsets, 0, 2, plan.seq_len, plan.overflow, plan.separator_starts_document)
+        own, before = int(document == plan.n_documents - 1), document * int(full[0])
+        length, rank = int(remainders[own]), document if remainders[own] == remainders[0] else 0
+        return [(plan.seq_len, range(before, before + full[own])), (length, range(rank, rank + (length > 0)))]
     first = document // STRIDE * STRIDE
     full, remainders = cuts(
         plan.offsets, first, document + 1, plan.seq_len, plan.overflow, plan.separator_starts_document

@@ -74,7 +74,7 @@ class Streams(PieceSampler):
     def _make_locator(self) -> Locator:
         settings = {name: getattr(self, name) for name in ("shuffle", "lanes", "stream_len")} | {"boundary_flags": -1}
         if self.reset_at_documents:
-            settings.update(boundary_flags=RESET, offsets=self._documents.offsets)
+            settings.update(boundary_flags=RESET, **self._document_settings())
         return self._kernel_locator(locate_streams, choices=self._n_streams, **settings)
 
     def _settings(self) -> dict[str, Any]:

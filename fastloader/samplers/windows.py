@@ -50,7 +50,7 @@ class _Windows(PieceSampler):
         if not self.segments:
             return {"boundary_flags": -1}
         flags = 0 if self.contents.separator_starts_document else CUT
-        return {"boundary_flags": flags, "offsets": self._documents.offsets}
+        return {"boundary_flags": flags, **self._document_settings()}
 
 
 class RandomWindows(_Windows):
@@ -68,23 +68,34 @@ class RandomWindows(_Windows):
         self._check_holds(self.seq_len + 1, "Lower seq_len, or use Windows with pad=True.")
         self.within_documents = bool(within_documents)
         self.rows_per_epoch = -(-(int(corpus.n_tokens) - 1) // self.seq_len)
-        if self.within_documents and self._cumulative[-1] == 0:
+        if self.within_documents and self._inside["choices"] == 0:
+            length = self._documents.length
+            longest = min(length, corpus.n_tokens) if length else corpus.document_lengths.max()
             raise BadValueError(
-                f"The longest document of {self.contents.name} has {corpus.document_lengths.max()} tokens, but one "
+                f"The longest document of {self.contents.name} has {longest} tokens, but one "
                 f"window of seq_len={seq_len} needs {seq_len + 1}. Lower seq_len, or use Packed."
             )
 
     @cached_property
-    def _cumulative(self) -> Ints:
-        """The number of windows that lie inside the documents before each one."""
-        counts = np.diff(self.contents.require_documents("within_documents=True").offsets, prepend=0)
-        counts -= self.seq_len
-        return np.cumsum(np.maximum(counts, 0, out=counts), out=counts)
+    def _inside(self) -> dict[str, Any]:
+        """For the kernel: how many windows lie inside documents, and how to find each."""
+        documents = self.contents.require_documents("within_documents=True")
+        if documents.length:
+            (whole, left), each = divmod(self.contents.n_tokens, documents.length), documents.length - self.seq_len
+            return {"choices": whole * max(0, each) + max(0, left - self.seq_len), "windows_per_document": each}
+
+        def count_before_each() -> Ints:
+            counts = np.diff(documents.offsets, prepend=0)
+            counts -= self.seq_len
+            return np.cumsum(np.maximum(counts, 0, out=counts), out=counts)
+
+        cumulative = documents.shared("windows", self.seq_len, count_before_each)
+        return {"choices": cumulative[-1], "cumulative": cumulative, "offsets": documents.offsets}
 
     def _make_locator(self) -> Locator:
         settings = {**self._segment_settings(), "choices": self.contents.n_tokens - self.seq_len}
         if self.within_documents:
-            settings.update(choices=self._cumulative[-1], cumulative=self._cumulative, offsets=self._documents.offsets)
+            settings.update(self._inside)
         return self._kernel_locator(locate_windows, **settings)
 
     def _settings(self) -> dict[str, Any]:

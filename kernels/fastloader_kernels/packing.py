@@ -7,6 +7,9 @@ The pieces of one length are a *class*, ranked in corpus order. The index costs 
   length starts in it.
 - Full pieces are not listed. `full_before` counts those before every 16th document. For each one that is left
   out because it is wholly masked, `kept_before_masked` has the number of kept ones before it.
+
+Where all documents but the last have one length, `doc_len`, arithmetic replaces `order` and `full_before`. `offsets`
+then describes just two documents, an ordinary one and the last.
 """
 
 from dataclasses import dataclass
@@ -125,6 +128,8 @@ class Plan:
     full_before: NDArray[np.int64]
     kept_before_masked: NDArray[np.int64]
     totals: NDArray[np.int64]  # pairs; pairs lost to overflow; long, empty and one-token documents
+    doc_len: int = 0
+    n_documents: int = 0  # only with `doc_len`
 
     @property
     def n_rows(self) -> int:
@@ -141,7 +146,10 @@ class Plan:
 
     def settings(self) -> dict[str, Any]:
         arrays = ("offsets", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
-        own = {name: getattr(self, name) for name in ("seq_len", "separator_starts_document", *arrays)}
+        own = {
+            name: getattr(self, name)
+            for name in ("seq_len", "separator_starts_document", "doc_len", "n_documents", *arrays)
+        }
         policy = OVERFLOWS.index(self.overflow)
         return {"rows_per_epoch": self.n_rows, "overflow": policy, "order_width": self.order.itemsize, **own}
 
@@ -158,7 +166,7 @@ def build_index(
     max_segments: int | None,
     keep_remainder: Flags,
     masked_piece_ranks: Ints,
-) -> dict[str, NDArray[Any]]:
+) -> dict[str, Any]:
     """The arrays of a `Plan`.
 
     `keep_remainder` is empty, or says for each document whether its remainder is packed. `masked_piece_ranks` holds the
@@ -171,15 +179,12 @@ def build_index(
         _count(offsets, policy, separator_starts_document, keep_remainder, histogram, full_before), np.int64
     )
     histogram[seq_len] -= len(masked_piece_ranks)
-    classes = np.concatenate([[0], np.cumsum(histogram)])
-    order = np.empty(classes[seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
-    _sort(offsets, policy, separator_starts_document, keep_remainder, classes.copy(), order)
-    patterns, runs = pack_histogram(histogram, max_segments)
+    arrays = _pack_classes(histogram, max_segments)
+    order = np.empty(arrays["classes"][seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
+    _sort(offsets, policy, separator_starts_document, keep_remainder, arrays["classes"].copy(), order)
     kept_before_masked = masked_piece_ranks - np.arange(len(masked_piece_ranks))
     return {
-        "patterns": patterns,
-        "runs": runs,
-        "classes": classes,
+        **arrays,
         "order": order,
         "full_before": full_before,
         "kept_before_masked": kept_before_masked,
@@ -187,10 +192,50 @@ def build_index(
     }
 
 
+def _pack_classes(histogram: Ints, max_segments: int | None) -> dict[str, Any]:
+    classes = np.concatenate([[0], np.cumsum(histogram)])
+    patterns, runs = pack_histogram(histogram, max_segments)
+    return {"patterns": patterns, "runs": runs, "classes": classes}
+
+
+def plan_equal_lengths(
+    n_tokens: int, doc_len: int, seq_len: int, overflow: str, separator_starts_document: bool, max_segments: int | None
+) -> Plan:
+    """The rows that `build_index` would give, in constant time and memory. Needs `n_tokens > doc_len`."""
+    n_documents = -(-n_tokens // doc_len)
+    offsets = np.array([0, doc_len, n_tokens - (n_documents - 2) * doc_len])
+
+    def count(own: Ints) -> Ints:
+        histogram, policy = np.zeros(seq_len + 1, np.int64), OVERFLOWS.index(overflow)
+        totals = _count(own, policy, separator_starts_document, np.empty(0, bool), histogram, np.empty(1, np.int64))
+        return np.append(histogram, totals)
+
+    last = count(offsets[1:])
+    counts = (count(offsets) - last) * (n_documents - 1) + last
+    arrays = _pack_classes(counts[: seq_len + 1], max_segments)
+    arrays |= dict.fromkeys(("order", "full_before", "kept_before_masked"), offsets[:0])
+    settings = seq_len, overflow, separator_starts_document, max_segments
+    return Plan(offsets, *settings, **arrays, totals=counts[seq_len + 1 :], doc_len=doc_len, n_documents=n_documents)
+
+
+@helper
+def _equal_piece_start(recipe: Any, offsets: Ints, length: int, rank: int) -> Any:
+    """`_piece_start` for a plan with `doc_len`."""
+    seq_len, last, leading = recipe["seq_len"], recipe["n_documents"] - 1, recipe["separator_starts_document"]
+    full, remainder = _cut(_pairs(offsets, 0, leading), seq_len, recipe["overflow"])
+    if length < seq_len:
+        document = rank if length == remainder else last
+        return document * recipe["doc_len"] + _pairs(offsets, 1 if document == last else 0, leading) - length
+    document = min(rank // full, last) if full else last
+    return document * recipe["doc_len"] + (rank - document * full) * seq_len
+
+
 @helper
 def _piece_start(recipe: Any, length: int, rank: int) -> Any:
     """Where the piece with this rank in the class of this length starts."""
     offsets, seq_len = ints_at(recipe["offsets_at"], recipe["n_offsets"]), recipe["seq_len"]
+    if recipe["doc_len"]:
+        return _equal_piece_start(recipe, offsets, length, rank)
     if length < seq_len:
         at = ints_at(recipe["classes_at"], seq_len + 2)[length] + rank
         if recipe["order_width"] == 4:

@@ -21,12 +21,13 @@ RESET = 2  # flag: a recurrent model clears its state before the first input
 
 _COMMON = ("base", "rows_per_epoch", "seq_len", "pad_id")  # `base`: where the corpus lies in a table of several
 _WINDOWS = ("n_tokens", "shuffle", "boundary_flags", "choices", "lanes", "stream_len")
+_EQUAL = ("doc_len", "n_documents", "windows_per_document")  # in place of offsets, if documents have one length
 _BLOCKS = ("block_rows", "width")
 _PACKING = ("overflow", "separator_starts_document", "order_width")
 _ARRAYS = ("offsets", "cumulative", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
 _PLACES = [field for name in _ARRAYS for field in (f"{name}_at", f"n_{name}")]
 RECIPE = np.dtype(
-    [("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_BLOCKS, *_PACKING, *_PLACES)]
+    [("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_EQUAL, *_BLOCKS, *_PACKING, *_PLACES)]
 )
 
 Pieces = Annotated[NDArray[Any], array(PIECE)]

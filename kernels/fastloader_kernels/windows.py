@@ -17,11 +17,16 @@ def emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, l
     while True:
         end = stop
         if recipe["boundary_flags"] >= 0 and length:
-            document = last_at_most(offsets, start)
-            end = min(stop, offsets[document + 1])
-            if start == offsets[document]:
+            if recipe["doc_len"]:
+                first = start - start % recipe["doc_len"]
+                last = min(first + recipe["doc_len"], recipe["n_tokens"])
+            else:
+                document = last_at_most(offsets, start)
+                first, last = offsets[document], offsets[document + 1]
+            end = min(stop, last)
+            if start == first:
                 flags |= recipe["boundary_flags"] & RESET
-            if end == offsets[document + 1]:
+            if end == last:
                 flags |= recipe["boundary_flags"] & CUT
         n = emit(pieces, n, recipe, row, start, end - start, flags)
         if end == stop:
@@ -48,7 +53,9 @@ def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
         start = indices[i] * recipe["seq_len"]
         if recipe["choices"]:
             start = draw_below(recipe["choices"], indices[i], keys[i])
-            if recipe["cumulative_at"]:  # only windows inside documents were counted
+            if recipe["windows_per_document"]:
+                start += start // recipe["windows_per_document"] * recipe["seq_len"]
+            elif recipe["cumulative_at"]:  # only windows inside documents were counted
                 cumulative = ints_at(recipe["cumulative_at"], recipe["n_offsets"])
                 document = last_at_most(cumulative, start)
                 start += ints_at(recipe["offsets_at"], recipe["n_offsets"])[document] - cumulative[document]
