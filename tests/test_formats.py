@@ -71,7 +71,7 @@ def test_megatron_files_written_by_datatrove(tmp_path, width):
 def test_files_written_by_megatron(tmp_path, read, dtype, multimodal):
     module = peer("megatron.core.datasets.indexed_dataset")
     builder = module.IndexedDatasetBuilder(str(tmp_path / "a.bin"), dtype, multimodal)
-    builder.add_document(np.array([1, 2, 3, 4, 5]), [2, 3], [0, 1] if multimodal else None)
+    builder.add_document(np.array([1, 2, 3, 4, 5]), [2, 3], [0, 0] if multimodal else None)
     builder.add_document(np.array([6, 7]), [2], [0] if multimodal else None)
     builder.finalize(str(tmp_path / "a.idx"))
     for path in "a", "a.bin", "a.idx", "a*":

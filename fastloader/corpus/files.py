@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.agreement import check_agreement, without_empty
 from fastloader.corpus.arrays import SCAN_TOKENS
 from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
-from fastloader.corpus.documents import Documents, EqualLengths, Joined
+from fastloader.corpus.documents import Documents, EqualLengths, Joined, Separated
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.formats import open_shards
 from fastloader.corpus.locations import AnyPath, as_given
@@ -18,7 +19,7 @@ from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.corpus.remote.urls import Bucket, Url, parse_url
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.corpus.storage import File
 from fastloader.corpus.stores import MemoryStore, ShardStore
 from fastloader.errors import BadValueError, ForkError, StorageError
@@ -38,6 +39,7 @@ class OpenOptions:
     read: str
     tokenizer: str | None
     storage_options: dict[str, Any] = field(repr=False)
+    check_tokens: bool = True
 
 
 def _equal_lengths(shard: Shard) -> Documents:
@@ -45,22 +47,22 @@ def _equal_lengths(shard: Shard) -> Documents:
 
 
 class FileContents(Contents):
-    """Many shards as one sequence."""
+    """Many shards as one sequence. `doubts` holds warnings for `open_corpus` to log, so that unpickling logs none."""
 
     def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
         self.paths, self.options = paths, options
         is_remote = any(isinstance(path, Url) for path in paths)
-        opened = in_parallel(lambda path: open_shards(path, options.dtype), paths, MAX_THREADS if is_remote else 1)
-        self.shards = shards = [shard for own in opened for shard in own]
-        if other := next((shard for shard in shards if shard.dtype != shards[0].dtype), None):
-            raise BadValueError(
-                f"{other.file.path} has dtype {other.dtype}, but {shards[0].file.path} has {shards[0].dtype}. "
-                "Open them as two corpora, and join those with fl.concatenate."
-            )
+        hints = Hints(options.dtype, options.check_tokens)
+        opened = in_parallel(lambda path: open_shards(path, hints), paths, MAX_THREADS if is_remote else 1)
+        found = [shard for own in opened for shard in own]
+        self.shards = shards = without_empty(found)
+        documents_given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
+        odd_content = next((shard.doubt for shard in shards if shard.doubt), None)
+        self.doubts = list(filter(None, [odd_content, check_agreement(found, documents_given=documents_given)]))
         firsts = {str(path): own[0] for path, own in zip(paths, opened, strict=True)}
         if options.tokenizer is None and (differing := other_vocabularies(firsts)):
             raise BadValueError(differing)
-        first = paths[0] if shards[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
+        first = paths[0] if found[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
         self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
         self.dtype, self.n_tokens = shards[0].dtype, sum(len(shard.used) for shard in shards)
         self.has_loss_mask = any(shard.mask for shard in shards)
@@ -75,21 +77,20 @@ class FileContents(Contents):
         self._stores = [
             MemoryStore.map(s) if map_it else ShardStore(s) for s, map_it in zip(shards, mapped, strict=True)
         ]
-        self._indexed = self._indexed_documents(keep_mapped=mapped == [True] or is_remote)
+        self._indexed = self._indexed_documents()
         index_bytes = sum(shard.index.size for shard in shards if shard.index)
         many_requests = is_remote and len(shards) > len(paths)
         if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
             self._indexed.offsets  # noqa: B018
 
-    def _indexed_documents(self, *, keep_mapped: bool) -> Documents | None:
+    def _indexed_documents(self) -> Documents | None:
         """The documents that the shards' formats give, if all give some."""
         if not any(shard.index for shard in self.shards) and self.doc_len:
             return None
         parts = [s.documents or (_equal_lengths(s) if s.doc_len else None) for s in self.shards]
         if len(known := [part for part in parts if part is not None]) < len(parts):
             return None
-        # `Joined` copies the offsets, so with read="pread" no file stays mapped.
-        return known[0] if len(known) == 1 and keep_mapped else Joined(known, [len(s.used) for s in self.shards])
+        return known[0] if len(known) == 1 else Joined(known, [len(s.used) for s in self.shards])
 
     @cached_property
     def extents(self) -> Extents:
@@ -114,6 +115,8 @@ class FileContents(Contents):
         if self._indexed is not None:
             return self._indexed
         documents = super().documents
+        if isinstance(documents, Separated):
+            documents.warn_if_absent = self.options.check_tokens and not self._guessed_separator
         # llm.c headers do not name the BOS id. If our guess never appears, report no documents.
         if documents and documents.needs_scan and self._guessed_separator and self.separator_starts_document:
             head = 1 if self.tokens(0, 1)[0] == self.bos_id else min(SCAN_TOKENS, self.n_tokens)

@@ -1,5 +1,6 @@
 """The two places where a file can be. Paths and files of both kinds have the same few methods."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,8 +37,10 @@ def read_each(file: AnyFile, ranges: Sequence[tuple[int, int]]) -> bytes:
 
 
 def sidecar(path: AnyPath) -> AnyFile | None:
-    """A file that may or may not stand beside a token file."""
-    return file_at(path) if path.is_file() else None
+    """A file that may or may not stand beside a token file. A dangling link is an error, since the file is lost."""
+    if isinstance(path, Url):
+        return path.open() if path.is_file() else None
+    return File.at(path) if os.path.lexists(path) and not path.is_dir() else None
 
 
 def as_given(path: AnyPath) -> str | Path:

@@ -21,6 +21,8 @@ WORK = ".unfinished"  # the working folder of an unfinished run
 REPLACING = "replacing"  # a marker in WORK, present while the finished files are being moved into place
 
 _DTYPES = ("uint8", "uint16", "uint32", "int32")
+_VERSION_1_FIELDS = {"format", "format_version", "dtype", "tokenizer", "vocab_size", "eos_id", "bos_id"}
+_VERSION_1_FIELDS |= {"has_loss_mask", "split_by", "splits", "skipped"}
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ def _parse(path: str, text: bytes) -> Manifest | None:
         if (version := fields["format_version"]) in (1, FORMAT_VERSION):
             if version != 1 and fields.pop("checksum") != _checksum(fields):
                 raise ValueError("its content does not match its checksum")
+            if version == 1 and (later := fields.keys() - _VERSION_1_FIELDS):
+                raise ValueError(f"version 1 has no field {min(later)!r}")
             del fields["format"]
             fields["splits"] = {name: Split(**split) for name, split in fields["splits"].items()}
             manifest = Manifest(**{**fields, "shards": [ShardEntry(**shard) for shard in fields.get("shards", ())]})

@@ -1,5 +1,7 @@
 """`open_corpus`: from the paths that users type to the token files that they mean."""
 
+import functools
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,9 +14,10 @@ from numpy.typing import DTypeLike
 from fastloader.corpus import manifest as layout
 from fastloader.corpus.base import BuiltInCorpus, Corpus
 from fastloader.corpus.files import FileContents, OpenOptions
-from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES
+from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.locations import AnyPath, appended
+from fastloader.corpus.names import held_out_among, refuse_strays
 from fastloader.corpus.paths import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
 from fastloader.corpus.remote.client import check_options
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
@@ -33,11 +36,10 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
     if given == folder:
         paths = sharded_splits(folder) or paths
     files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
-    words = {word for path in files for word in re.findall("[a-z]+", path.stem.lower())}
-    if "train" in words and (held_out := words & {"val", "valid", "validation", "test"}):
+    if held_out := held_out_among(files):
         raise BadValueError(
-            f"{given} holds both train and {min(held_out)} files. Name one split, by a prefix such as train or a glob "
-            f"such as {folder / '*train*'}."
+            f"{given} holds both train and {held_out[0]} files, such as {held_out[1].name}. Name one split, by a "
+            f"prefix such as train or a glob such as {folder / '*train*'}, or pass a list of the files."
         )
     return files
 
@@ -57,15 +59,26 @@ def _names_a_split(path: AnyPath) -> bool:
     return path.name.removesuffix(layout.TOKENS) in layout.SPLITS
 
 
-def _files(path: AnyPath) -> list[AnyPath]:
+def _dangles(path: AnyPath) -> bool:
+    return isinstance(path, Path) and os.path.islink(path) and not os.path.exists(path)
+
+
+def _files(path: AnyPath, doubts: list[str]) -> list[AnyPath]:
     if found := _globbed(path):
-        return [file for file in found if not _is_sidecar(file)] or found
+        files = [file for file in found if not _is_sidecar(file)] or found
+        refuse_strays(path, files)
+        if held_out := held_out_among(files):
+            doubts.append(
+                f"{path} matches {held_out[1]}, which looks held out, together with other files. Narrow the pattern "
+                "or, to read them all, pass a list of the files."
+            )
+        return files
     if _names_a_split(path) and (split := path.with_suffix(layout.TOKENS)) in sharded_splits(path.parent):
         return [split]
-    if path.is_file():
+    if path.is_file() or _dangles(path):
         return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
     for suffix in TOKEN_SUFFIXES if path.name else ():
-        if (whole := appended(path, suffix)).is_file():
+        if (whole := appended(path, suffix)).is_file() or _dangles(whole):
             return [whole]
     folder = path if path.is_dir() else path.parent
     if folder.is_dir():
@@ -90,19 +103,57 @@ def _look_around(url: Url) -> None:
         if (url.parent / layout.MANIFEST).is_file():
             return
     suffixes = [".idx", *TOKEN_SUFFIXES, *[".bin.index", ".bin.loss"] * (url != stem or _names_a_split(url))]
-    in_parallel(url.bucket.describe, list({url.key, *(stem.key + suffix for suffix in suffixes)}))
+    keys = {url.key, *(stem.key + suffix for suffix in suffixes)}
+    if isinstance(mask := masks.path_of_mask(appended(stem, ".npy")), Url):
+        keys.add(mask.key)
+    in_parallel(url.bucket.describe, list(keys))
 
 
-def _resolve(given: list[AnyPath]) -> list[AnyPath]:
+def _with_sidecars(link: Path) -> Path:
+    """Of a link and the names that it leads through, the first with the most indexes and masks beside it.
+
+    That is the target if only the tokens were linked, and the link itself in a store such as Hugging Face's cache.
+    """
+
+    def count(path: Path) -> int:
+        return sum(os.path.lexists(str(beside)) for beside in sidecar_paths(path))
+
+    best = path = link
+    while os.path.islink(path) and os.path.isfile(path):
+        path = path.parent / path.readlink()
+        if (n := count(path)) and n > count(best):
+            best = Path(os.path.realpath(path.parent), path.name)
+    return best
+
+
+def _without_masks(files: list[AnyPath]) -> list[AnyPath]:
+    """Masks that have a token file's suffix are read with their tokens."""
+    kept = []
+    for file in files:
+        if (tokens := masks.path_of_tokens(file)) is None:
+            kept.append(file)
+        elif len(files) > 1 and not tokens.is_file():
+            raise MissingFileError(f"{file} is the loss mask of {tokens}, which is missing. Copy that too.")
+    return kept or files
+
+
+def _resolve(given: list[AnyPath], doubts: list[str]) -> list[AnyPath]:
     """Each file that the paths mean, once however it is spelled, in natural order."""
     urls = [path for path in given if isinstance(path, Url)]
     if len(urls) == 1:
         _look_around(urls[0])
-    unique: dict[str, AnyPath] = {}
-    for files in in_parallel(_files, given, MAX_THREADS if urls else 1):
-        for file in files:
-            unique.setdefault(str(file) if isinstance(file, Url) else os.path.realpath(file), file.absolute())
-    return sorted(unique.values(), key=natural_key)
+    listed = in_parallel(lambda path: _files(path, doubts), given, MAX_THREADS if urls else 1)
+    real_folder = functools.cache(os.path.realpath)
+    unique: dict[str, tuple[AnyPath, AnyPath]] = {}  # the name that orders a file, and the one to open
+    for file in _without_masks([file.absolute() for files in listed for file in files]):
+        if isinstance(file, Url):
+            unique.setdefault(str(file), (file, file))
+        elif os.path.islink(file):
+            unique.setdefault(os.path.realpath(file), (file, _with_sidecars(file)))
+        else:
+            folder, name = os.path.split(file)
+            unique.setdefault(os.path.join(real_folder(folder), name), (file, file))
+    return [file for _, file in sorted(unique.values(), key=lambda pair: natural_key(pair[0]))]
 
 
 def open_corpus(
@@ -115,6 +166,7 @@ def open_corpus(
     read: str = "mmap",
     tokenizer: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    check_tokens: bool = True,
 ) -> Corpus:
     """Opens token files in place, as one sequence, in natural order.
 
@@ -128,6 +180,7 @@ def open_corpus(
         read: for local files: "mmap", or "pread" for network file systems and to keep tokens out of resident memory.
         tokenizer: what `decode` uses, where the files do not say.
         storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
+        check_tokens: False takes files as tokens of `dtype` even if their content looks like something else.
     """
     try:
         stored = None if dtype is None else np.dtype(dtype)
@@ -143,10 +196,14 @@ def open_corpus(
         read=check_choice("read", read, ("mmap", "pread")),
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
         storage_options=check_options(storage_options),
+        check_tokens=bool(check_tokens),
     )
     buckets: dict[str, Bucket] = {}
     given = [parse_url(path, options.storage_options, buckets) or as_path(path, "paths") for path in as_items(paths)]
-    contents = FileContents(_resolve(given), options)
+    doubts: list[str] = []
+    contents = FileContents(_resolve(given, doubts), options)
+    for doubt in sorted(doubts)[:1] + contents.doubts:
+        logging.getLogger("fastloader").warning("%s", doubt)
     for bucket in buckets.values():
         bucket.warn_of_hidden_files()
     return BuiltInCorpus(contents)

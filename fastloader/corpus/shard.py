@@ -1,7 +1,7 @@
 """What a format says about one token file."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,13 @@ from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import Records
 from fastloader.errors import BadValueError
+
+
+class Hints(NamedTuple):
+    """What the caller of `open_corpus` says about files that do not describe themselves."""
+
+    dtype: np.dtype[Any] | None
+    check_tokens: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Shard:
     part: range | None = None
     records: Records | None = None
     checksums: tuple[str | None, ...] | None = None  # of the token file, index and mask, if a manifest lists them
+    doubt: str | None = None  # a warning, if the content does not look like such tokens
 
     @property
     def used(self) -> range:
@@ -47,8 +55,6 @@ class Shard:
                 f"{path} has {self.file.size} bytes, but its {self.format} header or index promises "
                 f"{self.n_tokens} tokens of {self.dtype}, so {expected} bytes. Copy or write it again."
             )
-        if self.n_tokens == 0:
-            raise BadValueError(f"{path} is empty: it holds no tokens. Leave it out, or write it again.")
         if self.mask is not None and self.mask.size != self.n_tokens:
             raise BadValueError(
                 f"{self.mask.path} has {self.mask.size} bytes, but must have one for each of {self.n_tokens} "

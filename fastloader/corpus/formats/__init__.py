@@ -1,12 +1,8 @@
 """The token formats that open in place. Each module's `probe` gives a `Shard`, or None if the file is not its own."""
 
-from typing import Any
-
-import numpy as np
-
-from fastloader.corpus.formats import bare, datatrove, llmc, megatron, native, npy, olmo
-from fastloader.corpus.locations import AnyPath, file_at
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.formats import bare, datatrove, llmc, masks, megatron, native, npy, olmo
+from fastloader.corpus.locations import AnyPath, appended, file_at
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 
 # Sidecars and magic numbers come first, extensions last.
@@ -27,15 +23,21 @@ SIDECAR_SUFFIXES = (
 )
 
 
-def _open_file(path: AnyPath, dtype: np.dtype[Any] | None) -> Shard:
+def sidecar_paths(path: AnyPath) -> list[AnyPath]:
+    """Where the formats look for the index and the mask of a token file."""
+    replaced = [path.with_suffix(suffix) for suffix in (".idx", ".csv.gz", ".offsets.npy", ".mask")]
+    return [*replaced, appended(path, ".index"), appended(path, ".loss"), *filter(None, [masks.path_of_mask(path)])]
+
+
+def _open_file(path: AnyPath, hints: Hints) -> Shard:
     file = file_at(path)
-    shard: Shard | None = next(filter(None, (module.probe(file, dtype) for module in _FORMATS)), None)
-    return shard or bare.describe("bare", file, dtype)
+    shard: Shard | None = next(filter(None, (module.probe(file, hints) for module in _FORMATS)), None)
+    return shard or bare.describe(bare.FORMAT, file, hints)
 
 
-def open_shards(path: AnyPath, dtype: np.dtype[Any] | None) -> list[Shard]:
+def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
     """One shard for a token file, and any number for a split of a prepared folder."""
-    shards = native.open_split(path) or [_open_file(path, dtype)]
-    if dtype is not None and dtype != shards[0].dtype:
+    shards, dtype = native.open_split(path) or [_open_file(path, hints)], hints.dtype
+    if dtype is not None and dtype != shards[0].dtype and shards[0].n_tokens:
         raise BadValueError(f"{path} is stored as {shards[0].dtype}, but dtype={dtype} was given. Leave dtype out.")
     return shards

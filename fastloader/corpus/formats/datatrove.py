@@ -1,15 +1,16 @@
 """datatrove: bare tokens in `.ds`, with optional `.ds.index`, `.ds.loss` and `.ds.metadata`."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from fastloader.corpus.formats import bare
 from fastloader.corpus.indexes import OffsetsFile
 from fastloader.corpus.locations import AnyFile, appended, sidecar
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+
+FORMAT = "datatrove"
 
 
 def _stored_width(file: AnyFile, index: AnyFile | None, mask: AnyFile | None) -> int | None:
@@ -25,14 +26,15 @@ def _stored_width(file: AnyFile, index: AnyFile | None, mask: AnyFile | None) ->
     return next((width for width in (2, 4) if n_tokens * width == file.size), None)
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, hints: Hints) -> Shard | None:
     index, mask = sidecar(appended(file.path, ".index")), sidecar(appended(file.path, ".loss"))
     if index is None and file.path.suffix.lower() != ".ds":
         return None
     if index and index.size % 8:
         raise BadValueError(f"{index.path} has {index.size} bytes, not a whole number of 8-byte ends. Copy it again.")
-    if width := _stored_width(file, index, mask):
-        dtype = np.dtype(f"u{width}")
-    shard = bare.describe("datatrove", file, dtype, index=index, mask=mask)
+    if file.size == 0 and index and any(index.read(max(0, index.size - 8))):
+        raise BadValueError(f"{file.path} is empty, but {index.path} lists documents. Copy it again.")
+    width = _stored_width(file, index, mask)
+    shard = bare.describe(FORMAT, file, hints, np.dtype(f"u{width}") if width else None, index=index, mask=mask)
     documents = OffsetsFile(index, 0, index.size // 8, shard.n_tokens, ends_only=True) if index else None
     return dataclasses.replace(shard, documents=documents)

@@ -1,11 +1,11 @@
 """llm.c and modded-nanogpt: a header of 256 int32, and a separator before each document."""
 
-from typing import Any
+import struct
 
 import numpy as np
 
 from fastloader.corpus.locations import AnyFile
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 
 _HEADER_BYTES = 1024
@@ -14,8 +14,8 @@ _EVALUATION = 20240522
 _KINDS = {20240520: (1, np.uint16, 50256), 20240801: (7, np.uint32, 128000)}
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
-    magic, version, n_tokens = np.frombuffer(file.read(0, 12).ljust(12, b"\0"), "<u4").tolist()
+def probe(file: AnyFile, hints: Hints) -> Shard | None:
+    magic, version, n_tokens = struct.unpack("<3I", file.read(0, 12).ljust(12, b"\0"))
     if magic == _EVALUATION:
         raise BadValueError(f"{file.path} is an llm.c evaluation file, not a sequence of tokens. Leave it out.")
     if magic not in _KINDS:

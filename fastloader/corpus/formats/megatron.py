@@ -1,16 +1,18 @@
 """Megatron: bare tokens in `.bin`, with sequences and documents in `.idx`."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints, check_offsets
+from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.indexes import SortedColumn
 from fastloader.corpus.locations import AnyFile, read_each, sidecar
 from fastloader.corpus.remote.objects import RemoteFile
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
@@ -29,20 +31,28 @@ class _Index(Documents):
         self._pointers = SortedColumn(index, _HEADER.size + 4 * n_sequences, n_sequences, n_tokens * itemsize)
         self._boundaries = SortedColumn(index, _HEADER.size + 12 * n_sequences, n_boundaries, n_sequences)
         self.is_remote = isinstance(index, RemoteFile)
+        self.cache_key, self.approximate_count = CacheKey([index], ("Megatron", n_tokens)), n_boundaries
+
+    def _reader(self) -> Callable[[int, int], Any]:
+        """An object is fetched whole. A file is read in parts and never mapped, since it may be overwritten."""
+        if not isinstance(self._index, RemoteFile):
+            return self._index.read
+        data = self._index.map()
+        return lambda offset, size: data[offset : offset + size]
 
     def _load(self) -> Ints:
-        data, n_sequences = self._index.map(), self._pointers.size
-        lengths = np.ndarray(n_sequences, "<i4", data, _HEADER.size)
-        pointers = np.ndarray(n_sequences, "<i8", data, _HEADER.size + 4 * n_sequences)
-        boundaries = np.ndarray(self._boundaries.size, "<i8", data, _HEADER.size + 12 * n_sequences)
+        read, n_sequences = self._reader(), self._pointers.size
         starts = np.zeros(n_sequences + 1, np.int64)
-        np.cumsum(lengths, dtype=np.int64, out=starts[1:])
         for at in range(0, n_sequences, SCAN_TOKENS):
-            part = slice(at, min(at + SCAN_TOKENS, n_sequences))
-            if (wrong := (pointers[part] != starts[part] * self._itemsize) | (lengths[part] < 0)).any():
+            n = min(SCAN_TOKENS, n_sequences - at)
+            lengths = np.frombuffer(read(_HEADER.size + 4 * at, 4 * n), "<i4")
+            pointers = np.frombuffer(read(_HEADER.size + 4 * n_sequences + 8 * at, 8 * n), "<i8")
+            starts[at + 1 : at + n + 1] = starts[at] + np.cumsum(lengths, dtype=np.int64)
+            if (wrong := (pointers != starts[at : at + n] * self._itemsize) | (lengths < 0)).any():
                 raise _refuse(
                     self._index, f"gives sequence {at + wrong.argmax()} an offset or length that is out of order"
                 )
+        boundaries = np.frombuffer(read(_HEADER.size + 12 * n_sequences, 8 * self._boundaries.size), "<i8")
         if len(boundaries) == 0 or boundaries.min() < 0 or boundaries.max() > n_sequences:
             raise self._bad_boundaries()
         return check_offsets(self._index.path, starts.take(boundaries), self._n_tokens)
@@ -71,7 +81,19 @@ class _Index(Documents):
         return document
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
+def _refuse_other_modes(index: AnyFile, start: int, first: bytes) -> None:
+    """A multimodal index ends with a byte a sequence, from `start`, which is 0 for text. `first` is already read."""
+    for at in range(start, index.size, SCAN_TOKENS):
+        modes = np.frombuffer(first if at == start else index.read(at, SCAN_TOKENS), np.uint8)
+        if modes.any():
+            i = int(np.argmax(modes != 0))
+            raise BadValueError(
+                f"{index.path} gives sequence {at - start + i} mode {modes[i]}, so it is not text. Write the text as "
+                "a dataset of its own or, if all the sequences are token ids, pass check_tokens=False."
+            )
+
+
+def probe(file: AnyFile, hints: Hints) -> Shard | None:
     if file.path.suffix != ".bin" or (index := sidecar(file.path.with_suffix(".idx"))) is None:
         return None
     magic, version, code, n_sequences, n_boundaries = _HEADER.unpack(index.read(0, 34).ljust(34, b"\0"))
@@ -81,6 +103,8 @@ def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
         raise _refuse(
             index, f"has dtype code {code}, {'a float' if code in (6, 7) else 'unknown'}, but ids are integers"
         )
+    if n_boundaries < 2 and n_sequences:
+        raise _refuse(index, f"lists {n_sequences} sequences, but no document")
     size = _HEADER.size + 12 * n_sequences + 8 * n_boundaries
     if index.size not in (size, size + n_sequences):  # multimodal files add a byte a sequence
         raise _refuse(index, f"has {index.size} bytes, but its header promises {size}")
@@ -88,7 +112,11 @@ def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
     if n_sequences:
         # The last sequence's length and byte offset.
         last = [(_HEADER.size + 4 * n_sequences - 4, 4), (_HEADER.size + 12 * n_sequences - 8, 8)]
-        length, pointer = struct.unpack("<iq", read_each(index, last))
+        modes = [(size, min(n_sequences, SCAN_TOKENS))] if index.size > size and hints.check_tokens else []
+        data = read_each(index, last + modes)
+        length, pointer = struct.unpack_from("<iq", data)
+        if modes:
+            _refuse_other_modes(index, size, data[12:])
         n_tokens = pointer // stored.itemsize + length
     documents = _Index(index, n_sequences, n_boundaries, stored.itemsize, n_tokens)
     return Shard("Megatron", file, stored, n_tokens, index=index, documents=documents)

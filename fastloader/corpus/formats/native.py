@@ -13,7 +13,7 @@ from fastloader.corpus import manifest as layout
 from fastloader.corpus.documents import Documents, Sliced
 from fastloader.corpus.formats.npy import read_header
 from fastloader.corpus.indexes import OffsetsFile
-from fastloader.corpus.locations import AnyFile, AnyPath, file_at, listed_file, sidecar
+from fastloader.corpus.locations import AnyFile, AnyPath, file_at, listed_file
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import StoredRecords
 from fastloader.corpus.shard import Shard
@@ -35,7 +35,7 @@ def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
 
 def _pinned(path: AnyPath) -> Callable[[], AnyFile]:
     """Gives the file as it is now. Training does not need it, so if it is missing the error comes later."""
-    file = sidecar(path)
+    file = file_at(path) if path.is_file() else None
 
     def get() -> AnyFile:
         if file is None:

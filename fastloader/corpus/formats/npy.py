@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.formats.masks import mask_beside
 from fastloader.corpus.locations import AnyFile
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 
 
@@ -20,8 +21,10 @@ def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
         old = np.lib.format.read_magic(stream) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read(stream)
-    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+    except (ValueError, TypeError, IndexError, SyntaxError, Warning, RecursionError, tokenize.TokenError) as error:
         raise BadValueError(f"{file.path} has a damaged NumPy header ({error}). Copy it again.") from None
+    if min(shape, default=0) < 0:
+        raise BadValueError(f"{file.path} has a damaged NumPy header (its shape is {shape}). Copy it again.")
     aligned = stream.tell() % max(1, dtype.itemsize) == 0
     if dtype.kind not in "iu" or not dtype.isnative or len(shape) not in (1, 2) or fortran or not aligned:
         raise BadValueError(
@@ -31,8 +34,9 @@ def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     return shape, dtype, stream.tell()
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, hints: Hints) -> Shard | None:
     if file.read(0, 6) != b"\x93NUMPY":
         return None
     shape, stored, start = read_header(file)
-    return Shard("npy", file, stored, math.prod(shape), start, doc_len=shape[1] if len(shape) == 2 else None)
+    doc_len = shape[1] if len(shape) == 2 else None
+    return Shard("npy", file, stored, math.prod(shape), start, doc_len=doc_len, mask=mask_beside(file))

@@ -6,16 +6,17 @@ import gzip
 import io
 import zlib
 from array import array
-from typing import Any
 
 import numpy as np
 
 from fastloader.corpus.arrays import Ints
-from fastloader.corpus.formats import bare
+from fastloader.corpus.formats import bare, masks
 from fastloader.corpus.indexes import ParsedFile
 from fastloader.corpus.locations import AnyFile, sidecar
-from fastloader.corpus.shard import Shard
+from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+
+FORMAT = "OLMo"
 
 
 def _read_offsets(index: AnyFile) -> Ints:
@@ -37,9 +38,13 @@ def _read_offsets(index: AnyFile) -> Ints:
     return np.array(offsets, np.int64)
 
 
-def probe(file: AnyFile, dtype: np.dtype[Any] | None) -> Shard | None:
+def probe(file: AnyFile, hints: Hints) -> Shard | None:
     if file.path.suffix.lower() != ".npy":
         return None
-    index = sidecar(file.path.with_suffix(".csv.gz"))
-    shard = bare.describe("OLMo", file, dtype, index=index)
+    if (tokens := masks.path_of_tokens(file.path)) and (hints.dtype is None or hints.dtype.itemsize > 1):
+        raise BadValueError(f"{file.path} is a loss mask, not tokens. Open {tokens}, which will use it.")
+    index, mask, stored = sidecar(file.path.with_suffix(".csv.gz")), masks.mask_beside(file), None
+    if mask and hints.dtype is None:  # the mask counts the tokens
+        stored = next((np.dtype(f"u{width}") for width in (2, 4) if mask.size * width == file.size), None)
+    shard = bare.describe(FORMAT, file, hints, stored, index=index, mask=mask)
     return dataclasses.replace(shard, documents=ParsedFile(index, _read_offsets, shard.n_tokens) if index else None)
