@@ -198,6 +198,18 @@ def test_a_missing_index_warns(place, warned, kind, index):
     assert fl.concatenate(place.open(f"s{i}", eos_id=0) for i in range(3)).n_documents == 9
 
 
+def test_a_sidecar_that_nothing_reads_warns(place, warned):
+    for name in "a", "b":
+        megatron(place.folder / name, DOCUMENTS, range(4))
+    (place.folder / "b.bin").unlink()
+    assert documents(place.open()) == documents(place.open("*.bin")) == DOCUMENTS
+    warned("b.idx", "b.bin", "glob")
+    for suffix in ".bin", ".mask":
+        shutil.copy(ROOT / f"tests/data/v1/masked/train{suffix}", place.folder / f"chat_0{suffix}")
+    assert place.open("chat", dtype="uint32").n_tokens == place.open("chat*", dtype="uint32").n_tokens
+    warned("chat_0.mask", "glob")
+
+
 def test_a_link_finds_the_index_and_mask(tmp_path):
     whole = fl.write_corpus(tmp_path / "own", [([1, 2, 3], [0, 1, 0]), ([4, 5], [1, 0])])
     (tmp_path / "links").mkdir()

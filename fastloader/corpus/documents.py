@@ -147,7 +147,6 @@ class Separated(Documents):
 
     needs_scan = True
     warn_if_absent = True
-    _searched = 0
 
     def __init__(
         self,
@@ -162,6 +161,8 @@ class Separated(Documents):
     ) -> None:
         self._name, self._tokens, self._n_tokens, self._separator = name, tokens, n_tokens, separator
         self._shift, self._cache_key, self.is_remote = int(starts_document), cache_key, is_remote
+        self._searched_from: set[int] = set()  # so that asking about one block again does not count twice
+        self._n_searched = 0
 
     def _search(self, start: int, stop: int) -> Ints:
         inner = min(stop, self._n_tokens - 1)
@@ -172,9 +173,11 @@ class Separated(Documents):
 
     def _between(self, start: int, stop: int) -> Ints:
         found = self._search(start, stop)
-        self._searched += stop - start
-        if self._searched >= min(self._n_tokens - 1, _WARN_ABSENT_TOKENS):
-            self._warn_once(min(self._searched + 1, self._n_tokens))
+        if self.warn_if_absent and start not in self._searched_from:
+            self._searched_from.add(start)
+            self._n_searched += stop - start
+            if self._n_searched >= min(self._n_tokens - 1, _WARN_ABSENT_TOKENS):
+                self._warn_once(min(self._n_searched + 1, self._n_tokens))
         return found
 
     def _warn_once(self, n_searched: int) -> None:

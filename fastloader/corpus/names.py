@@ -1,9 +1,10 @@
-"""What the names of the files that a folder or glob gives say about them: held-out data, and strays."""
+"""What the names of the files that a folder or glob gives say about them: held-out data, strays and orphans."""
 
 import os
 import re
 from collections.abc import Sequence
 
+from fastloader.corpus import manifest as layout
 from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.corpus.locations import AnyPath
 from fastloader.errors import BadValueError
@@ -14,6 +15,7 @@ _HELD_OUT = re.compile(
 _UNFINISHED = (".tmp", ".part", ".partial", ".incomplete", ".crdownload", ".gstmp", ".aria2", ".lock", ".bak", "~")
 _NOTES = (".md", ".rst", ".html", ".log", ".yaml", ".yml", ".toml", ".py", ".sh", ".md5", ".sha256", ".crc", ".dvc")
 _NOTE_NAMES = ("readme", "license", "licence", "copying", "notice", "_success", "md5sums", "sha256sums")
+_TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
 
 
 def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
@@ -24,6 +26,26 @@ def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
     shared = set.intersection(*words) if words else set()  # part of the dataset's name
     held = [(min(own - shared), file) for own, file in zip(words, files, strict=True) if own != shared]
     return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(files) else None
+
+
+def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
+    """A warning, if a folder holds an index or mask that will not be read: a shard may be missing, or renamed."""
+    names = {path.name: path for path in listing}
+    for name in sorted(names):
+        for suffix, own in _TOKENS_OF_SIDECAR.items():
+            if name.endswith(suffix) and (tokens := name.removesuffix(suffix) + own) not in names:
+                return (
+                    f"{names[name]} belongs to {tokens}, which is missing. Copy that too or, to do without it, name "
+                    "the token files with a glob."
+                )
+        for suffix in layout.OFFSETS, layout.MASK:
+            stem = name.removesuffix(suffix)
+            if stem != name and stem not in layout.SPLITS and stem + layout.TOKENS in names:
+                return (
+                    f"{names[name]} is not read, since only the splits of a prepared folder have such files. Restore "
+                    "the folder's file names or, to read bare tokens, name the token files with a glob."
+                )
+    return None
 
 
 def refuse_strays(pattern: AnyPath, files: Sequence[AnyPath]) -> None:

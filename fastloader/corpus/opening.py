@@ -17,7 +17,7 @@ from fastloader.corpus.files import FileContents, OpenOptions
 from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.locations import AnyPath, appended
-from fastloader.corpus.names import held_out_among, refuse_strays
+from fastloader.corpus.names import held_out_among, refuse_strays, unused_sidecar
 from fastloader.corpus.paths import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
 from fastloader.corpus.remote.client import check_options
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
@@ -29,7 +29,7 @@ def _is_sidecar(path: AnyPath) -> bool:
     return path.name.lower().endswith(SIDECAR_SUFFIXES)
 
 
-def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
+def _listed(given: AnyPath, folder: AnyPath, pattern: str, doubts: list[str]) -> list[AnyPath]:
     """The token files of a folder whose names match. Refuses a set that would mix held-out data into training."""
     with file_errors(folder):
         paths: list[AnyPath] = [path for path in folder.iterdir() if re.match(pattern, path.name)]
@@ -41,6 +41,7 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str) -> list[AnyPath]:
             f"{given} holds both train and {held_out[0]} files, such as {held_out[1].name}. Name one split, by a "
             f"prefix such as train or a glob such as {folder / '*train*'}, or pass a list of the files."
         )
+    doubts.extend(filter(None, [unused_sidecar(paths)]))
     return files
 
 
@@ -84,7 +85,8 @@ def _files(path: AnyPath, doubts: list[str]) -> list[AnyPath]:
     if folder.is_dir():
         if not (folder / layout.MANIFEST).is_file() and (folder / layout.WORK).is_dir():
             raise layout.unfinished(folder)
-        if files := _listed(path, folder, r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"):
+        pattern = r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"
+        if files := _listed(path, folder, pattern, doubts):
             return files
     raise MissingFileError(
         f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, use a glob with ** to "

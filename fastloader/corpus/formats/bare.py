@@ -55,12 +55,13 @@ def _looks_like_uint32(raw: bytes, size: int) -> bool:
     return bool(high == 0 < low or (high < 16 and low > 255))
 
 
-def _check_default_width(file: AnyFile, head: bytes) -> None:
+def _check_default_width(file: AnyFile, head: bytes, check_tokens: bool) -> None:
+    """Even without `check_tokens`, a file that looks wider is not taken for uint16 unless the caller says so."""
     if file.size % 4 or file.size < 16:
         return
     raw = head + file.read(file.size // 16 * 8, foreign.HEAD_BYTES) if file.size > len(head) else head
     int64 = _looks_like_int64(raw, file.size)
-    if int64 and _varies(raw, "<i8"):
+    if check_tokens and int64 and _varies(raw, "<i8"):
         raise _is_int64(file, "uint16")
     if _looks_like_uint32(raw, file.size):
         wider = "int64" if int64 else "uint32"
@@ -101,14 +102,12 @@ def _check_given_width(file: AnyFile, head: bytes, dtype: np.dtype[Any]) -> str 
 
 def describe(format: str, file: AnyFile, hints: Hints, stored: np.dtype[Any] | None = None, **rest: Any) -> Shard:
     """A headerless file as a shard. Its dtype is `stored` if a sidecar shows it, else the caller's, else uint16."""
-    dtype, doubt = stored or hints.dtype, None
-    if hints.check_tokens:
-        head = file.read(0, foreign.HEAD_BYTES)
-        doubt = _check_kind(file, head, dtype)
-        if dtype is None:
-            _check_default_width(file, head)
-        elif stored is None:
-            doubt = doubt or _check_given_width(file, head, dtype)
+    dtype, head = stored or hints.dtype, file.read(0, foreign.HEAD_BYTES)
+    doubt = _check_kind(file, head, dtype) if hints.check_tokens else None
+    if dtype is None:
+        _check_default_width(file, head, hints.check_tokens)
+    elif stored is None and hints.check_tokens:
+        doubt = doubt or _check_given_width(file, head, dtype)
     dtype = dtype or np.dtype(np.uint16)
     if file.size % dtype.itemsize:
         raise BadValueError(

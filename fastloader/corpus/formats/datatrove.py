@@ -15,7 +15,7 @@ FORMAT = "datatrove"
 
 def _stored_width(file: AnyFile, index: AnyFile | None, mask: AnyFile | None) -> int | None:
     if metadata := sidecar(appended(file.path, ".metadata")):
-        _, bar, width = metadata.read(0, 1 << 14).partition(b"\n")[0].strip().rpartition(b"|")
+        _, bar, width = b"".join(metadata.read(0, 1 << 14).splitlines()[:1]).strip().rpartition(b"|")
         if bar and width not in (b"2", b"4"):
             raise BadValueError(f"{metadata.path} gives {width!r} bytes a token. Its first line must end in |2 or |4.")
         if bar:
