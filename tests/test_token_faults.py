@@ -402,6 +402,7 @@ def is_mapped_from(array, folder):
 @pytest.mark.parametrize("kind", ["megatron", "datatrove", "olmo"])
 def test_the_offsets_of_many_documents_are_mapped_from_the_cache(place, monkeypatch, cache_dir, kind):
     monkeypatch.setattr("fastloader.corpus.documents._SHARED_DOCUMENTS", 10)
+    monkeypatch.setattr("fastloader.corpus.formats.megatron._CHUNK", 64)
     for order in MANY_DOCUMENTS, MANY_DOCUMENTS[::-1]:  # new files must not get the old entry
         for i in range(3):
             write_shard(kind, place.folder / f"s{i}", order[100 * i : 100 * i + 100])

@@ -39,6 +39,8 @@ def _siblings(shard: Shard) -> object:
 
 def check_agreement(shards: Sequence[Shard], *, documents_given: bool) -> str | None:
     """Refuses shards that cannot belong together, and returns a warning if they may not. Empty ones are included."""
+    if len(shards) == 1:
+        return None
     full = [shard for shard in shards if shard.n_tokens]
     if pair := _lacking(full, lambda shard: shard.header_bytes, _siblings):
         raise BadValueError(

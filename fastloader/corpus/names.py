@@ -20,10 +20,12 @@ _TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
 
 def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
     """A word such as "val" and a file whose path has it, if some other file has no such word."""
+    if len(files) < 2:
+        return None
     paths = [str(file) for file in files]
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - `commonpath` would mangle a URL
     words = [set(_HELD_OUT.findall(path[start:].lower())) for path in paths]
-    shared = set.intersection(*words) if words else set()  # part of the dataset's name
+    shared = set.intersection(*words)  # part of the dataset's name
     held = [(min(own - shared), file) for own, file in zip(words, files, strict=True) if own != shared]
     return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(files) else None
 

@@ -1,6 +1,5 @@
 """`open_corpus`: from the paths that users type to the token files that they mean."""
 
-import functools
 import logging
 import os
 import re
@@ -145,7 +144,7 @@ def _resolve(given: list[AnyPath], doubts: list[str]) -> list[AnyPath]:
     if len(urls) == 1:
         _look_around(urls[0])
     listed = in_parallel(lambda path: _files(path, doubts), given, MAX_THREADS if urls else 1)
-    real_folder = functools.cache(os.path.realpath)
+    real_folders: dict[str, str] = {}  # resolving each file's own path would cost a system call for each part
     unique: dict[str, tuple[AnyPath, AnyPath]] = {}  # the name that orders a file, and the one to open
     for file in _without_masks([file.absolute() for files in listed for file in files]):
         if isinstance(file, Url):
@@ -154,7 +153,9 @@ def _resolve(given: list[AnyPath], doubts: list[str]) -> list[AnyPath]:
             unique.setdefault(os.path.realpath(file), (file, _with_sidecars(file)))
         else:
             folder, name = os.path.split(file)
-            unique.setdefault(os.path.join(real_folder(folder), name), (file, file))
+            if folder not in real_folders:
+                real_folders[folder] = os.path.realpath(folder)
+            unique.setdefault(os.path.join(real_folders[folder], name), (file, file))
     return [file for _, file in sorted(unique.values(), key=lambda pair: natural_key(pair[0]))]
 
 

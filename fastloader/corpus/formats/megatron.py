@@ -17,6 +17,7 @@ from fastloader.errors import BadValueError
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: np.uint8, 2: np.int8, 3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}
+_CHUNK = 1 << 13  # entries read at once: few enough that the allocator reuses their memory
 
 
 def _refuse(index: AnyFile, fault: str) -> BadValueError:
@@ -43,19 +44,25 @@ class _Index(Documents):
     def _load(self) -> Ints:
         read, n_sequences = self._reader(), self._pointers.size
         starts = np.zeros(n_sequences + 1, np.int64)
-        for at in range(0, n_sequences, SCAN_TOKENS):
-            n = min(SCAN_TOKENS, n_sequences - at)
+        for at in range(0, n_sequences, _CHUNK):
+            n = min(_CHUNK, n_sequences - at)
             lengths = np.frombuffer(read(_HEADER.size + 4 * at, 4 * n), "<i4")
             pointers = np.frombuffer(read(_HEADER.size + 4 * n_sequences + 8 * at, 8 * n), "<i8")
-            starts[at + 1 : at + n + 1] = starts[at] + np.cumsum(lengths, dtype=np.int64)
-            if (wrong := (pointers != starts[at : at + n] * self._itemsize) | (lengths < 0)).any():
+            own = starts[at : at + n + 1]  # its first entry is where the last chunk ended
+            own[1:] = lengths
+            np.cumsum(own, out=own)
+            if (wrong := (pointers != own[:-1] * self._itemsize) | (lengths < 0)).any():
                 raise _refuse(
                     self._index, f"gives sequence {at + wrong.argmax()} an offset or length that is out of order"
                 )
-        boundaries = np.frombuffer(read(_HEADER.size + 12 * n_sequences, 8 * self._boundaries.size), "<i8")
-        if len(boundaries) == 0 or boundaries.min() < 0 or boundaries.max() > n_sequences:
-            raise self._bad_boundaries()
-        return check_offsets(self._index.path, starts.take(boundaries), self._n_tokens)
+        offsets = np.empty(self._boundaries.size, np.int64)
+        for at in range(0, len(offsets), _CHUNK):
+            own = offsets[at : at + _CHUNK]
+            boundaries = np.frombuffer(read(_HEADER.size + 12 * n_sequences + 8 * at, own.nbytes), "<u8")
+            if boundaries.max() > n_sequences:  # unsigned, so a negative one is too large
+                raise self._bad_boundaries()
+            own[:] = starts[boundaries.view(np.int64)]
+        return check_offsets(self._index.path, offsets, self._n_tokens)
 
     def _bad_boundaries(self) -> BadValueError:
         return _refuse(self._index, f"has document boundaries out of the range of its {self._pointers.size} sequences")
