@@ -1,4 +1,4 @@
-"""From text to token files, against other tools. Each run is a fresh process, and its time includes loading the tokenizer."""
+"""From text to token files, against other tools. Each run is a new process, and includes loading the tokenizer."""
 
 import hashlib
 import importlib.util

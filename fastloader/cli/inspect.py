@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eos-id", type=int, metavar="ID", help="the token that ends a document")
     add("--bos-id", type=int, metavar="ID", help="the token that starts a document")
     add("--doc-len", type=int, metavar="N", help="the length of every document")
+    add(
+        "--no-check-tokens", dest="check_tokens", action="store_false", help="accept files that do not look like tokens"
+    )
     add("--tokenizer", help="for decoding, where the files do not say")
     add_storage_options(parser)
 
@@ -160,7 +163,7 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
 def run(paths: list[str], as_json: bool, **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
-    opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer")}
+    opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens")}
     opening["storage_options"] = dict(options["storage_options"])
 
     def report(given: Any, **changes: Any) -> dict[str, Any]:
