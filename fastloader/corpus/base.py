@@ -1,6 +1,7 @@
 """`Corpus`: one sequence of tokens, with optional documents and an optional loss mask."""
 
 import inspect
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastloader.corpus import views
 from fastloader.corpus.arrays import Ints, Mask, token_array
+from fastloader.corpus.assignments import assign
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.in_memory import ArrayContents
 from fastloader.corpus.records import LINE, PATH, Origin
@@ -73,7 +75,7 @@ class Corpus:
 
     def loss_mask(self, start: int, stop: int) -> Mask:
         """Whether to learn each token of `[start, stop)`: all true without a stored mask."""
-        start, stop = _checked_range(contents := contents_of(self), start, stop)
+        start, stop = _checked_range(contents := _contents_of(self), start, stop)
         return (
             np.ones(stop - start, bool) if isinstance(contents, SubclassContents) else contents.loss_mask(start, stop)
         )
@@ -99,7 +101,7 @@ class Corpus:
     @property
     def n_documents(self) -> int | None:
         """None if nothing says where documents start."""
-        return None if (documents := contents_of(self).documents) is None else documents.count
+        return None if (documents := _contents_of(self).documents) is None else documents.count
 
     def _get_offsets(self) -> Ints | None:
         """Read-only int64 `[n_documents + 1]`: where each document starts, then `n_tokens`. None without documents.
@@ -108,7 +110,7 @@ class Corpus:
         """
         if "document_offsets" in vars(self):
             return vars(self)["document_offsets"]  # type: ignore[no-any-return]
-        if (documents := contents_of(self).documents) is None:
+        if (documents := _contents_of(self).documents) is None:
             return None
         offsets = documents.offsets.view()
         offsets.flags.writeable = False
@@ -125,18 +127,18 @@ class Corpus:
 
     @property
     def document_lengths(self) -> Ints:
-        return np.diff(contents_of(self).require_documents("document_lengths").offsets)
+        return np.diff(_contents_of(self).require_documents("document_lengths").offsets)
 
     def document(self, i: int) -> NDArray[Any]:
         """The ids of one document. A negative index counts from the end."""
-        documents = (contents := contents_of(self)).require_documents("document()")
+        documents = (contents := _contents_of(self)).require_documents("document()")
         i = _checked_document(contents, i, "document()")
         return self.tokens(*documents.entries(i, i + 2).tolist())
 
     @_overridable
     def origin(self, i: int) -> Origin:
         """The `path` and `line` of the input record that `prepare` made a document from."""
-        ids = np.array([_checked_document(contents := contents_of(self), i, "origin()")])
+        ids = np.array([_checked_document(contents := _contents_of(self), i, "origin()")])
         return Origin(contents.records.take(PATH, ids)[0], int(contents.records.take(LINE, ids)[0]))
 
     @_overridable
@@ -144,18 +146,18 @@ class Corpus:
         """A column that `prepare` kept, with one value for each document. Null is NaN among numbers, else None."""
         if not isinstance(name, str):
             raise BadTypeError(f"column() takes the name of one column, but got {name!r:.80}.")
-        documents = (contents := contents_of(self)).require_documents("column()")
+        documents = (contents := _contents_of(self)).require_documents("column()")
         return contents.records.take(name, np.arange(documents.count))
 
     @_overridable  # type: ignore[prop-decorator]
     @property
     def n_bytes(self) -> int | None:
         """The size of the documents' text in UTF-8, for bits per byte. None if it is not known."""
-        return contents_of(self).records.n_bytes
+        return _contents_of(self).records.n_bytes
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of some ids, without the negative ones."""
-        if (contents := contents_of(self)).tokenizer is None:
+        if (contents := _contents_of(self)).tokenizer is None:
             raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
         array = token_array("ids", ids)
         return contents.tokenizer.load().decode(array[array >= 0].tolist())
@@ -165,7 +167,7 @@ class Corpus:
 
         With one document, or none known, the cut is at the token.
         """
-        first, second = views.split(contents_of(self), fraction)
+        first, second = views.split(_contents_of(self), fraction)
         return BuiltInCorpus(first), BuiltInCorpus(second)
 
     def select(self, documents: ArrayLike | range) -> "Corpus":
@@ -173,11 +175,11 @@ class Corpus:
 
         `documents` is a sequence of ids, which may repeat, a range, or a bool for each document.
         """
-        view = views.select(contents_of(self), documents)
+        view = views.select(_contents_of(self), documents)
         return view.corpus if isinstance(view, SubclassContents) else BuiltInCorpus(view)
 
     def __repr__(self) -> str:
-        name = contents_of(self).name if isinstance(self, BuiltInCorpus) else f"the {type(self).__name__}"
+        name = _contents_of(self).name if isinstance(self, BuiltInCorpus) else f"the {type(self).__name__}"
         return f"<Corpus {name}: {self.n_tokens:,} tokens of {np.dtype(self.dtype)}>"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -185,9 +187,11 @@ class Corpus:
 
 
 def _forwarded(name: str) -> Any:
-    return property(
-        lambda self: getattr(contents_of(self), name), lambda self, value: setattr(contents_of(self), name, value)
-    )
+    def set_value(corpus: "BuiltInCorpus", value: Any) -> None:
+        if getattr(contents := _contents_of(corpus), name) != value:
+            vars(corpus)[_CONTENTS] = assign(contents, name, value)
+
+    return property(lambda corpus: getattr(_contents_of(corpus), name), set_value)
 
 
 class BuiltInCorpus(Corpus):
@@ -209,14 +213,36 @@ def _distance(corpus: Corpus, name: str) -> int | None:
 def _reading_with(corpus: Corpus, method: str) -> Contents:
     """For the defaults of `tokens` and `read`. In a subclass, each is built on the other."""
     if isinstance(corpus, BuiltInCorpus):
-        return contents_of(corpus)
+        return _contents_of(corpus)
     if _distance(corpus, method) is None:
         raise NotImplementedError(f"{type(corpus).__name__} must define read(starts, counts) or tokens(start, stop).")
     return SubclassContents(corpus, batched=method == "read", indexed=False)
 
 
+def _warn_of_unused_mask(corpus: Corpus, contents: Contents) -> None:
+    log, has_method = logging.getLogger("fastloader"), _distance(corpus, "loss_mask") is not None
+    if contents.has_loss_mask and not has_method:
+        log.warning(
+            "%s has has_loss_mask=True but no loss_mask(start, stop), so every token is learned. Define that method, "
+            "returning all true if that is what you mean.",
+            type(corpus).__name__,
+        )
+    elif has_method and _distance(corpus, "has_loss_mask") is None:
+        log.warning(
+            "%s defines loss_mask but not has_loss_mask, so every token is learned. Set has_loss_mask to True to use "
+            "the mask, or to False to ignore it.",
+            type(corpus).__name__,
+        )
+
+
 def contents_of(corpus: Corpus) -> Contents:
-    """The interface through which the rest of the package uses a corpus."""
+    """The interface through which the rest of the package uses a corpus. Its size and mask are then fixed."""
+    contents = _contents_of(corpus)
+    contents.in_use = True
+    return contents
+
+
+def _contents_of(corpus: Corpus) -> Contents:
     if not isinstance(corpus, Corpus):
         raise BadTypeError(
             f"corpus must be a Corpus, but is a {type(corpus).__name__}. Make one with fl.open_corpus or "
@@ -231,6 +257,7 @@ def contents_of(corpus: Corpus) -> Contents:
         batched = read is not None and (tokens is None or (read <= tokens and takes_ranges(corpus.read)))
         contents = SubclassContents(corpus, batched=batched, indexed=_distance(corpus, "document_offsets") is not None)
         vars(corpus)[_CONTENTS] = contents
+        _warn_of_unused_mask(corpus, contents)
     return contents
 
 
@@ -242,7 +269,7 @@ def concatenate(corpora: Iterable[Corpus]) -> Corpus:
     if isinstance(corpora, str | Mapping) or not isinstance(corpora, Iterable):
         raise BadTypeError(f"concatenate takes a list of corpora, not {type(corpora).__name__}.")
     given = list(corpora)
-    if not (parts := [contents_of(corpus) for corpus in given]):
+    if not (parts := [_contents_of(corpus) for corpus in given]):
         raise BadValueError("concatenate got no corpus. Give at least one.")
     return BuiltInCorpus(views.Concatenation(parts)) if len(parts) > 1 else given[0]
 

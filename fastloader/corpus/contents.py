@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from fastloader.corpus.arrays import Ints, Mask, digest_of, sample_ranges
 from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.documents import Documents, EqualLengths, Separated
+from fastloader.corpus.evidence import gather_evidence
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import Records
+from fastloader.corpus.shard import Shard
+from fastloader.corpus.stores import Store
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
 from fastloader.pickling import without_cached
 
@@ -37,6 +40,7 @@ class Contents(abc.ABC):
     eos_id: int | None = None
     bos_id: int | None = None
     doc_len: int | None = None
+    in_use = False  # true once a sampler may rely on `n_tokens` and `has_loss_mask`
     how_to_give_documents = (
         "Open it with eos_id= (the token that ends a document), bos_id= (the one that starts it) or doc_len=."
     )
@@ -112,6 +116,15 @@ class Contents(abc.ABC):
         if self.selection is not None:
             identity["selection"] = self.selection
         return identity
+
+    def shards_by_store(self) -> dict[Store, Shard]:
+        """The token files behind this corpus, in order, including any that a view leaves out."""
+        return {}
+
+    @cached_property
+    def evidence(self) -> dict[str, str]:
+        """What a state records of the shards. Getting this may read a sample of each."""
+        return gather_evidence(self.extents, self.shards_by_store(), self.dtype)
 
     def document_identity(self, *, scan: bool = True) -> dict[str, Any]:
         """What a state records of the documents. Without `scan`, a separator stands in for their count."""

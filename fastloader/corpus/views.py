@@ -3,6 +3,7 @@
 A view copies no tokens, and never reads any but its own. Its documents are numbered from 0.
 """
 
+import copy
 import hashlib
 import logging
 import math
@@ -21,6 +22,8 @@ from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records, SelectedRecords
+from fastloader.corpus.shard import Shard
+from fastloader.corpus.stores import Store
 from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
 
 _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
@@ -39,6 +42,9 @@ class _PartOf(Contents):
     @cached_property
     def tokenizer(self) -> RecordedTokenizer | None:
         return self._whole.tokenizer
+
+    def shards_by_store(self) -> dict[Store, Shard]:
+        return self._whole.shards_by_store()
 
     def _key(self, *choice: object) -> CacheKey | None:
         key = self._whole.cache_key
@@ -121,6 +127,33 @@ class _Selection(_PartOf):
         return SelectedRecords(self._whole.records, self._ids)
 
 
+class Unmasked(_PartOf):
+    """All of a corpus, without its loss mask."""
+
+    def __init__(self, whole: Contents) -> None:
+        super().__init__(whole)
+        self.name, self.n_tokens, self.has_loss_mask = whole.name, whole.n_tokens, False
+
+    @cached_property
+    def selection(self) -> str | None:
+        return self._whole.selection
+
+    @cached_property
+    def extents(self) -> Extents:
+        stores = [copy.copy(store) for store in self._whole.extents.stores]
+        for store in stores:
+            store.has_mask, store.addresses = False, store.addresses and (store.addresses[0], 0)
+        return Extents(stores, self._whole.extents.table)
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        return self._whole.documents
+
+    @cached_property
+    def records(self) -> Records:
+        return self._whole.records
+
+
 def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
     if not isinstance(fraction, int | float | np.floating | Fraction) or not 0 < fraction < 1:
         raise BadValueError(f"The fraction to split at must lie between 0 and 1, but is {fraction!r}.")
@@ -134,6 +167,15 @@ def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
             f"share of its {whole.n_tokens} tokens. Raise the fraction."
         )
     return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)
+
+
+def head(whole: Contents, n_tokens: int) -> Contents:
+    """The first tokens of a corpus that has no documents."""
+    return _Range(whole, 0, n_tokens, None, selected=False)
+
+
+def is_view(contents: Contents) -> bool:
+    return isinstance(contents, _PartOf | Concatenation)
 
 
 def _as_ids(whole: Contents, given: Any, n_documents: int) -> NDArray[Any]:
@@ -237,6 +279,9 @@ class Concatenation(Contents):
     def records(self) -> Records:
         parts = self._parts
         return JoinedRecords([p.records for p in parts], lambda: [p.require_documents("").count for p in parts])
+
+    def shards_by_store(self) -> dict[Store, Shard]:
+        return {store: shard for part in self._parts for store, shard in part.shards_by_store().items()}
 
     @cached_property
     def selection(self) -> str | None:
