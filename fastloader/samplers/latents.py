@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import digest_of, sample_ranges
 from fastloader.corpus.cache import CacheKey, cached
+from fastloader.corpus.evidence import sample_every_file
 from fastloader.corpus.paths import PathLike, as_path
 from fastloader.corpus.storage import DiskWatch, File, read_scattered
 from fastloader.corpus.tracks import load_codes, track_names
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
 from fastloader.pickling import without_cached
+from fastloader.samplers.assignments import REFUSED, any_flag, any_seed, fixed, same_shapes
 from fastloader.samplers.base import (
     Arrays,
     Field,
@@ -45,6 +47,20 @@ class LatentStats:
     tail_frames: int  # after a track's last whole window; `random_crop` reaches them
 
 
+def _label(sampler: Sampler, value: Any) -> Any:
+    """No row depends on these attributes, so a subclass may keep its own arguments under their names."""
+    return REFUSED if type(sampler) is LatentWindows else value
+
+
+@fixed(
+    "rows_per_epoch",
+    fields=same_shapes,
+    seed=any_seed,
+    shuffle=any_flag,
+    random_crop=any_flag,
+    directory=_label,
+    tracks=_label,
+)
 class LatentWindows(Sampler):
     """Windows of frames, back to back, by track and then time. Each appears once an epoch.
 
@@ -89,7 +105,7 @@ class LatentWindows(Sampler):
         if self.pool == "dense":
             self.fields["pool"] = Field((frames, latents), np.float32)
         else:
-            self.fields["bounds"] = Field((frames + 1,), np.int32)
+            self.fields["bounds"] = Field((frames + 1,), np.int32, axes=(None,))
 
         self._n_frames = np.maximum(np.diff(self._codes["firsts"]) - 1, 0)
         self._usable = np.array([self._usable_frames(*pair) for pair in zip(self._files, self._n_frames, strict=True)])
@@ -179,6 +195,13 @@ class LatentWindows(Sampler):
             ),
             "latents": latents.hexdigest()[:16],
         }
+
+    @cached_property
+    def track_samples(self) -> str:
+        """For states: the identity samples only 16 tracks, and this has the latents and codes of every one."""
+        firsts = self._codes["firsts"]
+        middles = ((firsts[:-1] + firsts[1:]) // 2)[np.diff(firsts) > 0]
+        return digest_of([sample_every_file(self._files), digest_of(self._codes["rows"][middles])])
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("seed", "shuffle", "random_crop", "pool")}

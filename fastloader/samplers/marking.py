@@ -3,15 +3,24 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from fastloader.corpus.arrays import as_int32, token_array
 from fastloader.errors import BadValueError
+from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, check_fill
-from fastloader.samplers.wrappers import Wrapper
+from fastloader.samplers.wrappers import Wrapper, same_kind_of_rows
 from fastloader_kernels.patterns import match_pattern_into
 
 
+def _checked_pattern(marker: Wrapper, pattern: ArrayLike) -> NDArray[np.int32]:
+    ids, seq_len = token_array("pattern", pattern), marker.fields["inputs"].shape[0]
+    if not 0 < len(ids) <= seq_len:
+        raise BadValueError(f"pattern must be 1 to {seq_len} ids, but is {ids.tolist()}.")
+    return as_int32("pattern", ids).copy()
+
+
+@fixed(fields=same_shapes, pattern=_checked_pattern, sampler=same_kind_of_rows)
 class MarkPattern(Wrapper):
     """Adds `event_mask`, true at the last input token of each match of `pattern`.
 
@@ -27,10 +36,7 @@ class MarkPattern(Wrapper):
             )
         if sampler.fields.get("segment_ids", inputs) != inputs:
             raise BadValueError(f"segment_ids must be {inputs} like inputs, but is {sampler.fields['segment_ids']}.")
-        ids = token_array("pattern", pattern)
-        if not 0 < len(ids) <= inputs.shape[0]:
-            raise BadValueError(f"pattern must be 1 to {inputs.shape[0]} ids, but is {ids.tolist()}.")
-        self.pattern = as_int32("pattern", ids).copy()
+        self.pattern = _checked_pattern(self, pattern)
         self.fields["event_mask"] = Field(inputs.shape, bool, axes=inputs.axes)
 
     @property

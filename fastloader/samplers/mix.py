@@ -1,14 +1,17 @@
 """Rows of several samplers, in exact proportion."""
 
 import functools
+import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.contents import other_vocabularies
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError
 from fastloader.pickling import without_cached
+from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import (
     Arrays,
     Field,
@@ -22,6 +25,7 @@ from fastloader.samplers.base import (
     scattered_lengths,
 )
 from fastloader.samplers.dealing import Dealer
+from fastloader.samplers.evidence import SOURCE_INDEX, Composite, Evidence, corpora_behind, evidence_of, under
 from fastloader.samplers.pieces import PieceReader, PieceSampler
 from fastloader.samplers.routes import Filter, Footprint, Route
 
@@ -87,7 +91,8 @@ class _OtherSources:
                 out["loss_mask"][where] = True
 
 
-class Mix(Sampler):
+@fixed("names", fields=same_shapes)
+class Mix(Composite):
     """Each source gives its rows in its own order, and repeats by its own epochs.
 
     Args:
@@ -110,6 +115,9 @@ class Mix(Sampler):
                 )
         self.fields = {**_common_fields(sources), "source": Field((), np.int32, axes=())}
         self._dealer = Dealer(self.names, weights)
+        corpora = {f"{path} ({contents.name})": contents for path, contents in corpora_behind(self, 0).items()}
+        if differing := other_vocabularies(corpora):
+            logging.getLogger("fastloader").warning("In a Mix, %s", differing)
 
     @property
     def runs_user_code(self) -> bool:  # type: ignore[override]
@@ -176,6 +184,17 @@ class Mix(Sampler):
         given = zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True)
         sources = {name: {"rows_given": n, **sampler.identity(n)} for name, sampler, n in given}
         return {"sampler": "Mix", "weights": self._dealer.describe(n_rows), "sources": sources}
+
+    def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
+        given = zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True)
+        return {f"sources.{name}": (sampler, n) for name, sampler, n in given}
+
+    def inner_evidence(self, n_rows: int) -> Evidence:
+        found: Evidence = {}
+        for index, (path, (sampler, n)) in enumerate(self.inner_samplers(n_rows).items()):
+            if n:  # a source that has given no row may still be changed
+                found |= under(path, {SOURCE_INDEX: index, **evidence_of(sampler, n)})
+        return found
 
     def spans(self, row_number: int) -> list[Span]:
         """A span from a mixture within this one has the source `outer/inner`."""

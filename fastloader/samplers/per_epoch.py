@@ -1,5 +1,6 @@
 """Data that is made anew for each epoch."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.errors import BadTypeError, BadValueError, check_int
+from fastloader.errors import BadTypeError, BadValueError, FastloaderError, check_int
+from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import (
     Arrays,
     Ints,
@@ -21,13 +23,19 @@ from fastloader.samplers.base import (
     fill_scattered,
     scattered_lengths,
 )
+from fastloader.samplers.evidence import Composite, Evidence, evidence_of, under
 from fastloader.samplers.routes import Filter, Footprint, Route
 
 _HELD = 3  # a batch may straddle two epochs while the next is built
 _IDENTITIES = 4096
 
 
-class PerEpoch(Sampler):
+def _built(future: Future[Sampler] | None) -> Sampler | None:
+    return future.result() if future is not None and future.done() and future.exception() is None else None
+
+
+@fixed("rows_per_epoch", "lanes", fields=same_shapes)
+class PerEpoch(Composite):
     """Epoch `e` is epoch `e` of `make_sampler(e)`, which must be pure and keep its size and fields.
 
     Epoch 0 is built at once, and each later one in the background when the one before is first read.
@@ -47,6 +55,7 @@ class PerEpoch(Sampler):
         self._footprints = [own._replace(rows_valid=self.rows_per_epoch) for own in first.footprints()]
         # Identities outlive their samplers, because a state may be saved for an epoch that prefetching has left.
         self._identities = {0: first.identity(self.rows_per_epoch)}
+        self._evidence: dict[int, Evidence] = {}  # taken for a state, or just before the sampler is dropped
         self._reset_cache()
         self._held[0] = Future()
         self._held[0].set_result(first)
@@ -58,6 +67,18 @@ class PerEpoch(Sampler):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_process": None, "_lock": None, "_held": None}
 
+    def _remember(self, records: dict[int, Any], epoch: int, record: Any) -> None:
+        with self._lock:
+            records[epoch] = record
+            if len(records) > _IDENTITIES:
+                del records[next(old for old in records if old)]
+
+    def _evidence_of(self, epoch: int, sampler: Sampler | None = None) -> Evidence:
+        if (found := self._evidence.get(epoch)) is None:
+            found = evidence_of(sampler or self._get(epoch), (epoch + 1) * self.rows_per_epoch)
+            self._remember(self._evidence, epoch, found)
+        return found
+
     def _build(self, epoch: int, future: Future[Sampler]) -> None:
         try:
             sampler = check_sampler(f"make_sampler({epoch})", self._make(epoch))
@@ -67,10 +88,7 @@ class PerEpoch(Sampler):
                         f"make_sampler({epoch}) has {name}={now}, but epoch 0 had {first}. Keep it the same."
                     )
             identity = sampler.identity((epoch + 1) * self.rows_per_epoch)
-            with self._lock:
-                self._identities[epoch] = identity
-                if len(self._identities) > _IDENTITIES:
-                    del self._identities[next(old for old in self._identities if old)]
+            self._remember(self._identities, epoch, identity)
             future.set_result(sampler)
         except BaseException as error:
             future.set_exception(error)
@@ -84,8 +102,10 @@ class PerEpoch(Sampler):
                 # A daemon, so that an epoch which nobody will read does not hold up the exit.
                 threading.Thread(target=self._build, args=(epoch, future), daemon=True).start()
             self._held.move_to_end(epoch)
-            if len(self._held) > _HELD:
-                self._held.popitem(last=False)
+            old, dropped = self._held.popitem(last=False) if len(self._held) > _HELD else (0, None)
+        if (sampler := _built(dropped)) is not None:
+            with contextlib.suppress(FastloaderError):  # its files may be gone, which matters only to a state
+                self._evidence_of(old, sampler)
         return future
 
     def _get(self, epoch: int) -> Sampler:
@@ -127,11 +147,23 @@ class PerEpoch(Sampler):
             for route in self._get(epoch).route_rows(row_numbers[where], wanted):
                 yield route.within(where, functools.partial(min, last))
 
-    def identity(self, n_rows: int) -> dict[str, Any]:
+    def _epoch_in_state(self, n_rows: int) -> int:
         epoch, within = divmod(n_rows, self.rows_per_epoch)
-        epoch = epoch if within else 0  # at a boundary, the last epoch may be gone and the next not yet built
+        return epoch if within else 0  # at a boundary, the last epoch may be gone and the next not yet built
+
+    def identity(self, n_rows: int) -> dict[str, Any]:
+        epoch = self._epoch_in_state(n_rows)
         current = self._identities.get(epoch) or self._get(epoch).identity((epoch + 1) * self.rows_per_epoch)
         return {"sampler": "PerEpoch", "first_epoch": self._identities[0], "current_epoch": current}
+
+    def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
+        held = self._held if self._process == os.getpid() else OrderedDict()
+        sampler = _built(held.get(n_rows // self.rows_per_epoch))
+        return {} if sampler is None else {"current_epoch": (sampler, n_rows)}
+
+    def inner_evidence(self, n_rows: int) -> Evidence:
+        current = self._evidence_of(self._epoch_in_state(n_rows))
+        return under("first_epoch", self._evidence_of(0)) | under("current_epoch", current)
 
     def spans(self, row_number: int) -> list[Span]:
         epoch = check_int("row_number", row_number, 0) // self.rows_per_epoch

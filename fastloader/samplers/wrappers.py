@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError, check_seed
+from fastloader.samplers.assignments import REFUSED, any_seed, any_value, fixed
 from fastloader.samplers.base import (
     Arrays,
     Field,
@@ -21,6 +22,13 @@ from fastloader.samplers.base import (
 )
 from fastloader.samplers.routes import Filter, Footprint, Route
 from fastloader_kernels.order import derive_keys
+
+
+def same_kind_of_rows(wrapper: "Wrapper", sampler: Any) -> Any:
+    """A wrapper copies these from its sampler when it is made, so it can be given only another that agrees."""
+    old, new = wrapper.sampler, check_sampler("sampler", sampler)
+    copied = "fields", "rows_per_epoch", "lanes", "shuffle_within_step"
+    return new if all(getattr(old, name) == getattr(new, name) for name in copied) else REFUSED
 
 
 class Wrapper(Sampler):
@@ -77,6 +85,7 @@ def _takes_two_arguments(function: Any) -> bool:
     return True
 
 
+@fixed(sampler=same_kind_of_rows, seed=any_seed, function=any_value, name=any_value, fields=any_value)
 class Map(Wrapper):
     """The rows of `sampler`, passed through `function(rows, keys)`.
 
