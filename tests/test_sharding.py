@@ -26,7 +26,7 @@ def mixture():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_every_device_holds_its_part_of_every_field(axes, spec, axis_type, direct, monkeypatch):
     if not direct:
-        monkeypatch.setattr(placement, "_direct_put", lambda *args: None)
+        monkeypatch.setattr(placement, "_direct_put", lambda *args, **options: None)
     mesh = Mesh(DEVICES[::-1].reshape(2, 4), axes, axis_types=(axis_type,) * 2)
     loader = fl.Loader(mixture(), 16, sharding=NamedSharding(mesh, spec))
     for batch, host in zip(take(loader, 3), fl.Loader(mixture(), 16, output="numpy"), strict=False):

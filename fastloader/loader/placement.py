@@ -1,21 +1,28 @@
 """Turns this process's rows into global JAX arrays, with no communication."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
+from fastloader.loader import device_pickles
 from fastloader.samplers.base import Arrays, Field, Ints
 
 Put = Callable[[NDArray[Any]], jax.Array]
 
+# Where the tests compare `_direct_put` with the public functions. One array's bytes say nothing of how another backend
+# orders transfers, or of how long it needs the host's memory.
+_CHECKED_PLATFORMS = {"cpu"}
+_SEQUENCE_NAMES = "inputs", "input_ids"
 
-def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> Put | None:
-    """A function that makes arrays like `model` at a fifth of the cost, or None if this jaxlib has none.
+
+def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any], *, x64: bool = False) -> Put | None:
+    """A function that makes arrays like `model` at a fifth of the cost, or None where there is no checked one.
 
     JAX's public functions work out the same shapes and shardings on every call, holding the GIL, and then
     call jaxlib's `batched_device_put`. That has no stability promise, so it is used only after it has
@@ -26,12 +33,16 @@ def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any]) -> 
 
         kind, sharding, committed = jax.typeof(model), model.sharding, model.committed
         devices = [shard.device for shard in model.addressable_shards]
+        if any(
+            d.platform not in _CHECKED_PLATFORMS or sharding.memory_kind != d.default_memory().kind for d in devices
+        ):
+            return None
         indices = [parts[device] for device in devices]
         whole = len(indices) == 1 and host[indices[0]].shape == host.shape
 
         def put(array: NDArray[Any]) -> jax.Array:
             shards = [array] if whole else [array[index] for index in indices]
-            result: jax.Array = batched_device_put(kind, sharding, shards, devices, committed)
+            result: jax.Array = batched_device_put(kind, sharding, shards, devices, committed, enable_x64=x64)
             return result
 
         def facts(array: jax.Array) -> tuple[Any, ...]:
@@ -52,7 +63,7 @@ class Placement:
     def __init__(self, sharding: Any, fields: Mapping[str, Field] | None = None) -> None:
         self._fields = fields or {}
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        self._committed = True
+        self._committed, self._warned = True, False
         self._puts: dict[Any, list[tuple[str, Put]]] = {}
         if sharding is None:
             if jax.process_count() > 1:
@@ -60,19 +71,26 @@ class Placement:
                     f"There are {jax.process_count()} JAX processes but no sharding, so all would get the same "
                     "rows. Pass sharding=NamedSharding(mesh, P('data'))."
                 )
-            probe = jax.device_put(np.zeros((), np.int32))
+            with jax.transfer_guard_host_to_device("allow"):
+                probe = jax.device_put(np.zeros((), np.int32))
             sharding, self._committed = probe.sharding, probe.committed or len(probe.devices()) > 1
         elif isinstance(sharding, PartitionSpec):
             if (mesh := jax.sharding.get_mesh()).empty:
                 raise BadValueError(f"sharding={sharding} needs a mesh. Pass NamedSharding(mesh, {sharding}).")
             sharding = NamedSharding(mesh, sharding)
         elif isinstance(sharding, jax.Device):
-            sharding = jax.device_put(np.zeros((), np.int32), sharding).sharding
+            sharding = SingleDeviceSharding(sharding)
         if not isinstance(sharding, Sharding):
             raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
         self._whole = self._by_rows = sharding
         if isinstance(sharding, NamedSharding):
             self._by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+
+    def __getstate__(self) -> bytes:
+        return device_pickles.dumps({**vars(self), "_puts": {}})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(device_pickles.loads(state))
 
     def _indices(self, sharding: Sharding, shape: tuple[int, ...], what: str) -> Mapping[Any, Any]:
         try:
@@ -97,16 +115,33 @@ class Placement:
             raise BadValueError(f"{n_local} rows are not divisible among this process's devices in {self._by_rows}.")
         return size
 
-    def _axes(self, name: str, batch: Mapping[str, Any]) -> tuple[str | None, ...]:
-        """A field's declared axes. Any other field, such as one that a transform added, is judged by its shape."""
-        shape, field = batch[name].shape[1:], self._fields.get(name)
-        if field is not None and field.axes is not None and field.shape == shape:
-            return field.axes
-        if "inputs" in batch:
-            sequences = {batch["inputs"].shape[1:]}
-        else:
-            sequences = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
-        return ("sequence",) if len(shape) == 1 and shape in sequences and name != "cu_seqlens" else ()
+    def _axes(self, batch: Mapping[str, Any]) -> dict[str, tuple[str | None, ...]]:
+        """Each field's declared axes. Any other field, such as one that a transform added, is judged by its shape."""
+        shapes = {name: array.shape[1:] for name, array in batch.items()}
+        axes = {
+            name: field.axes
+            for name, field in self._fields.items()
+            if field.axes is not None and field.shape == shapes.get(name)
+        }
+        flat = {n: s for n, s in shapes.items() if n not in axes and len(s) == 1 and not n.endswith("cu_seqlens")}
+        declared = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
+        named = [s for wanted in _SEQUENCE_NAMES for n, s in shapes.items() if n.rpartition("/")[2] == wanted]
+        sequences = named[:1] or declared & {*shapes.values()} or {max(flat.values(), default=())}
+        axes |= {name: ("sequence",) for name, shape in flat.items() if shape in sequences}
+        if not any("sequence" in own for own in axes.values()):
+            self._warn_of_no_sequence({name: shape for name, shape in shapes.items() if shape and name not in axes})
+        return {name: axes.get(name, ()) for name in batch}
+
+    def _warn_of_no_sequence(self, undeclared: dict[str, tuple[int, ...]]) -> None:
+        spec = self._whole.spec if isinstance(self._whole, NamedSharding) else ()
+        if undeclared and any(tuple(spec)[1:]) and not self._warned:
+            self._warned = True
+            logging.getLogger("fastloader").warning(
+                "The sharding %s splits a sequence axis, but none is known in rows of the shapes %s, so only the batch "
+                "is split. Declare one with fl.Field(..., axes=), or give the spec only its first entry.",
+                spec,
+                undeclared,
+            )
 
     def _sharding(self, axes: tuple[str | None, ...]) -> Sharding:
         if "sequence" not in axes:
@@ -117,9 +152,9 @@ class Placement:
         return self._whole.update(spec=PartitionSpec(rows, *(sequence if axis else None for axis in axes)))
 
     def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:
-        specs = {}
+        specs, axes = {}, self._axes(batch)
         for name, array in batch.items():
-            sharding = self._sharding(self._axes(name, batch))
+            sharding = self._sharding(axes[name])
             shape = (batch_size, *array.shape[1:])
             self._indices(sharding, shape, f"Field {name!r} of shape {shape}")
             with jax.enable_x64(self._x64):
@@ -134,16 +169,22 @@ class Placement:
             first = int(np.searchsorted(slots, start))
             parts[device] = (slice(first, first + stop - start), *index[1:])
 
+        memory = spec.sharding.memory_kind
+        targets = [(SingleDeviceSharding(device, memory_kind=memory), part) for device, part in parts.items()]
+
         def public(host: NDArray[Any]) -> jax.Array:
             with jax.enable_x64(self._x64):
                 if not self._committed:  # uncommitted, like the result of `jax.device_put(x)`, so that jit may move it
                     with jax.default_device(next(iter(parts))):
                         return jax.device_put(host)  # type: ignore[no-any-return]
-                shards = [jax.device_put(host[part], device) for device, part in parts.items()]
+                if isinstance(spec.sharding, SingleDeviceSharding):
+                    return jax.device_put(host, spec.sharding)  # type: ignore[no-any-return]
+                shards = [jax.device_put(host[part], target) for target, part in targets]
                 return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
 
         host = _narrowed(name, batch[name], spec.dtype)
-        put = _direct_put(public(host), parts, host) or public
+        with jax.transfer_guard("allow"):  # the check reads the arrays back
+            put = _direct_put(public(host), parts, host, x64=self._x64) or public
         return put if spec.dtype == batch[name].dtype else lambda array: put(_narrowed(name, array, spec.dtype))
 
     def place(self, batches: list[Arrays], batch_size: int) -> list[dict[str, Any]]:
@@ -151,7 +192,8 @@ class Placement:
         key = batch_size, *((name, array.shape, array.dtype) for name, array in batches[0].items())
         if (puts := self._puts.get(key)) is None:
             puts = self._puts[key] = [(name, self._make_put(name, batches[0], batch_size)) for name in batches[0]]
-        return [{name: put(batch[name]) for name, put in puts} for batch in batches]
+        with jax.transfer_guard_host_to_device("allow"):  # guards are for transfers that the user did not ask for
+            return [{name: put(batch[name]) for name, put in puts} for batch in batches]
 
 
 def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
@@ -160,6 +202,6 @@ def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     if narrow is not array and array.dtype.kind in "iu" and not np.array_equal(narrow, array):
         raise BadValueError(
             f"Field {name!r} holds {array[narrow != array].flat[0]}, which does not fit JAX's {narrow.dtype}. "
-            "Give it smaller values, or turn on jax_enable_x64."
+            "Give it smaller values, or turn on jax_enable_x64 before making the loader."
         )
     return narrow
