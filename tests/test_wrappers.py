@@ -124,7 +124,7 @@ def test_a_wrapper_forwards_the_whole_interface():
     inner = fl.Streams(documents_of([9, 20, 4]), 4, 2)
     ours, theirs = (fl.Loader(sampler, 2, output="numpy", epochs=2) for sampler in (Doubled(inner), inner))
     assert (len(ours), ours.explain(3), ours.find(1)) == (len(theirs), theirs.explain(3), theirs.find(1))
-    assert iter(ours).get_state() == iter(theirs).get_state()
+    assert iter(ours).get_state()["settings"] == iter(theirs).get_state()["settings"]
     assert_same(ours.batch_at(3), {**theirs.batch_at(3), "twice": 2 * theirs.batch_at(3)["inputs"]})
     with refuses(ValueError, "lanes=2"):
         fl.Loader(Doubled(inner), 3)

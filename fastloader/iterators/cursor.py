@@ -7,8 +7,9 @@ from typing import Any
 import grain
 import numpy as np
 
-from fastloader.errors import BadTypeError, BadValueError
-from fastloader.iterators.stream import Snapshot, StreamIterator
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, FastloaderError
+from fastloader.iterators.closing import ClosingIterator
+from fastloader.iterators.state import Snapshot, damaged
 
 
 def check_iterable(name: str, source: Any) -> Any:
@@ -49,19 +50,29 @@ class Cursor:
         raise StopIteration
 
     def snapshot(self) -> Snapshot:
-        if isinstance(self.iterator, StreamIterator):
+        if isinstance(self.iterator, ClosingIterator):
             return self.iterator.snapshot()
         state = self.iterator.get_state() if self._stateful else {"taken": self._taken}
         return lambda: state
 
     def restore(self, state: Any) -> None:
         if self._stateful:
-            self.iterator.set_state(state)
+            try:
+                self.iterator.set_state(state)
+            except FastloaderError:
+                raise
+            except (LookupError, TypeError, AttributeError) as error:  # Grain does not check its states
+                raise BadValueError(
+                    f"The input cannot restore its part of the state ({error!r}). Pass the same input, and what "
+                    "get_state() returned, unchanged."
+                ) from error
             return
         if not isinstance(state, dict) or not isinstance(taken := state.get("taken"), int):
             raise BadValueError(
                 "The state comes from a Grain dataset, but the input is a plain iterable. Pass the same."
             )
+        if not 0 <= taken <= MAX_COUNT:
+            raise damaged("a stream")
         if not self._indexed:
             if self.iterator is not self._source:
                 self.iterator, self._taken = iter(self._source), 0

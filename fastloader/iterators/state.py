@@ -1,7 +1,7 @@
 """Checks a saved state against the settings of whatever is asked to restore it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fastloader.errors import BadTypeError, BadValueError
@@ -9,6 +9,7 @@ from fastloader.errors import BadTypeError, BadValueError
 STATE_VERSION = 1
 
 State = dict[str, Any]
+Snapshot = Callable[[], Any]  # a state that is cheap to take, and turned into JSON only on demand
 
 
 def plain(settings: Any) -> Any:

@@ -2,13 +2,37 @@
 
 import abc
 import functools
-from collections.abc import Callable
+import json
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
+from fastloader.errors import MAX_COUNT, BadValueError
 from fastloader.iterators.closing import ClosingIterator
-from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings
+from fastloader.iterators.state import STATE_VERSION, Snapshot, State, check_layout, check_settings, damaged
 
-Snapshot = Callable[[], Any]  # a state that is cheap to take, and turned into JSON only on demand
+_INNER_STATES = {"atomizer", "batches", "chunks", "samples"}  # entries of a position that their own readers check
+
+
+def _checksum(position: State) -> str | None:
+    """The same after a trip through JSON. None if it is not JSON, as a state of the user's own code need not be."""
+    try:
+        return f"{zlib.crc32(json.dumps(json.loads(json.dumps(position)), sort_keys=True).encode()):08x}"
+    except (TypeError, ValueError):
+        return None
+
+
+def _is_like(saved: Any, model: Any) -> bool:
+    """Whether a saved position has the entries and types of a real one, and no negative count."""
+    if isinstance(model, dict):
+        return (
+            isinstance(saved, Mapping)
+            and saved.keys() == model.keys()
+            and all(_is_like(saved[name], model[name]) for name in model.keys() - _INNER_STATES)
+        )
+    if type(model) is int:
+        return type(saved) is int and 0 <= saved <= MAX_COUNT
+    return isinstance(saved, type(model))
 
 
 class StreamIterator(ClosingIterator):
@@ -16,6 +40,7 @@ class StreamIterator(ClosingIterator):
 
     _position: Any
     _stale = False  # after an error the input may be past `_position`, and must be restored
+    _started = False
 
     @abc.abstractmethod
     def _advance(self) -> Any: ...
@@ -29,9 +54,18 @@ class StreamIterator(ClosingIterator):
     @abc.abstractmethod
     def _restore(self, encoded: State) -> None: ...
 
+    def _evidence(self) -> str | None:
+        """A digest of the input, stronger than that in the settings. It is compared only if both sides have one."""
+        return None
+
+    def _survives_fork(self) -> bool:
+        return not self._started
+
     def __next__(self) -> Any:
-        self._check_open()
-        before = self._position
+        if self._closed or self._forked:
+            self._check_open()
+        self._lock.acquire()  # a third of the cost of `with`, which shows in a step of microseconds
+        before, self._started = self._position, True
         try:
             if self._stale:
                 self._restore(self._encode(before))
@@ -39,27 +73,47 @@ class StreamIterator(ClosingIterator):
             return self._advance()
         except StopIteration:
             raise
-        except BaseException:
+        except BaseException as error:
             self._position, self._stale = before, True
+            if isinstance(error, Exception):
+                self._check_open()  # closing on another thread may be the cause
             raise
+        finally:
+            self._lock.release()
 
     def _state(self, position: Any) -> State:
-        return {"version": STATE_VERSION, "settings": self._settings(), "position": self._encode(position)}
+        encoded = self._encode(position)
+        # Most changes to a position give another valid one, so only a checksum can reveal them.
+        checks = {"checksum": _checksum(encoded), "evidence": self._evidence()}
+        state = {"version": STATE_VERSION, "settings": self._settings(), "position": encoded}
+        return state | {name: value for name, value in checks.items() if value}
 
     def get_state(self) -> State:
-        return self._state(self._position)
+        return self.snapshot()()  # type: ignore[no-any-return]
 
     def snapshot(self) -> Snapshot:
-        return functools.partial(self._state, self._position)
+        with self._lock:
+            return functools.partial(self._state, self._position)
 
     def set_state(self, state: State) -> None:
         settings = self._settings()
         check_layout(state, settings["stream"], settings=dict, position=dict)
         check_settings(state["settings"], settings)
-        before, self._stale = self._position, True
-        try:
-            self._restore(state["position"])
-        except BaseException:
-            self._position = before
-            raise
-        self._stale = False
+        if "evidence" in state and self._evidence() not in (None, state["evidence"]):
+            raise BadValueError(
+                f"The state comes from other data: a file of {settings['stream']} has other content, or the files are "
+                "in another order. Restore them to resume, or start without the state."
+            )
+        if "checksum" in state and state["checksum"] != _checksum(state["position"]):
+            raise damaged(settings["stream"])
+        with self._lock:
+            self._check_open()
+            if not _is_like(state["position"], self._encode(self._position)):
+                raise damaged(settings["stream"])
+            before, self._stale = self._position, True
+            try:
+                self._restore(state["position"])
+            except BaseException:
+                self._position = before
+                raise
+            self._stale = False

@@ -28,7 +28,8 @@ class Builder:
         transform: Transform | None,
     ) -> None:
         self.sampler, self.schedule, self.slots, self.transform = sampler, schedule, slots, transform
-        self.order, self.fields = StepOrder(sampler, schedule), dict(sampler.fields)
+        self.footprints = sampler.footprints()
+        self.order, self.fields = StepOrder(sampler, schedule, self.footprints), dict(sampler.fields)
         if with_valid:
             if "valid" in self.fields:
                 raise BadValueError("The sampler has a field 'valid', which epochs= adds itself. Rename it.")

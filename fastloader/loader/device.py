@@ -11,9 +11,10 @@ import numpy as np
 
 from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import State
-from fastloader.iterators.stream import Snapshot, StreamIterator
+from fastloader.iterators.state import Snapshot, State
+from fastloader.iterators.stream import StreamIterator
 from fastloader.loader.placement import Placement
+from fastloader.samplers.assignments import fixed
 
 
 class _Producer:
@@ -46,6 +47,7 @@ class _Producer:
         return result
 
 
+@fixed("sharding")
 class _OnDevice(grain.IterDataset):
     def __init__(self, batches: Any, placement: Placement, prefetch: int) -> None:
         super().__init__()
@@ -69,7 +71,7 @@ class _DeviceIterator(StreamIterator):
             batch, self._position = self._producer()
             return batch
         while len(self._queue) <= self._prefetch:
-            self._queue.append(self._pool.submit(self._producer))
+            self._queue.append(self._pool.submit(self._gate.run, self._producer))
         batch, self._position = self._queue[0].result()
         self._queue.popleft()
         return batch
@@ -85,6 +87,9 @@ class _DeviceIterator(StreamIterator):
         self._queue.clear()
         self._producer.cursor.restore(encoded["batches"])
         self._producer.failed, self._position = False, self._producer.cursor.snapshot()
+
+    def _survives_fork(self) -> bool:
+        return not (self._started and self._prefetch)
 
     def _release(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -2,8 +2,8 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
-import os
 import time
 from collections import deque
 from collections.abc import Awaitable
@@ -15,7 +15,7 @@ import jax
 from fastloader.corpus.remote.requests import Traffic
 from fastloader.errors import BadValueError, OutageError, file_errors
 from fastloader.iterators.closing import ClosingIterator
-from fastloader.iterators.state import State
+from fastloader.iterators.state import Snapshot, State
 from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder
 from fastloader.loader.datasets import Indexed
@@ -50,7 +50,6 @@ class LoaderIterator(ClosingIterator):
         self._step, self._stop, self._totals, self._traffic = steps.start, steps.stop, LoaderStats(), Traffic()
         self._results: Any = None  # Grain's iterator over the tasks' results, once it has started
         self._read_ahead: ReadAhead | None = None
-        self._process = os.getpid()  # in which it started
         self._ready: deque[tuple[dict[str, Any], int, int]] = deque()
         self._error: BaseException | None = None
         super().__init__()
@@ -66,17 +65,20 @@ class LoaderIterator(ClosingIterator):
 
     def start_prefetch(self) -> None:
         """Starts building now, rather than at the first `next`."""
-        self._check_open()
-        if self._results is not None or self._step >= self._stop:
-            return
-        builder, output, tasks = self._builder, self._output, Tasks(self._workers, self._step, self._stop)
-        ahead = ReadAhead(
-            builder, range(self._step, self._stop), self._workers.steps_ahead, self._budget, self._traffic
+        with self._lock:
+            self._check_open()
+            if self._results is None and self._step < self._stop:
+                self._start()
+
+    def _start(self) -> None:
+        builder, output, gate, steps = self._builder, self._output, self._gate, range(self._step, self._stop)
+        tasks = Tasks(self._workers, self._step, self._stop)
+        ahead = self._read_ahead = ReadAhead(
+            builder, steps, self._workers.steps_ahead, self._budget, self._traffic, gate
         )
-        self._process, self._read_ahead = os.getpid(), ahead
 
         def run(task: int) -> Result:
-            return run_steps(builder, output, ahead, tasks.start(task), tasks.start(task + 1))
+            return gate.run(run_steps, builder, output, ahead, tasks.start(task), tasks.start(task + 1))
 
         options = grain.ReadOptions(num_threads=self._workers.threads, prefetch_buffer_size=self._workers.tasks_ahead)
         self._results = iter(Indexed(run, tasks.count).to_iter_dataset(options))
@@ -87,11 +89,6 @@ class LoaderIterator(ClosingIterator):
         self.start_prefetch()
         if self._step >= self._stop:
             raise StopIteration
-        if self._process != os.getpid() and (self._workers.threads or self._budget.is_remote):
-            raise BadValueError(
-                "This iterator was started before a fork, and its threads do not exist in the child. Make a new one "
-                "there, or start workers with the 'spawn' method."
-            )
         while not self._ready:
             if isinstance(self._error, OutageError) and self._error.time < started:  # it may be over by now
                 self._release()
@@ -105,9 +102,11 @@ class LoaderIterator(ClosingIterator):
             self._error = result.error
             self._totals.build_seconds += result.build_seconds
             self._totals.place_seconds += result.place_seconds
+        self._check_open()
         self._totals.wait_seconds += time.monotonic() - started
 
     def __next__(self) -> dict[str, Any]:
+        self._lock.acquire()  # a third of the cost of `with`, which shows in a step of microseconds
         step, totals = self._step, self._totals
         try:
             if not self._ready:
@@ -118,28 +117,44 @@ class LoaderIterator(ClosingIterator):
             totals.bytes += n_bytes
             self._step = step + 1
             return batch
-        except BaseException:  # after any error or Ctrl-C, Grain has lost a task, so restart from this step
+        except BaseException as error:  # after any error or Ctrl-C, Grain has lost a task, so restart from here
             self._step = step
             self._release()
+            if isinstance(error, Exception) and not isinstance(error, BadValueError):
+                self._check_open()  # closing on another thread may be the cause
             raise
+        finally:
+            self._lock.release()
 
     def _release(self) -> None:
         running = self._read_ahead, self._results
         self._read_ahead = self._results = self._error = None
         self._ready.clear()
-        for part in running if self._process == os.getpid() else ():  # after a fork, their locks may never be free
+        for part in () if self._forked else running:  # after a fork, their locks may never be free
             if part is not None:
                 part.close()
+
+    def _survives_fork(self) -> bool:
+        return self._results is None or not (self._workers.threads or self._budget.is_remote)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if self._forked:
+            self._ready.clear()  # so that the first `next` is refused, not some later one
 
     def get_state(self) -> State:
         """Plain JSON, the same on every host."""
         return state_at(self._builder.sampler, self._builder.schedule, self._step)
 
+    def snapshot(self) -> Snapshot:
+        return functools.partial(state_at, self._builder.sampler, self._builder.schedule, self._step)
+
     def set_state(self, state: State) -> None:
         """Resumes from a state saved on any number of hosts. It is refused if the steps before it would differ."""
         step = step_of(self._builder.sampler, self._builder.schedule, state)
-        self._release()
-        self._step = step
+        with self._lock:
+            self._release()
+            self._step, self._forked = step, False  # the next step starts threads of this process
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax. Grain would write a file for each process, and could not restore on another number."""
@@ -156,7 +171,11 @@ class LoaderIterator(ClosingIterator):
     async def load(self, directory: Any) -> Awaitable[None]:
         async def read() -> None:
             with file_errors(path := directory / _STATE_FILE):
-                text = await asyncio.to_thread(path.read_text)
-            self.set_state(json.loads(text))
+                data = await asyncio.to_thread(path.read_bytes)
+            try:
+                state = json.loads(data)
+            except ValueError as error:
+                raise BadValueError(f"{path} is damaged ({error}). Resume from another checkpoint.") from None
+            self.set_state(state)
 
         return read()

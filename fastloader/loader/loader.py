@@ -26,6 +26,7 @@ from fastloader.loader.outputs import HostOutput
 from fastloader.loader.placement import Placement
 from fastloader.loader.schedule import BatchSize, Ranges, Schedule
 from fastloader.loader.tasks import Workers
+from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints, Sampler, Span, allocate, check_sampler
 
 
@@ -50,6 +51,7 @@ def _host_batch(builder: Builder, start: int, index: int) -> Arrays:
     return builder.build(start + index, 1)[0]
 
 
+@fixed()
 class Loader(grain.IterDataset):
     """Batches of a sampler's rows. Each is a pure function of the data, the settings and its step.
 
@@ -103,7 +105,7 @@ class Loader(grain.IterDataset):
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)
         hosts = min(size / len(own) for size, own in slots.items())
-        self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), sampler.footprints(), hosts)
+        self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), self._builder.footprints, hosts)
 
     def _plan_steps(
         self, batch_size: BatchSize, skip_rows: Ranges, start: int, stop: int | None, epochs: int | None, drop: bool

@@ -14,9 +14,9 @@ def _has_blocks(footprint: Footprint) -> bool:
 
 
 class StepOrder:
-    def __init__(self, sampler: Sampler, schedule: Schedule) -> None:
+    def __init__(self, sampler: Sampler, schedule: Schedule, footprints: list[Footprint]) -> None:
         self._sampler, self._schedule = sampler, schedule
-        self._by_block = any(map(_has_blocks, sampler.footprints()))
+        self._by_block = any(map(_has_blocks, footprints))
 
     def row_numbers(self, step: int, n_steps: int, slots: Ints) -> Ints:
         """The rows at these places of consecutive steps of one size, as `[n_steps, len(slots)]`.

@@ -16,6 +16,7 @@ import numpy as np
 
 from fastloader.corpus.remote.fetching import Fetched, using
 from fastloader.corpus.remote.requests import Fetcher, Traffic
+from fastloader.iterators.closing import Gate
 from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder
 from fastloader.loader.foresight import Foresight, Needs, size_of
@@ -40,7 +41,9 @@ class ReadAhead:
     It does not refer to the iterator, which can therefore be dropped. Call `close` then.
     """
 
-    def __init__(self, builder: Builder, steps: range, prefetch: int, budget: Budget, traffic: Traffic) -> None:
+    def __init__(
+        self, builder: Builder, steps: range, prefetch: int, budget: Budget, traffic: Traffic, gate: Gate
+    ) -> None:
         self._builder, self._steps, self._prefetch, self._budget = builder, steps, prefetch, budget
         self._traffic, self._fetcher = traffic, Fetcher(traffic)
         self._nothing = Fetched(self._fetcher)
@@ -51,7 +54,7 @@ class ReadAhead:
         self._steady: tuple[float, int] | None = None  # the time and count of requests once prefetching had filled up
         if self._planning:
             # A daemon, so that a request which hangs cannot hold up the exit.
-            threading.Thread(target=self._run, name="fastloader-read-ahead", daemon=True).start()
+            threading.Thread(target=self._run, args=(gate,), name="fastloader-read-ahead", daemon=True).start()
 
     def close(self) -> None:
         self._fetcher.close()
@@ -104,7 +107,7 @@ class ReadAhead:
         most = self._budget.rows_ahead
         return lead if most is None else min(lead, most // max(self._builder.slots))
 
-    def _run(self) -> None:
+    def _run(self, gate: Gate) -> None:
         foresight, step, size = Foresight(self._builder, self._budget), self._steps.start, 1
         try:
             with using(self._nothing):
@@ -112,7 +115,7 @@ class ReadAhead:
                     size = min(
                         size, self._lead() // 2, _WINDOW_ROWS // max(self._builder.slots), self._steps.stop - step
                     )
-                    size = self._plan_window(foresight, step, max(1, size))
+                    size = gate.run(self._plan_window, foresight, step, max(1, size))
                     step, size = step + size, 2 * size
         except Exception:  # a worker meets the same error at its own step, where `next` can raise it
             self._stop_planning()

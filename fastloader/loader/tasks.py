@@ -38,7 +38,7 @@ class Workers(NamedTuple):
         task_bytes = _TASK_BYTES
         if builder.sampler.runs_user_code or builder.transform is not None:
             task_bytes = 0  # user code may be slow, and then the first batch should not wait for 63 others
-        elif any(footprint.remote_bytes for footprint in builder.sampler.footprints()):
+        elif any(footprint.remote_bytes for footprint in builder.footprints):
             task_bytes = _REMOTE_BATCH_BYTES // (workers + 2)
         group = min(max(1, task_bytes // batch_bytes), _MAX_TASK_STEPS)
         if prefetch is None:

@@ -54,7 +54,8 @@ class SpanAtomizer:
         if reset:
             self.reset()
         data, offset = self._pending + bytes(data), self._offset
-        edges = span_edges(data, self.max_span_bytes, flush).tolist()
+        limit = check_int("max_span_bytes", self.max_span_bytes, 4, 2**31 - 1)  # it may have been assigned since
+        edges = span_edges(data, limit, flush).tolist()
         self._pending, self._offset = data[edges[-1] :], offset + edges[-1]
         return [Packet(data[start:end], offset + start, offset + end) for start, end in pairwise(edges)]
 
@@ -62,9 +63,15 @@ class SpanAtomizer:
         return {"max_span_bytes": self.max_span_bytes, "pending": self._pending.hex(), "offset": self._offset}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if state["max_span_bytes"] != self.max_span_bytes:
+        try:
+            limit, pending, offset = state["max_span_bytes"], bytes.fromhex(state["pending"]), state["offset"]
+        except (LookupError, TypeError, ValueError):
             raise BadValueError(
-                f"The state has max_span_bytes={state['max_span_bytes']}, but this atomizer has "
-                f"{self.max_span_bytes}. Use the same value."
+                f"This is not a state of SpanAtomizer: {state!r:.80}. Pass what get_state() returned."
+            ) from None
+        if limit != self.max_span_bytes:
+            raise BadValueError(
+                f"The state has max_span_bytes={limit}, but this atomizer has {self.max_span_bytes}. "
+                "Use the same value."
             )
-        self._pending, self._offset = bytes.fromhex(state["pending"]), state["offset"]
+        self._pending, self._offset = pending, check_int("The state's offset", offset, 0)

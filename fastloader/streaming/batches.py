@@ -7,8 +7,9 @@ import numpy as np
 
 from fastloader.errors import check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import State, damaged
-from fastloader.iterators.stream import Snapshot, StreamIterator
+from fastloader.iterators.state import Snapshot, State, damaged
+from fastloader.iterators.stream import StreamIterator
+from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.streaming.atomizer import span_edges
 from fastloader_kernels.spans import pad_spans
@@ -21,6 +22,7 @@ class _Block(NamedTuple):
     edges: Ints
 
 
+@fixed()
 class PacketBatches(grain.IterDataset):
     """Yields `inputs` and `targets`, uint8 `[batch_size, max_span_bytes]`, padded with zeros.
 
@@ -94,15 +96,22 @@ class _BatchIterator(StreamIterator):
         return {"chunks": chunks(), "text": leftover.data.hex(), "edges": edges, "used": used}
 
     def _restore(self, encoded: State) -> None:
-        self._cursor.restore(encoded["chunks"])
-        data, edges = bytes.fromhex(encoded["text"]), np.array(encoded["edges"].split(), np.int64)
+        try:
+            data, edges = bytes.fromhex(encoded["text"]), np.array(encoded["edges"].split(), np.int64)
+        except (ValueError, OverflowError):
+            raise damaged("PacketBatches") from None
         widths = np.diff(edges)
-        if edges[0] != 0 or edges[-1] > len(data) or np.any((widths < 1) | (widths > self._max_span_bytes)):
+        fits = np.all((widths >= 1) & (widths <= self._max_span_bytes))
+        if edges[:1].tolist() != [0] or edges[-1] > len(data) or not fits:
             raise damaged("PacketBatches")
+        self._cursor.restore(encoded["chunks"])
         self._start_block(_Block(data, edges))
         if used := encoded["used"]:
             self._read_chunks()
             self._position = (*self._position[:2], check_int("The state's 'used'", used, 0, len(self._block.edges) - 1))
+
+    def _survives_fork(self) -> bool:
+        return True  # its input decides for itself
 
     def _release(self) -> None:
         self._cursor.close()

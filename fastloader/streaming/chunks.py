@@ -3,15 +3,18 @@
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import grain
 
+from fastloader.corpus.evidence import sample_every_file
 from fastloader.corpus.paths import Paths, resolve_shards
 from fastloader.corpus.storage import File
-from fastloader.errors import BadValueError, check_int
-from fastloader.iterators.state import State
+from fastloader.errors import BadValueError, StorageError, check_int
+from fastloader.iterators.state import State, damaged
 from fastloader.iterators.stream import StreamIterator
+from fastloader.samplers.assignments import fixed
 
 
 class Chunk(NamedTuple):
@@ -58,6 +61,13 @@ class _ChunkReader:
     chunk_bytes: int
     start_offset: int
 
+    @cached_property
+    def evidence(self) -> str | None:
+        try:
+            return sample_every_file(self.files)
+        except StorageError:  # the position can still be saved, and `next` raises this if it needs the file
+            return None
+
     def start(self) -> _Position:
         """Returns the position of `start_offset`, moved forward to a character boundary."""
         offset = self.start_offset
@@ -81,6 +91,7 @@ class _ChunkReader:
         return Chunk(shard, data, True), _Position(epoch + epochs, next_shard, 0)
 
 
+@fixed("shards")
 class TextChunks(grain.IterDataset):
     """Yields `(shard, data, ends_shard)`. Concatenating the chunks of a shard gives its exact bytes.
 
@@ -139,11 +150,20 @@ class _ChunkIterator(StreamIterator):
     def _settings(self) -> State:
         return dict(self._identity)
 
+    def _evidence(self) -> str | None:
+        return self._reader.evidence
+
     def _encode(self, position: _Position) -> State:
         return position._asdict()
 
     def _restore(self, encoded: State) -> None:
-        self._position, self._ahead = _Position(**encoded), None
+        position, files = _Position(**encoded), self._reader.files
+        if position.shard >= len(files) or position.offset > files[position.shard].size:
+            raise damaged("TextChunks")
+        self._position, self._ahead = position, None
+
+    def _survives_fork(self) -> bool:
+        return not (self._started and self._pool)
 
     def _release(self) -> None:
         if self._pool:

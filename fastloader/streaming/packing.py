@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from fastloader.corpus.arrays import Ints, Mask, as_int32, mask_array, token_array
 from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, check_choice, check_int, check_optional_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import State, damaged
-from fastloader.iterators.stream import Snapshot, StreamIterator
+from fastloader.iterators.state import Snapshot, State, damaged
+from fastloader.iterators.stream import StreamIterator
+from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays
 from fastloader.samplers.packed import POLICIES, too_long
 from fastloader.samplers.planning import count_learned, cuts, list_pieces
@@ -93,6 +94,7 @@ class _Settings:
     pad_id: int
 
 
+@fixed(*(field.name for field in dataclasses.fields(_Settings)))
 class _PackedStream(grain.IterDataset):
     def __init__(self, samples: Any, settings: _Settings) -> None:
         super().__init__()
@@ -220,6 +222,9 @@ class _PackIterator(StreamIterator):
         self._cursor.restore(encoded["samples"])
         buffer = _Buffer(tokens, mask if len(mask) else None, _piece_starts(lengths), lengths)
         self._position = _Position(self._cursor.snapshot(), buffer, encoded["ended"], StreamStats(**encoded["stats"]))
+
+    def _survives_fork(self) -> bool:
+        return True  # its input decides for itself
 
     def _release(self) -> None:
         self._cursor.close()

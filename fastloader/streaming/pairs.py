@@ -10,8 +10,9 @@ import grain
 
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import State
-from fastloader.iterators.stream import Snapshot, StreamIterator
+from fastloader.iterators.state import Snapshot, State, damaged
+from fastloader.iterators.stream import StreamIterator
+from fastloader.samplers.assignments import fixed
 
 
 class _Counts(NamedTuple):
@@ -61,6 +62,7 @@ class _HistoryMethods:
         return self._history.stats()
 
 
+@fixed()
 class PacketPairs(_HistoryMethods, grain.IterDataset):
     """Yields `(current, target)` packets. Pairs continue across shard and epoch boundaries.
 
@@ -135,8 +137,13 @@ class _PairIterator(_HistoryMethods, StreamIterator):
         return self._packets[used]
 
     def _advance(self) -> tuple[Any, Any]:
-        used = self._position[1]
-        return self._packets[used - 1] if used else self._next_packet(), self._next_packet()
+        (start, used), packets, history = self._position, self._packets, self._history
+        if not 0 < used < len(packets):
+            return packets[used - 1] if used else self._next_packet(), self._next_packet()
+        # The usual case is `_next_packet` written out, because a call is a large share of a pair's cost.
+        self._position, history.used = (start, used + 1), used + 1
+        history.recent.append(packet := packets[used])
+        return packets[used - 1], packet
 
     def _settings(self) -> State:
         return {"stream": "PacketPairs", "atomizer": type(self._atomizer).__name__}
@@ -147,6 +154,12 @@ class _PairIterator(_HistoryMethods, StreamIterator):
         return {"chunks": start.chunks(), "atomizer": atomizer, "counts": start.counts._asdict(), "used": used}
 
     def _restore(self, encoded: State) -> None:
+        try:
+            self._replay(encoded)
+        except StopIteration:
+            raise damaged("PacketPairs") from None
+
+    def _replay(self, encoded: State) -> None:
         counts = _Counts(**encoded["counts"])
         self._cursor.restore(encoded["chunks"])  # checks that the data is the same
         if self._stateful:
@@ -163,8 +176,15 @@ class _PairIterator(_HistoryMethods, StreamIterator):
         self._packets, self._position = [], (self._next_start, 0)
         self._history.recent.clear()
         self._history.counts, self._history.used = counts, 0
+        if encoded["used"]:
+            self._feed()
+        if encoded["used"] > len(self._packets):
+            raise damaged("PacketPairs")
         for _ in range(encoded["used"]):
             self._next_packet()
+
+    def _survives_fork(self) -> bool:
+        return True  # its input decides for itself
 
     def _release(self) -> None:
         self._cursor.close()
