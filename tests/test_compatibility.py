@@ -106,6 +106,32 @@ def test_states_of_version_1_resume(tmp_path):
         assert digest(take(iterator, 2)) == sample["next"], name
 
 
+def with_evidence(folder):
+    for i, shard in enumerate(np.split(np.arange(9000, dtype=np.uint16), [2000, 5000])):
+        shard.tofile(folder / f"{i}.bin")
+    shards, prepared = fl.open_corpus(folder, doc_len=10), fl.open_corpus(V1 / "prepared" / "train")
+    sources = {
+        "shards": fl.Packed(shards.select(range(899, 0, -7)), 16),
+        "masked": fl.PerEpoch(lambda epoch: fl.Packed(fl.open_corpus(V1 / "masked"), 16)),
+        "joined": fl.Packed(fl.concatenate([prepared, shards]), 16),
+    }
+    return {
+        "Loader": fl.Loader(fl.Mix(sources, dict.fromkeys(sources, 1)), 8, output="numpy"),
+        "PacketBatches": fl.PacketBatches(fl.TextChunks(V1 / "text.jsonl", chunk_bytes=50), 4),
+    }
+
+
+def test_states_with_evidence_and_checksums_resume_and_keep_their_meaning(tmp_path):
+    """Evidence that was computed in another way would not be compared, and nothing else would notice."""
+    saved = json.loads((V1 / "evidence-states.json").read_text())
+    for name, dataset in with_evidence(tmp_path).items():
+        iterator, state = iter(dataset), saved[name]["state"]
+        iterator.set_state(state)
+        now = json.loads(iterator.get_state().get("evidence", "{}"))
+        assert [path for path, entry in json.loads(state.get("evidence", "{}")).items() if now[path] != entry] == []
+        assert digest(take(iterator, 2)) == saved[name]["next"], name
+
+
 @pytest.mark.parametrize("read", ["mmap", "pread"])
 def test_corpora_of_version_1_open_whole(read):
     texts = [json.loads(line)["text"] for line in (V1 / "text.jsonl").read_text("utf-8").splitlines()]
