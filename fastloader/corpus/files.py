@@ -20,7 +20,7 @@ from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.corpus.remote.urls import Bucket, Url, parse_url
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.storage import File
-from fastloader.corpus.stores import MemoryStore, ShardStore
+from fastloader.corpus.stores import MemoryStore, ShardStore, Store
 from fastloader.errors import BadValueError, ForkError, StorageError
 
 # Larger indexes are read and checked when documents are first needed, so that opening stays instant.
@@ -94,6 +94,9 @@ class FileContents(Contents):
     @cached_property
     def extents(self) -> Extents:
         return Extents.of(self._stores, [shard.used for shard in self.shards])
+
+    def shards_by_store(self) -> dict[Store, Shard]:
+        return dict(zip(self._stores, self.shards, strict=True))
 
     @cached_property
     def tokenizer(self) -> RecordedTokenizer | None:
