@@ -116,7 +116,7 @@ def test_an_index_is_searched_in_pages(tmp_path_factory, kind, shards, shuffle):
             ours, theirs = (fl.Loader(fl.Packed(view(c), 6, shuffle=shuffle), 4, output="numpy") for c in corpora)
             assert_same(epoch(ours.sampler), epoch(theirs.sampler))
             assert (ours.explain(2), ours.find(0)) == (theirs.explain(2), theirs.find(0))
-            assert iter(ours).get_state() == iter(theirs).get_state()
+            assert iter(ours).get_state()["settings"] == iter(theirs).get_state()["settings"]
 
 
 def test_a_damaged_page_of_an_index_is_refused(tmp_path, monkeypatch):

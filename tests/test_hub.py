@@ -448,5 +448,5 @@ def test_workers_read_a_datasets_files_and_a_stream_knows_its_dataset(hub, clien
     n_shards, found, origin = client(prepared, f"{address}@main", tmp_path)
     assert n_shards > 2 and found == texts and origin == (f"{address}@{sha}/train.jsonl", 100)
     assert client(resumed, (address, None), (f"{address}@{sha}", "train")) == b"text 1"
-    with refuses(ValueError, "datasets"):
+    with refuses(ValueError, "another dataset, split"):
         client(resumed, (address, "train"), (address, "test"))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import pickle
 import sys
 import threading
@@ -330,3 +331,18 @@ def test_a_loader_can_be_pickled_after_a_batch(sharding):
     (first,) = take(loader, 1)
     for twin in pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader):
         assert facts(take(twin, 1)[0]) == facts(first)
+
+
+def test_get_state_refuses_a_mapped_file_that_was_just_rewritten(tmp_path):
+    np.arange(1000, dtype=np.uint16).tofile(path := tmp_path / "a.bin")
+    batches = iter(
+        fl.Loader(fl.Mix({"a": fl.Windows(fl.open_corpus(path), 8)}, {"a": 1}), 2, output="numpy", prefetch=0)
+    )
+    next(batches)
+    state = batches.get_state()
+    with path.open("r+b") as file:
+        file.write(b"\7")
+    os.utime(path, ns=(1, 1))  # the clock may not have moved since the first write
+    for call in batches.get_state, lambda: batches.set_state(state):
+        with refuses(OSError, "a.bin", "changed in place"):
+            call()

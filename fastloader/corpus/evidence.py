@@ -6,14 +6,13 @@ is "condition:digest", and two digests are compared only if their conditions are
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints, digest_of
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File
 from fastloader.corpus.stores import Store
 from fastloader_kernels.extents import FIRST, OFFSET, STORE
 
@@ -25,11 +24,20 @@ _FEW_SHARDS = 128
 _NUMBER_BITS = 40
 
 
+class Sampled(Protocol):
+    """A file of any kind."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, size: int, /) -> bytes: ...
+
+
 def _entry(condition: list[Any], digest: str) -> str:
     return f"{digest_of(condition)}:{digest}"
 
 
-def sample_every_file(files: Sequence[File]) -> str:
+def sample_every_file(files: Sequence[Sampled]) -> str:
     """For files that are not tokens: a digest of 1 KB from the middle of each."""
     digest = hashlib.sha256()
     for file in files:

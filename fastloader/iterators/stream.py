@@ -101,8 +101,8 @@ class StreamIterator(ClosingIterator):
         check_settings(state["settings"], settings)
         if "evidence" in state and self._evidence() not in (None, state["evidence"]):
             raise BadValueError(
-                f"The state comes from other data: a file of {settings['stream']} has other content, or the files are "
-                "in another order. Restore them to resume, or start without the state."
+                f"The state comes from other data: {settings['stream']} has another dataset, split or revision, a file "
+                "with other content, or files in another order. Restore the data to resume, or start without the state."
             )
         if "checksum" in state and state["checksum"] != _checksum(state["position"]):
             raise damaged(settings["stream"])

@@ -8,7 +8,7 @@ from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.evidence import SOURCE_INDEX, Evidence, evidence_of
+from fastloader.samplers.evidence import SOURCE_INDEX, Evidence, corpora_behind, evidence_of
 
 # By the last part of a path in the evidence, for entries of the form "condition:digest".
 _CHANGES = {
@@ -26,6 +26,8 @@ def _past(sampler: Sampler, schedule: Schedule, step: int, n_taken: int) -> tupl
     Saving and restoring both start here, before either reads a corpus.
     """
     next_row = schedule.row(n_taken - 1) + 1 if n_taken else 0
+    for contents in corpora_behind(sampler, next_row).values():
+        contents.extents.check_unchanged()
     return {**plain(sampler.identity(next_row)), **schedule.past(step, next_row)}, next_row
 
 

@@ -1,6 +1,5 @@
 """From row numbers to arrays."""
 
-from fastloader.samplers.assignments import fixed_packed, fixed_random_windows, fixed_streams, fixed_windows
 from fastloader.samplers.base import Field, Sampler, Span
 from fastloader.samplers.blocks import BlockShuffle
 from fastloader.samplers.latents import LatentWindows
@@ -12,11 +11,6 @@ from fastloader.samplers.streams import Streams
 from fastloader.samplers.timeline import Timeline
 from fastloader.samplers.windows import RandomWindows, Windows
 from fastloader.samplers.wrappers import Map, Wrapper
-
-fixed_packed(Packed)
-fixed_random_windows(RandomWindows)
-fixed_streams(Streams)
-fixed_windows(Windows)
 
 __all__ = [
     "BlockShuffle",

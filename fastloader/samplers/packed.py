@@ -11,6 +11,7 @@ from fastloader.corpus import Corpus
 from fastloader.corpus.arrays import SCAN_TOKENS
 from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_optional_int
 from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.assignments import fixed_packed
 from fastloader.samplers.base import Ints, Span
 from fastloader.samplers.block_packing import BlockPacker
 from fastloader.samplers.blocks import BlockShuffle, check_shuffle
@@ -46,6 +47,7 @@ def too_long(document: str, n_tokens: int, seq_len: int) -> BadValueError:
     )
 
 
+@fixed_packed
 class Packed(PieceSampler):
     """Each row holds several documents, and each pair of the corpus appears once an epoch.
 

@@ -7,6 +7,7 @@ import numpy as np
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError, check_int
 from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.assignments import fixed_streams
 from fastloader.samplers.base import Field
 from fastloader.samplers.blocks import BlockShuffle
 from fastloader.samplers.locators import Locator
@@ -17,6 +18,7 @@ from fastloader_kernels.pieces import RESET
 from fastloader_kernels.windows import locate_streams
 
 
+@fixed_streams
 class Streams(PieceSampler):
     """Row `i` of a step continues row `i` of the step before.
 

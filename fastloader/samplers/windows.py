@@ -9,6 +9,7 @@ import numpy as np
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError
 from fastloader.samplers.assembler import token_fields
+from fastloader.samplers.assignments import fixed_random_windows, fixed_windows
 from fastloader.samplers.base import Ints
 from fastloader.samplers.blocks import BlockOrder, BlockShuffle, check_shuffle
 from fastloader.samplers.locators import Locator
@@ -53,6 +54,7 @@ class _Windows(PieceSampler):
         return {"boundary_flags": flags, **self._document_settings()}
 
 
+@fixed_random_windows
 class RandomWindows(_Windows):
     """Windows drawn uniformly, with replacement. An epoch has as many pairs as the corpus, rounded up.
 
@@ -115,6 +117,7 @@ class RandomWindows(_Windows):
         return sorted(found)
 
 
+@fixed_windows
 class Windows(_Windows):
     """Window `i` starts at token `i * seq_len`, and each appears once an epoch.
 

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import grain
 
-from fastloader.corpus.evidence import sample_every_file
+from fastloader.corpus.evidence import Sampled, sample_every_file
 from fastloader.corpus.paths import Paths, resolve_shards
 from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError, StorageError, check_int
 from fastloader.iterators.state import State, damaged
 from fastloader.iterators.stream import StreamIterator
-from fastloader.prepare.input_files import InputFile
 from fastloader.samplers.assignments import fixed
 
 
@@ -46,7 +45,7 @@ def _character_around(data: bytes, at: int) -> tuple[int, int]:
     return start, end
 
 
-def content_digest(files: Sequence[File | InputFile]) -> str:
+def content_digest(files: Sequence[Sampled]) -> str:
     """Returns a fingerprint of the files' sizes and samples of their content. Paths and mtimes do not affect it."""
     digest = hashlib.sha256(repr([file.size for file in files]).encode())
     for file in files[:: max(1, len(files) // 16)]:

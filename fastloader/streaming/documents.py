@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import digest_of
+from fastloader.corpus.evidence import sample_every_file
 from fastloader.corpus.paths import PathLike
 from fastloader.corpus.remote.client import check_options
-from fastloader.corpus.remote.fetching import in_parallel
-from fastloader.errors import BadValueError, check_int
+from fastloader.errors import BadValueError, StorageError, check_int
 from fastloader.iterators.cursor import cannot_go_back
 from fastloader.iterators.state import State, plain
 from fastloader.iterators.stream import StreamIterator
@@ -25,6 +25,7 @@ from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.hub import StreamedDataset
 from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.inputs import Inputs
+from fastloader.samplers.assignments import fixed
 from fastloader.streaming.chunks import content_digest
 
 _BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest on many texts at once
@@ -54,11 +55,12 @@ class _RankInputs:
         self.digest = content_digest(self._files)
 
     @cached_property
-    def evidence(self) -> State:
-        """What tells the inputs from others, beyond `digest`. States of earlier releases have none of it."""
-        datasets = [digest_of([s.identity]) for s in self._inputs.sources if isinstance(s, StreamedDataset)]
-        samples = in_parallel(lambda file: content_digest([file]), self._files, 16)
-        return {"datasets": datasets, "samples_of_every_file": digest_of(samples)}
+    def evidence(self) -> str | None:
+        datasets = [source.identity for source in self._inputs.sources if isinstance(source, StreamedDataset)]
+        try:
+            return digest_of([sample_every_file(self._files), *datasets])
+        except StorageError:  # the position can still be saved, and `next` raises this if it needs the file
+            return None
 
     def new_reader(self) -> DocumentReader:
         reader = DocumentReader(self._options, self.encoder)
@@ -83,6 +85,7 @@ class _RankInputs:
             )
 
 
+@fixed()
 class TokenizedDocuments(grain.IterDataset):
     """Yields the int32 ids of each document, followed by the end token. Takes the same inputs as `prepare`.
 
@@ -167,12 +170,10 @@ class _DocumentIterator(StreamIterator):
         return ids
 
     def _settings(self) -> State:
-        return self._identity | self._inputs.evidence
+        return dict(self._identity)
 
-    def set_state(self, state: State) -> None:
-        if isinstance(state, Mapping) and isinstance(saved := state.get("settings"), dict):
-            state = {**state, "settings": self._inputs.evidence | saved}
-        super().set_state(state)
+    def _evidence(self) -> str | None:
+        return self._inputs.evidence
 
     def _encode(self, position: _Position) -> State:
         return position._asdict()
