@@ -7,7 +7,7 @@ from fastloader.corpus import views
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import EqualLengths
 from fastloader.corpus.files import FileContents
-from fastloader.errors import BadValueError, check_int
+from fastloader.errors import BadValueError, check_int, check_optional_int
 
 _REMEDIES = {
     "n_tokens": "Take a part of it with split() or select().",
@@ -22,14 +22,18 @@ def _set_document_option(contents: Contents, name: str, value: Any) -> bool:
         return False
     before, accepted = {option: getattr(contents, option) for option in ("eos_id", "bos_id", "doc_len")}, False
     try:
-        contents.set_document_options(**{**before, name: value})
+        wanted = {**before, name: value}
+        # In memory, the last document may be shorter. Files are opened again when unpickled, which would refuse that.
+        is_in_memory = not isinstance(contents, FileContents)
+        contents.set_document_options(wanted["eos_id"], wanted["bos_id"], None if is_in_memory else wanted["doc_len"])
+        contents.doc_len = check_optional_int("doc_len", wanted["doc_len"])
         if name != "doc_len":
             accepted = True
         elif value is None:
             accepted = not isinstance(contents.documents, EqualLengths)
         else:  # an index takes precedence
             documents = contents.documents
-            accepted = isinstance(documents, EqualLengths) and documents.count * value == contents.n_tokens
+            accepted = isinstance(documents, EqualLengths) and documents.length == value
     finally:
         vars(contents).pop("documents", None)
         if not accepted:
