@@ -113,7 +113,7 @@ def test_of_two_runs_into_one_bucket_the_later_wins(server):
         prepare_bytes(TEXTS[:9], place.url, storage_options=place.options)
         yield from TEXTS
 
-    with refuses(OSError, "another has started"):
+    with refuses(OSError, "Another run has taken over"):
         prepare_bytes(texts(), place.url, storage_options=place.options, overwrite=True)
     assert texts_in(place.folder) == TEXTS[:9]
 

@@ -228,3 +228,53 @@ def test_a_mutated_file_gives_documents_or_one_of_our_errors(tmp_path, name):
         except fl.FastloaderError:
             refused += 1
     assert refused > 10
+
+
+def test_a_table_or_raw_lines_as_an_iterable(tmp_path, read, caplog):
+    with refuses(TypeError, "DataFrame", "records"):
+        read(pytest.importorskip("pandas").DataFrame({"text": ["a"]}))
+    with write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}]).open() as lines:
+        assert read(lines) == ['{"text": "a"}'] and "looks like JSON" in caplog.text
+
+
+def test_skipping_loses_no_more_than_it_must_and_names_lost_files(tmp_path, read, caplog):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n' + bytes(4096) + b'\n{"text": "b"}\n')
+    assert read(path, on_error="skip") == ["a", "b"] and not caplog.text
+    (other := tmp_path / "b.json").write_text('{"text": "cut\n{"text": "c"}\n')
+    assert read([path, other], on_error="skip") == ["a", "b"]
+    assert "b.json, line 1" in caplog.text and "format='jsonl'" in caplog.text
+    assert read(other, on_error="skip", format="jsonl") == ["c"]
+
+
+def test_joined_csv_files_and_a_tsv_of_one_column(tmp_path, read):
+    (path := tmp_path / "a.csv").write_text("\ufeffid,text\n1,a\n" * 2)
+    assert read(path) == ["a", "a"] and read.manifest.skipped == {"repeated header": 1}
+    (path := tmp_path / "a.tsv").write_text('text\nHello, world\n"two\nlines"\n')
+    assert read(path) == ["Hello, world", "two\nlines"]
+
+
+def test_files_that_repeat_others_draw_a_warning(tmp_path, read, caplog):
+    (tmp_path / "in" / "_temporary").mkdir(parents=True)
+    for name in "a.jsonl", "_temporary/b.jsonl":
+        write_jsonl(tmp_path / "in" / name, ["a"])
+    (tmp_path / "in" / "a.jsonl.gz").write_bytes(gzip.compress(b'"a"'))
+    assert read(tmp_path / "in") and "_temporary/b.jsonl, a.jsonl.gz" in caplog.text
+
+
+def test_named_text_fields_may_be_nested_or_absent(tmp_path, read):
+    records = [{"doc": {"body": "a"}, "title": "T"}, {"doc": {"body": "b"}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    for source in records, tmp_path / "a.parquet":
+        assert read(source, text_field=["title", "doc.body"]) == ["T\n\na", "b"]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_brackets_in_the_name_of_a_folder_are_not_a_pattern(tmp_path, sharded):
+    (folder := tmp_path / "run [1]").mkdir()
+    write_jsonl(folder / "a.jsonl", TEXTS)
+    prepare_bytes(folder / "*.jsonl", folder / "out", sharded=sharded)
+    assert texts_in(folder / "out") == TEXTS
+    with refuses(ValueError, "train"):
+        fl.open_corpus(folder / "out")
+    with refuses(FileExistsError, "a.jsonl", "folder"):
+        prepare_bytes(TEXTS, folder / "a.jsonl")

@@ -32,8 +32,12 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str, doubts: list[str]) ->
     """The token files of a folder whose names match. Refuses a set that would mix held-out data into training."""
     with file_errors(folder):
         paths: list[AnyPath] = [path for path in folder.iterdir() if re.match(pattern, path.name)]
-    if given == folder:
-        paths = sharded_splits(folder) or paths
+    if given == folder and (splits := sharded_splits(folder)):
+        if len(splits) > 1:
+            raise BadValueError(
+                f"{given} holds both train and {splits[1].stem} data. Open a split, such as {folder / 'train'}."
+            )
+        return splits
     files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
     if held_out := held_out_among(files):
         raise BadValueError(
@@ -48,7 +52,7 @@ def _globbed(path: AnyPath) -> list[AnyPath] | None:
     """The files that a glob matches, or None if the path is not a glob."""
     if isinstance(path, Path):
         return [*matches(path)] if is_glob(path) else None
-    if not any(mark in path.key for mark in "*?[") or path.is_file():
+    if not path.is_pattern or path.is_file() or (_names_a_split(path) and (path.parent / layout.MANIFEST).is_file()):
         return None
     if not (found := path.glob()):
         raise MissingFileError(f"{path} matches no file. Check the pattern.")
@@ -95,7 +99,7 @@ def _files(path: AnyPath, doubts: list[str]) -> list[AnyPath]:
 
 def _look_around(url: Url) -> None:
     """Asks at once about the files that opening one corpus usually looks for, in place of a round trip for each."""
-    if not url.key or any(mark in url.key for mark in "*?["):
+    if not url.key or url.is_pattern:
         return
     stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
     if _names_a_split(url):

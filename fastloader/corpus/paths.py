@@ -40,8 +40,13 @@ def as_path(path: object, name: str) -> Path:
     return Path(path).expanduser()
 
 
+def _has_marks(path: Path | str) -> bool:
+    return any(mark in str(path) for mark in "*?[")
+
+
 def is_glob(path: Path) -> bool:
-    return any(mark in str(path) for mark in "*?[") and not os.path.exists(path)
+    """A file or folder that exists is never a pattern, even if its name has brackets."""
+    return _has_marks(path) and not os.path.exists(path) and (_has_marks(path.name) or is_glob(path.parent))
 
 
 def _folders_within(tops: list[Path]) -> Iterator[Path]:
@@ -86,7 +91,8 @@ def _expand(parts: tuple[str, ...], root: Path) -> list[Path]:
 
 def matches(pattern: Path, root: Path = Path()) -> list[Path]:
     """The files that a glob matches, in natural order, with any dangling links. No match is an error."""
-    found = _expand(pattern.parts, root)
+    literal = next((up for up in pattern.parents if _has_marks(up) and os.path.isdir(root / up)), Path())
+    found = _expand(pattern.parts[len(literal.parts) :], root / literal)
     if not (files := [path for path in found if not os.path.isdir(path)]):
         raise MissingFileError(f"{root / pattern} matches no file. Check the pattern and the working folder.")
     return sorted(files, key=natural_key)

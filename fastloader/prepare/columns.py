@@ -10,11 +10,10 @@ import numpy as np
 
 from fastloader.corpus.records import OWN_COLUMNS
 from fastloader.errors import BadValueError
-from fastloader.prepare.fields import field_names
+from fastloader.prepare.fields import MISSING, field_names, look_up
 from fastloader.prepare.fragments import replace_surrogates
 from fastloader.prepare.readers.base import Fault
 
-_MISSING = object()
 _WIDER_INTEGERS = ("number", "large integer")
 
 # For each column, the types that were seen, in order, each with its first place: "a.jsonl, line" and a number.
@@ -30,16 +29,6 @@ def check_keep(keep: Any) -> tuple[str, ...]:
     if taken := [name for name in names if name in OWN_COLUMNS]:
         raise BadValueError(f"keep names {taken[0]!r}, which the table of origins uses itself. Rename that field.")
     return names
-
-
-def _look_up(record: Any, name: str) -> Any:
-    """A dot reaches into an object, unless the record has a field of the whole name."""
-    if not isinstance(record, Mapping):
-        return None if record is None else _MISSING
-    if name in record:
-        return record[name]
-    outer, dot, inner = name.partition(".")
-    return _look_up(record[outer], inner) if dot and outer in record else _MISSING
 
 
 def _as_stored(value: Any) -> Any:
@@ -108,7 +97,7 @@ class KeptColumns:
     def values(self, record: Any, where: str, line: int) -> tuple[Any, ...]:
         typed = {}
         for name in self.seen:
-            if (value := _look_up(record or {}, name)) is _MISSING:
+            if (value := look_up(record or {}, name)) is MISSING:
                 found = f"the fields {list(record)}" if isinstance(record, Mapping) else "plain text"
                 raise Fault("kept column missing", f"found {found}, but no {name!r}. Add it, or leave it out of keep")
             try:

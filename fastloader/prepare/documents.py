@@ -18,7 +18,7 @@ from fastloader.prepare.fields import TextFields, field_names, unread_warning
 from fastloader.prepare.fragments import FRAGMENT_CHARACTERS, Fragment, replace_surrogates, split_document
 from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.inputs import records_of
-from fastloader.prepare.readers import FORMATS, format_of, read_records
+from fastloader.prepare.readers import FORMATS, JSON_RECORDS, format_of, read_records
 from fastloader.prepare.readers.base import (
     MAX_RECORD,
     Fault,
@@ -32,6 +32,7 @@ from fastloader.prepare.readers.base import (
 )
 from fastloader.prepare.readers.text import BLOCK, read_blocks, read_separated
 
+_LOST, _MAX_NAMED = "the rest of ", 10  # the kind of a hint about a file that was abandoned; how many are named
 _SURROGATES = "documents in which a lone surrogate became U+FFFD"
 
 
@@ -104,7 +105,11 @@ class Findings:
     def warnings(self) -> dict[str, str]:
         """By kind."""
         altered = {what: f"{count:,} {what}." for what, count in self.altered.items()}
-        return self.hints | altered | ({"unread": unread} if (unread := unread_warning(self.characters)) else {})
+        hints = {kind: message for kind, message in self.hints.items() if not kind.startswith(_LOST)}
+        if lost := sorted(self.hints[kind] for kind in self.hints.keys() - hints.keys()):
+            first_few = "\n  ".join(lost[:_MAX_NAMED]) + "\n  ..." * (len(lost) > _MAX_NAMED)
+            hints[f"{_LOST}{len(lost)}"] = f"Files skipped from a fault to their end ({len(lost):,}):\n  {first_few}"
+        return hints | altered | ({"unread": unread} if (unread := unread_warning(self.characters)) else {})
 
 
 class _Repeatable:
@@ -146,7 +151,7 @@ class DocumentReader:
 
     def _raise_or_skip(self, fault: Fault, where: str, line: int, *, rest_of_file: bool = False) -> None:
         """Raises the fault, or counts it if `on_error="skip"`. With `rest_of_file`, later records are lost too."""
-        if self._options.on_error == "raise":
+        if self._options.on_error == "raise" and not fault.harmless:
             raise BadRecord(
                 where,
                 fault.line or line,
@@ -154,7 +159,9 @@ class DocumentReader:
                 f"{'the rest of the file' if rest_of_file else 'such records'}.",
             ) from None
         self._skip(f"{fault.reason} (rest of file)" if rest_of_file else fault.reason)
-        self.abandoned |= rest_of_file
+        if rest_of_file:
+            self.abandoned = True
+            self.findings.hints[f"{_LOST}{where}"] = f"{where} {fault.line or line}: {fault.reason}: {fault.detail}."
 
     def _to_fragments(self, record: Any, line: int) -> list[Fragment]:
         if isinstance(record, Fault):
@@ -183,6 +190,11 @@ class DocumentReader:
 
     def read_record(self, record: Any, path: str | None, where: str, line: int) -> Document | None:
         """None if the record is skipped."""
+        if line == 1 and path is None and isinstance(record, str) and JSON_RECORDS.match(record):
+            self.findings.hints["format"] = (
+                "The first item of inputs looks like JSON, but strings are read as text. To read its fields, pass the "
+                "file's path or parsed records. If it is meant as text, pass {'text': item}."
+            )
         try:
             if fragments := self._to_fragments(record, line):
                 return self._document(fragments, record, path, where, line)

@@ -17,6 +17,8 @@ _OFTEN_TEXT = {*_TEXT_FIELDS, *_JOINED_FIELDS, "chosen", "rejected", "context", 
 _METADATA = re.compile(r"(.*_)?(id|url|meta|metadata|source|date|time|timestamp|path|license|created|added)", re.I)
 _WARN_SHARE = 0.1
 
+MISSING = object()
+
 
 def field_names(argument: str, value: Any) -> tuple[str, ...]:
     """A checked argument that is one name, or a sequence of names."""
@@ -24,6 +26,16 @@ def field_names(argument: str, value: Any) -> tuple[str, ...]:
     if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
         raise BadTypeError(f"{argument} must be a field's name or a list of names, but is {value!r}.")
     return tuple(dict.fromkeys(names))
+
+
+def look_up(record: Any, name: str) -> Any:
+    """A dot reaches into an object, unless the record has a field of the whole name."""
+    if not isinstance(record, Mapping):
+        return None if record is None else MISSING
+    if name in record:
+        return record[name]
+    outer, dot, inner = name.partition(".")
+    return look_up(record[outer], inner) if dot and outer in record else MISSING
 
 
 def as_string(value: Any, name: str) -> str:
@@ -58,17 +70,20 @@ class TextFields:
 
     def __init__(self, given: tuple[str, ...], keep: tuple[str, ...]) -> None:
         self._given, self._keep = given, keep
-        self.wanted = Wanted(given or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
+        with_outer = tuple(dict.fromkeys([*given, *(name.partition(".")[0] for name in given)]))
+        self.wanted = Wanted(with_outer or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
         self.characters: Counter[str] = Counter()
 
     def text(self, record: Any) -> str:
         if not isinstance(record, dict | Mapping):  # the test for dict alone is much quicker
             return as_string(record, "the record")
         if self._given:
-            if not all(name in record for name in self._given):
+            values = {name: value for name in self._given if (value := look_up(record, name)) is not MISSING}
+            if not values:
                 raise unknown_schema(record, self._given)
             if len(self._given) == 1:
-                return as_string(record[self._given[0]], repr(self._given[0]))
+                return as_string(values[self._given[0]], repr(self._given[0]))
+            record = values
         else:
             for name in _TEXT_FIELDS:
                 if (text := as_string(record.get(name), repr(name))) and not text.isspace():

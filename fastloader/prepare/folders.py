@@ -16,7 +16,7 @@ from fastloader.corpus.locations import AnyPath
 from fastloader.corpus.paths import as_path
 from fastloader.corpus.remote.client import Client, check_process, connect
 from fastloader.corpus.remote.urls import Url, parse_url
-from fastloader.errors import BadValueError, MissingFileError, file_errors
+from fastloader.errors import BadValueError, ExistsError, MissingFileError, file_errors
 
 DISK_REMEDY = "Free some space or check the permissions, then run it again: finished work is kept."
 DRAFTS = "drafts"
@@ -110,11 +110,6 @@ class LocalFolder(Folder):
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        if not self.drafts.is_dir():
-            raise MissingFileError(
-                f"A worker cannot see {self.drafts.parent}. Give all workers that folder at the same path, or write "
-                "to a bucket."
-            )
         with file_errors(self.drafts, DISK_REMEDY), tempfile.TemporaryDirectory(dir=self.drafts) as folder:
             yield Path(folder)
 
@@ -195,6 +190,8 @@ def folder_at(out: Any, work: str, storage_options: Mapping[str, Any]) -> Folder
     """`work` is the subfolder that may hold drafts."""
     if (url := parse_url(out, storage_options, {})) is None:
         path = as_path(out, "out").absolute()
+        if path.is_file():
+            raise ExistsError(f"out is the file {path}. Give a folder.")
         return LocalFolder(path, path / work / DRAFTS)
     if not url.bucket.client.can_list:
         raise BadValueError(f"Cannot write to the web server {url}. Use a folder, or an s3://, gs:// or az:// URL.")

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from fastloader.corpus.locations import AnyPath
@@ -17,10 +17,12 @@ from fastloader.prepare import hub
 from fastloader.prepare.hub_files import PREFIX
 from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers import format_of
+from fastloader.prepare.readers.archives import COMPRESSED_SUFFIXES
 from fastloader.prepare.workspace import is_own_file
 
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "test"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|_SUCCESS", re.IGNORECASE)
+_LEFTOVER = re.compile(r"(^|/)(_temporary/|cache-[0-9a-f]{16}[^/]*\.arrow$)")  # of Spark, and of `datasets`
 _log = logging.getLogger("fastloader")
 
 Source = InputFile | Iterable[Any]
@@ -56,17 +58,24 @@ def _real(path: AnyPath) -> str:
 
 
 def _mixed_content(files: list[AnyPath]) -> str | None:
-    """What a folder or glob holds that is probably not meant as training text, if anything."""
-    names, start = [str(file) for file in files], len(os.path.commonpath([str(file.parent) for file in files]))
-    words = [set(re.findall("[a-z]+", PurePosixPath(name).as_posix()[start:].lower())) for name in names]
+    """What a folder or glob holds that is probably not meant as training text, or repeats other files."""
+    names = [str(file) for file in files]
+    start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 - `commonpath` would mangle a URL
+    words = [set(re.findall("[a-z]+", name[start:].lower())) for name in names]
     train = [file for file, own in zip(files, words, strict=True) if "train" in own]
     held_out = [file for file, own in zip(files, words, strict=True) if own & _HELD_OUT and "train" not in own]
     found = held_out if train and 2 * (len(train) + len(held_out)) >= len(files) else []
     about = [file for file in files if _ABOUT_THE_DATA.fullmatch(file.name)]
     if any(format_of(file.name) not in ("text", None) for file in files if file not in about):
         found = found + about
+    listed = set(names)
+    found += [
+        file
+        for file, name in zip(files, names, strict=True)
+        if _LEFTOVER.search(name[start:]) or (name.endswith(COMPRESSED_SUFFIXES) and name.rpartition(".")[0] in listed)
+    ]
     more = f" and {len(found) - 4} more" if len(found) > 4 else ""
-    return ", ".join(file.name for file in found[:4]) + more if found else None
+    return ", ".join(str(file)[start:] for file in found[:4]) + more if found else None
 
 
 def _read_json(path: AnyPath) -> dict[str, Any]:
@@ -112,6 +121,11 @@ class Inputs:
             inputs = [inputs]
         elif isinstance(inputs, bytes | Mapping) or not isinstance(inputs, Iterable):
             raise BadTypeError(f"inputs must be paths or an iterable of records, but is a {type(inputs).__name__}.")
+        elif hasattr(inputs, "columns"):  # iterating over a table gives its columns, or their names
+            raise BadTypeError(
+                f"inputs is a {type(inputs).__name__}, whose items are not its rows. Pass its records, as "
+                "to_dict('records') gives them, or save it as Parquet."
+            )
         elif not isinstance(inputs, Named) and (not isinstance(inputs, list | tuple) or _is_records(inputs)):
             self.sources, self.described, inputs = [inputs], [{"path": None}], []
         buckets: dict[str, Bucket] = {}

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from fastloader.corpus.manifest import ShardEntry
-from fastloader.errors import BadValueError
+from fastloader.errors import FastloaderError
 from fastloader.prepare.columns import Sightings
 from fastloader.prepare.documents import Findings
 from fastloader.prepare.shards import Part
@@ -28,7 +28,7 @@ class Outcome:
     abandoned: bool = False
     findings: Findings = field(default_factory=Findings)
     columns: Sightings = field(default_factory=dict)
-    failure: BadValueError | None = None
+    failure: FastloaderError | None = None
 
     def store(self, run: Run, key: str) -> None:
         text = json.dumps(self, default=vars).encode()

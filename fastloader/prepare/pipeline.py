@@ -177,7 +177,7 @@ def prepare(
         skipped = dict(sorted((sources.skipped + tally.findings.skipped).items()))
         if not tally.parts:
             raise BadValueError(
-                f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and text_field."
+                f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and options."
             )
         settings: dict[str, Any] = {"max_documents": max_documents, "val": float(shares[0]), "test": float(shares[1])}
         settings |= {"split_by": split_by, "chat": encoder.chat, "bos": bool(bos), "eos_token": eos_token}

@@ -18,6 +18,7 @@ from fastloader.prepare.worker import Job, run_task
 from fastloader.prepare.workspace import FINISHED, RUNNING
 
 _MAX_HELD_CHARACTERS = 1 << 27  # of records that the caller has read, and that wait for a worker
+_STOP_SECONDS = 15
 _MAX_THREADS = 8  # for one task: a thread that reads cannot keep more busy
 
 
@@ -155,6 +156,8 @@ class Runner:
 
     def wind_down(self, stop_workers: Callable[[], None]) -> None:
         """Waits for the tasks that are no longer wanted, so that none writes after the run has ended."""
-        if busy := [e.future for e in self._running if e.future and not e.future.cancel() and not e.future.done()]:
+        if busy := [entry.future for entry in self._running if entry.future]:
             stop_workers()
-            concurrent.futures.wait(busy)
+            # Not cancelled at once, since Dask calls a task cancelled while it is still running.
+            for future in concurrent.futures.wait(busy, _STOP_SECONDS).not_done:
+                future.cancel()

@@ -21,7 +21,7 @@ from fastloader.prepare.origins import Row
 from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.shards import ShardWriter
 from fastloader.prepare.tasks import FileTask, Task
-from fastloader.prepare.workspace import RUNNING, Run
+from fastloader.prepare.workspace import RUNNING, Run, Stopped
 
 BATCH_CHARACTERS = 1 << 20  # tokenized in one call
 _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text
@@ -135,8 +135,9 @@ def run_task(job: Job, task: Task, key: str, limit: int | None, threads: int, ma
             last_report = time.monotonic()
 
     try:
+        run.check_owner()
         _write(job, itertools.islice(documents, limit), outcome, threads, report)
-    except (BadRecord, ChangedType) as error:
+    except (BadRecord, ChangedType, Stopped) as error:
         outcome.failure = error
     outcome.n_lines, outcome.abandoned = reader.n_lines, reader.abandoned
     if outcome.failure is None:

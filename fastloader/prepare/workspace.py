@@ -36,6 +36,10 @@ def is_own_file(name: str) -> bool:
     return is_fixed or bool(_NAMED_BY_CONTENT.fullmatch(name))
 
 
+class Stopped(StorageError):
+    """The working folder is no longer this run's."""
+
+
 @dataclass(frozen=True)
 class Run:
     """What a worker knows of the run that it works for. `home` is the folder whose `shards` subfolder it writes to."""
@@ -48,8 +52,9 @@ class Run:
     def check_owner(self, *, wants_tasks: bool = True) -> None:
         """Stops tasks that are no longer wanted, and a run that another has replaced where there are no locks."""
         if self.work.read(_OWNER) not in (self.token, self.token + _STOPPED * (not wants_tasks)):
-            raise StorageError(
-                f"This run was stopped, or another has started writing to {self.work.path.parent}. Run one at a time."
+            raise Stopped(
+                f"Another run has taken over {self.work.path.parent}, or a worker cannot see it. Run one at a time, "
+                "and give all workers that folder at the same path, or write to a bucket."
             )
 
 
@@ -113,7 +118,7 @@ class Workspace:
             self._remove_work()
 
     def stop_workers(self) -> None:
-        """Running tasks stop at their next report. The folder is still ours."""
+        """Tasks stop when they start, or at their next report. The folder is still ours."""
         with contextlib.suppress(StorageError):
             self.run.check_owner()
             self._work.write(_OWNER, self.run.token + _STOPPED)

@@ -19,7 +19,7 @@ _BY_SUFFIX = {
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
 }
 _JSON_ARRAY = re.compile(r'\[\s*[{"\]]')
-_JSON_RECORDS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+JSON_RECORDS = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def format_of(name: str) -> str | None:
@@ -45,7 +45,7 @@ def _real_format(source: Source, given: str | None) -> str:
     if found in ("parquet", "arrow"):
         return found
     start = source.first_text()
-    if found == "text" and not given and _JSON_RECORDS.match(start):
+    if found == "text" and not given and JSON_RECORDS.match(start):
         source.hints["format"] = (
             f"{source.name} looks like JSON, but was read as plain text because of its name. Pass format='jsonl' "
             "(--format jsonl) to read its records, or format='text' if it is meant as text."

@@ -27,12 +27,12 @@ class Fault(Exception):
     """A record that cannot be used. If it is skipped, the manifest counts it under `reason`.
 
     A reader yields a `Fault` if it can continue with the next record, and raises one if the rest of the file is
-    unreadable.
+    unreadable. A `harmless` one holds no data, and is always skipped.
     """
 
-    def __init__(self, reason: str, detail: str, line: int | None = None) -> None:
+    def __init__(self, reason: str, detail: str, line: int | None = None, *, harmless: bool = False) -> None:
         super().__init__(reason, detail, line)
-        self.reason, self.detail, self.line = reason, detail, line
+        self.reason, self.detail, self.line, self.harmless = reason, detail, line, harmless
 
 
 Records = Iterator[tuple[int, Any]]  # (line number, record); for Parquet and Arrow, (row number, record)
@@ -116,7 +116,9 @@ class Source:
 
     def first_text(self) -> str:
         """The start of the text, for telling its format. It checks the encoding too."""
-        if not self._is_wide and self.head[:256].count(0) * 3 > len(self.head[:256]) > 3:
+        start = self.head[:256]
+        in_first_line = 0 in start.lstrip(b"\r\n").partition(b"\n")[0]  # a later hole is one bad record
+        if not self._is_wide and in_first_line and start.count(0) * 3 > len(start) > 3:
             raise Fault(
                 "invalid UTF-8",
                 "the file is binary, or UTF-16 with no byte-order mark. Save it as UTF-8, name its encoding with "

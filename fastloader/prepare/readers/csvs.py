@@ -44,7 +44,8 @@ def _title_fault(first: list[str], later: Sequence[tuple[int, str]], delimiters:
 def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Records:
     """The format "tsv" has tabs and no quoting, and "csv" has quoting. With neither, a doubtful quote is a fault."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # `csv` only has this global setting
-    delimiters = "\t" if given_format == "tsv" else _DELIMITERS
+    # Where delimiters tie, as for a single column, the first wins.
+    delimiters = "\t" if given_format == "tsv" else "\t" * (".tsv" in source.name.lower()[-9:]) + _DELIMITERS
 
     def numbered_lines() -> Iterator[tuple[int, str]]:
         for line in read_lines(source, source.text()):
@@ -87,10 +88,14 @@ def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Record
             raise Fault("broken CSV", f"{error}. {remedy}", taken[0][0]) from None
         if len(row) < 2 and not "".join(row).strip() and (len(header) > 1 or not row):
             continue
-        spanned = [text for _, text in taken if text.strip()] if doubts_quotes and len(taken) > 1 else []
+        spanned = (
+            [text for _, text in taken if text.strip()] if doubts_quotes and min(len(taken), len(header)) > 1 else []
+        )
         if len(spanned) > 1 and all(text.count("\t") == len(header) - 1 for text in spanned):
             detail = f"a quote joins {len(spanned)} lines that each look like a row. {_NO_QUOTES}. If not, format='csv'"
             yield line, Fault("ambiguous quotes", detail)
+        elif len(header) > 1 and taken[0][1].lstrip("\ufeff").strip() == first[1].strip():
+            yield line, Fault("repeated header", "", harmless=True)  # as `cat` of several files leaves
         elif len(row) < len(header) or any(row[len(header) :]):
             detail = f"found {len(row)} values for {len(header)} columns. Quote values that contain {delimiter!r}"
             yield line, Fault("broken CSV", detail)

@@ -33,7 +33,7 @@ def _check_depth(value: Any) -> Any:
 
 
 def _error_detail(error: ValueError) -> str:
-    return f"{getattr(error, 'msg', error)}. Fix the JSON"
+    return f"{str(getattr(error, 'msg', error)).removesuffix(' at').removesuffix(' starting')}. Fix the JSON"
 
 
 def _parse_line(source: Source, line: str) -> Any:
@@ -169,4 +169,9 @@ def json_file(source: Source) -> Records:
         source.line += 1
         yield from _parse_lines(source, read_lines(source, text))
     else:
-        yield from _parse_values(_ValueStream(source, text, first))
+        try:
+            yield from _parse_values(_ValueStream(source, text, first))
+        except Fault as fault:
+            if first.lstrip().startswith('{"'):
+                fault.detail += ". If the file is JSON Lines, pass format='jsonl' (--format jsonl) to read on"
+            raise
