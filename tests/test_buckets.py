@@ -90,7 +90,7 @@ def test_a_prepared_folder_and_inspect(remote, capsys):
             main(["inspect", str(path), *flags, *(f"--storage-option={k}={v}" for k, v in remote.options.items())]) == 0
         )
         reports.append(json.loads(capsys.readouterr().out.replace(str(path), "")))
-    assert reports[0] == reports[1] and len(reports[0]["splits"]["train"]["verified"]["checksums"]) == 2
+    assert reports[0] == reports[1] and len(reports[0]["splits"]["train"]["verified"]["checksums"]) == 3
 
 
 def test_prefixes_folders_globs_and_lists(remote):

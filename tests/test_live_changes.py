@@ -346,3 +346,10 @@ def test_get_state_refuses_a_mapped_file_that_was_just_rewritten(tmp_path):
     for call in batches.get_state, lambda: batches.set_state(state):
         with refuses(OSError, "a.bin", "changed in place"):
             call()
+
+
+def test_the_size_of_an_epoch_is_fixed_once_a_loader_or_wrapper_has_the_sampler():
+    for take_it in lambda rows: fl.Loader(rows, 4, epochs=1), fl.Wrapper:
+        take_it(rows := fl.Windows(counting(1000), 8))
+        with refuses(ValueError, "rows_per_epoch"):
+            rows.rows_per_epoch = 8

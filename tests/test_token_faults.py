@@ -1,6 +1,7 @@
 """Files that are not tokens, do not belong together, or change under a reader."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -480,3 +481,44 @@ def test_equal_documents_take_no_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 1 << 24
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "names, is_mixed",
+    [
+        ("test_corpus_train test_corpus_test", True),
+        ("dev_to_train dev_to_dev", True),
+        ("fwTrain fwVal", True),
+        ("shard_0 val_shard_0", True),
+        ("stackoverflow_0 dev_to_0", False),
+        ("dev_to_train_0 wiki_train_0", False),
+    ],
+)
+def test_a_word_in_a_datasets_name_neither_hides_nor_makes_a_held_out_file(tmp_path, names, is_mixed):
+    for name in names.split():
+        np.arange(300, 400, dtype=np.uint16).tofile(tmp_path / f"{name}.bin")
+    with refuses(ValueError, "holds both") if is_mixed else contextlib.nullcontext():
+        assert fl.open_corpus(tmp_path).n_tokens == 200
+
+
+def test_incomplete_or_ambiguous_copies_are_named(tmp_path, caplog):
+    (folder := tmp_path / "web").mkdir()
+    tokens = np.arange(40_000, 40_100, dtype=np.uint16)
+    for path in folder / "s-00000-of-00003.bin", folder / "s-00002-of-00003.bin", tmp_path / "other.bin":
+        tokens.tofile(path)
+    assert fl.open_corpus(folder).n_tokens == 200 and "only 2 of the 3 files" in caplog.text
+    assert fl.open_corpus(tmp_path / "other", dtype="int16") and "negative ids" in caplog.text
+    tokens.tofile(tmp_path / "web.bin")
+    assert fl.open_corpus(folder).n_tokens == 100 and "also a folder" in caplog.text
+    tokens.tofile(folder / "s-00000-of-00003.bin.1")
+    with refuses(ValueError, ".bin.1"):
+        fl.open_corpus(folder / "*")
+    tokens.tofile(tmp_path / "cut.ds")
+    (tmp_path / "cut.ds.metadata").write_text("gpt2|2\n900\n900 T")
+    with refuses(ValueError, "cut.ds", "promises 1800"):
+        fl.open_corpus(tmp_path / "cut.ds")
+    fl.prepare(iter("abc"), tmp_path / "sharded", tokenizer="bytes", sharded=True)
+    (tmp_path / "sharded" / "manifest.json").unlink()
+    with refuses(ValueError, "unfinished"):
+        fl.open_corpus(tmp_path / "sharded" / "train")
+    caplog.clear()

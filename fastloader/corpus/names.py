@@ -1,7 +1,10 @@
 """What the names of the files that a folder or glob gives say about them: held-out data, strays and orphans."""
 
+import functools
+import operator
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from fastloader.corpus import manifest as layout
@@ -9,9 +12,9 @@ from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.corpus.locations import AnyPath
 from fastloader.errors import BadValueError
 
-_HELD_OUT = re.compile(
-    r"(?<![a-z])(val|valid|validation|test|testing|dev|eval|evaluation|held[-_]?out|hold[-_]?out)(?:set)?(?![a-z])"
-)
+_HELD_OUT = re.compile(r"(val|valid|validation|test|testing|dev|eval|evaluation|heldout|holdout)(?:set)?")
+_WORD = re.compile(r"(?i:h[eo]ld[-_]?out)|[A-Z]?[a-z]+|[A-Z]+")
+_NUMBERED = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(.*)")
 _UNFINISHED = (".tmp", ".part", ".partial", ".incomplete", ".crdownload", ".gstmp", ".aria2", ".lock", ".bak", "~")
 _NOTES = (".md", ".rst", ".html", ".log", ".yaml", ".yml", ".toml", ".py", ".sh", ".md5", ".sha256", ".crc", ".dvc")
 _NOTE_NAMES = ("readme", "license", "licence", "copying", "notice", "_success", "md5sums", "sha256sums")
@@ -19,15 +22,36 @@ _TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
 
 
 def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
-    """A word such as "val" and a file whose path has it, if some other file has no such word."""
+    """A word such as "val" and a file that it marks as held out, if some other file is not."""
     if len(files) < 2:
         return None
-    paths = [str(file) for file in files]
+    paths = [str(file).removesuffix(file.suffix) for file in files]
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - `commonpath` would mangle a URL
-    words = [set(_HELD_OUT.findall(path[start:].lower())) for path in paths]
-    shared = set.intersection(*words)  # part of the dataset's name
-    held = [(min(own - shared), file) for own, file in zip(words, files, strict=True) if own != shared]
-    return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(files) else None
+    names = {
+        tuple(re.sub("[-_]", "", word).lower() for word in _WORD.findall(path[start:])): i
+        for i, path in enumerate(paths)
+    }
+    shared = functools.reduce(operator.and_, map(Counter, names))  # the dataset's name
+    any_train, held = any("train" in name for name in names), []
+    for name, i in names.items():
+        own = list((Counter(name) - shared).elements())
+        marks = [match[1] for word in own if (match := _HELD_OUT.fullmatch(word))]
+        # In a name such as dev_to_0.bin, the word is part of a dataset's name.
+        if marks and "train" not in own and name[-1] != "train" and (any_train or _HELD_OUT.fullmatch(own[-1])):
+            held.append((min(marks), files[i]))
+    return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(names) else None
+
+
+def missing_shards(files: Sequence[AnyPath]) -> str | None:
+    """A warning, if a folder's files are numbered as in 00001-of-00003, and some are not there."""
+    matches = (_NUMBERED.fullmatch(file.name) for file in files if "of" in file.name)
+    for (before, total, after), n in Counter(match.group(1, 3, 4) for match in matches if match).items():
+        if n < int(total):
+            return (
+                f"{files[0].parent} has only {n} of the {int(total)} files named {before}N-of-{total}{after}. Copy the "
+                "others too or, to do without them, name the token files with a glob."
+            )
+    return None
 
 
 def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
@@ -58,8 +82,9 @@ def refuse_strays(pattern: AnyPath, files: Sequence[AnyPath]) -> None:
     for file, name in zip(files, names, strict=True):
         if name.endswith(TOKEN_SUFFIXES):
             continue
-        is_note = name.endswith(_NOTES) or name.startswith(_NOTE_NAMES)
-        if (any_finished and name.endswith(_UNFINISHED)) or (any_tokens and is_note):
+        is_stray = name.endswith(_NOTES) or name.startswith(_NOTE_NAMES)
+        is_stray |= any(f"{suffix}." in name for suffix in TOKEN_SUFFIXES)  # a download's second or partial copy
+        if (any_finished and name.endswith(_UNFINISHED)) or (any_tokens and is_stray):
             raise BadValueError(
                 f"{pattern} matches {file}, which by its name is not a finished token file. Narrow the pattern or, "
                 "if that file is meant, pass a list of the files."

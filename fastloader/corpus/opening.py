@@ -16,7 +16,7 @@ from fastloader.corpus.files import FileContents, OpenOptions
 from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.locations import AnyPath, appended
-from fastloader.corpus.names import held_out_among, refuse_strays, unused_sidecar
+from fastloader.corpus.names import held_out_among, missing_shards, refuse_strays, unused_sidecar
 from fastloader.corpus.paths import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
 from fastloader.corpus.remote.client import check_options
 from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
@@ -44,7 +44,7 @@ def _listed(given: AnyPath, folder: AnyPath, pattern: str, doubts: list[str]) ->
             f"{given} holds both train and {held_out[0]} files, such as {held_out[1].name}. Name one split, by a "
             f"prefix such as train or a glob such as {folder / '*train*'}, or pass a list of the files."
         )
-    doubts.extend(filter(None, [unused_sidecar(paths)]))
+    doubts.extend(filter(None, [unused_sidecar(paths), missing_shards(files)]))
     return files
 
 
@@ -61,6 +61,15 @@ def _globbed(path: AnyPath) -> list[AnyPath] | None:
 
 def _names_a_split(path: AnyPath) -> bool:
     return path.name.removesuffix(layout.TOKENS) in layout.SPLITS
+
+
+def _was_prepared(folder: AnyPath) -> bool:
+    shards = folder / layout.SHARDS
+    with file_errors(folder):
+        names = [path.name for path in folder.iterdir()]
+    return layout.WORK in names or (
+        shards.name in names and shards.is_dir() and any(p.suffix == layout.SHARD_TOKENS for p in shards.iterdir())
+    )
 
 
 def _dangles(path: AnyPath) -> bool:
@@ -83,10 +92,15 @@ def _files(path: AnyPath, doubts: list[str]) -> list[AnyPath]:
         return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
     for suffix in TOKEN_SUFFIXES if path.name else ():
         if (whole := appended(path, suffix)).is_file() or _dangles(whole):
+            if isinstance(path, Path) and any(next(path.glob(f"*{own}"), None) for own in TOKEN_SUFFIXES):
+                doubts.append(
+                    f"{path} is also a folder of token files, but {whole.name} beside it was opened. Name that file, "
+                    f"or the folder's files with a glob such as {path / '*.bin'}."
+                )
             return [whole]
     folder = path if path.is_dir() else path.parent
     if folder.is_dir():
-        if not (folder / layout.MANIFEST).is_file() and (folder / layout.WORK).is_dir():
+        if not (folder / layout.MANIFEST).is_file() and _was_prepared(folder):
             raise layout.unfinished(folder)
         pattern = r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"
         if files := _listed(path, folder, pattern, doubts):

@@ -19,6 +19,7 @@ Rule = Callable[[Any, Any], Any]
 REFUSED = object()
 # Keys in an instance's dict: the names that the running constructor has set, and later the names that are guarded.
 _ASSIGNED, _GUARDED = "_fastloader_assigned", "_fastloader_guarded"
+_HELD = "_fastloader_held"
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -90,6 +91,16 @@ def same_shapes(sampler: Any, fields: Any) -> Any:
     return REFUSED if is_ours and fields.keys() - sampler.fields else fields
 
 
+def hold(sampler: Any) -> None:
+    """A loader, wrapper or mixture has taken this sampler, and has acted on the size of its epochs."""
+    if _GUARDED in getattr(sampler, "__dict__", ()):
+        vars(sampler)[_HELD] = True
+
+
+def _until_held(rule: Rule) -> Rule:
+    return lambda sampler, value: REFUSED if _HELD in vars(sampler) else rule(sampler, value)
+
+
 def _until_used(rule: Rule) -> Rule:
     """A token sampler passes its settings to its kernel when the first row is built, and to a block order earlier."""
     return lambda sampler, value: (
@@ -114,11 +125,11 @@ _TOKEN_RULES: dict[str, Rule] = {
     "pad_id": _until_used(lambda sampler, value: check_int("pad_id", value, INT32_MIN, INT32_MAX)),
 }
 
-fixed_windows = fixed(**_TOKEN_RULES, shuffle=_flag, rows_per_epoch=_until_used(_fewer_rows))
+fixed_windows = fixed(**_TOKEN_RULES, shuffle=_flag, rows_per_epoch=_until_held(_until_used(_fewer_rows)))
 fixed_random_windows = fixed(
     **_TOKEN_RULES,
     within_documents=_until_used(_within_documents),
-    rows_per_epoch=_until_used(lambda sampler, value: check_int("rows_per_epoch", value)),
+    rows_per_epoch=_until_held(_until_used(lambda sampler, value: check_int("rows_per_epoch", value))),
 )
 fixed_packed = fixed("rows_per_epoch", **_TOKEN_RULES)
 fixed_streams = fixed("rows_per_epoch", **_TOKEN_RULES, shuffle=_flag, reset_at_documents=_flag)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fastloader.corpus.arrays import Ints as Ints
 from fastloader.corpus.bundle import Arrays as Arrays
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
+from fastloader.samplers.assignments import hold
 from fastloader.samplers.routes import Filter, Footprint, Route
 
 
@@ -191,6 +192,7 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
     check_fields(f"{type(sampler).__name__}.fields", sampler.fields)
     if sampler.rows_per_epoch is not None:
         check_int(f"{type(sampler).__name__}.rows_per_epoch", sampler.rows_per_epoch)
+    hold(sampler)
     return sampler
 
 

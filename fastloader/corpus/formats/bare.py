@@ -92,6 +92,8 @@ def _check_given_width(file: AnyFile, head: bytes, dtype: np.dtype[Any]) -> str 
         other = "at least every second id is near zero. Pass dtype='uint32'"
     elif width < 2 and not head[1::2].strip(b"\0") and _varies(head, "<u2"):
         other = "every second id is 0. Pass dtype='uint16'"
+    elif dtype == np.int16 and len(set((ids := _whole(head, "<i2"))[ids < 0].tolist())) > 2:
+        other = "it has many negative ids. Pass dtype='uint16'"
     elif width > 2:
         ids = _whole(head, f"<{dtype.kind}{width}")
         large = ids[ids >= _BEYOND_VOCABULARIES]

@@ -15,9 +15,14 @@ FORMAT = "datatrove"
 
 def _stored_width(file: AnyFile, index: AnyFile | None, mask: AnyFile | None) -> int | None:
     if metadata := sidecar(appended(file.path, ".metadata")):
-        _, bar, width = b"".join(metadata.read(0, 1 << 14).splitlines()[:1]).strip().rpartition(b"|")
+        first, count, *_ = *metadata.read(0, 1 << 14).splitlines(), b"", b""
+        _, bar, width = first.strip().rpartition(b"|")
         if bar and width not in (b"2", b"4"):
             raise BadValueError(f"{metadata.path} gives {width!r} bytes a token. Its first line must end in |2 or |4.")
+        if bar and not index and count.strip().isdigit() and (size := int(count) * int(width)) != file.size:
+            raise BadValueError(
+                f"{file.path} has {file.size} bytes, but {metadata.path} promises {size}. Copy it again."
+            )
         if bar:
             return int(width)
     n_tokens = mask.size if mask else 0
