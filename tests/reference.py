@@ -1,5 +1,6 @@
 """Slow and obvious versions of the kernels, in plain Python, written from docs/order.md and the other pages."""
 
+import itertools
 import math
 import string
 from fractions import Fraction
@@ -82,6 +83,20 @@ def segments(batch, row):
         assert len(found) < width
         assert batch["cu_seqlens"][row].tolist() == [sum(map(len, found[:i])) for i in range(width)]
     return found
+
+
+def unshifted_segments(batch, row):
+    """`segments` for a row of `shift=False`: each token but a segment's first is a target."""
+    found = segments({**batch, "inputs": batch["tokens"], "targets": batch["tokens"]}, row)
+    assert not any(segment[0][2] for segment in found)
+    return [[(a[0], b[0], b[2]) for a, b in itertools.pairwise(segment)] for segment in found]
+
+
+def preference_rows(documents, masks, seq_len, overflow, key):
+    """An epoch of `Preferences`: for each row, the chosen and the rejected side in the form of `pieces`."""
+    sides = [pieces(document, mask, seq_len, overflow) for document, mask in zip(documents, masks, strict=True)]
+    kept = [chosen + rejected for chosen, rejected in zip(sides[::2], sides[1::2], strict=True) if chosen and rejected]
+    return [kept[permute(i, len(kept), key)] for i in range(len(kept))]
 
 
 def matches(row, pattern, segment_ids):

@@ -67,8 +67,30 @@ def block_and_view_samplers():
     }
 
 
+def tuning_samplers():
+    lengths = [(i * i * 7 + i) % 61 for i in range(400)]
+    tokens, offsets = np.arange(sum(lengths)), np.cumsum([0, *lengths])
+    corpus, masked = fl.Corpus.from_arrays(tokens, offsets), fl.Corpus.from_arrays(tokens, offsets, tokens % 53 < 20)
+    unshifted = fl.Packed(masked, 16, overflow="split", shift=False)
+    places = tokens - np.repeat(offsets[:-1], lengths)
+    answers = fl.Corpus.from_arrays(np.where(places < 3, places, tokens), offsets, places >= 3)
+    return {
+        "Packed, unshifted": fl.Packed(corpus, 48, seed=1, shift=False),
+        "Packed, unshifted, masked": unshifted,
+        "Packed, unshifted, 7 segments": fl.Packed(corpus, 200, max_segments=7, shift=False),
+        "Packed, unshifted, leading": fl.Packed(fl.Corpus.from_arrays(tokens**2 % 37, bos_id=1), 32, shift=False),
+        "Preferences": fl.Preferences(corpus, 64, seed=1, pad_id=3),
+        "Preferences, dropped": fl.Preferences(masked, 40, overflow="drop"),
+        "Preferences, truncated": fl.Preferences(masked, 16, overflow="truncate"),
+        "Layout, MaxText": fl.Layout(fl.Packed(masked, 64), "maxtext"),
+        "Layout, Tunix": fl.Layout(unshifted, "tunix"),
+        "Layout, Tunix DPO": fl.Layout(fl.Preferences(answers, 64), "tunix"),
+        "Layout, Hugging Face": fl.Layout(unshifted, "huggingface"),
+    }
+
+
 def loaders(folder):
-    found = samplers(folder) | block_and_view_samplers()
+    found = samplers(folder) | block_and_view_samplers() | tuning_samplers()
     return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in found.items()}
 
 
@@ -99,6 +121,7 @@ def test_every_sampler_gives_the_rows_that_it_always_gave(tmp_path):
 def test_states_of_version_1_resume(tmp_path):
     datasets, saved = stateful(tmp_path), json.loads((V1 / "states.json").read_text())
     saved |= json.loads((V1 / "block-and-view-states.json").read_text())
+    saved |= json.loads((V1 / "tuning-states.json").read_text())
     assert saved.keys() == datasets.keys()
     for name, sample in saved.items():
         iterator = iter(datasets[name])

@@ -22,6 +22,8 @@ SAMPLERS = {
     "truncated": lambda c: fl.Packed(c, 6, overflow="truncate"),
     "dropped": lambda c: fl.Packed(c, 6, overflow="drop"),
     "masked": lambda c: fl.Packed(masked(c), 3, overflow="split"),
+    "unshifted": lambda c: fl.Packed(masked(c), 4, overflow="split", max_segments=2, shift=False),
+    "preferences": lambda c: fl.Preferences(c.select([0, 0, *range(c.n_documents // 2 * 2)]), 12, overflow="drop"),
     "streams": lambda c: fl.Streams(c, 4, 3, stream_len=6, reset_at_documents=True),
     "marked": lambda c: fl.MarkPattern(fl.Packed(c, 6), [1]),
     "per epoch": lambda c: fl.PerEpoch(lambda e: fl.Packed(c, 6, seed=e)),
@@ -33,6 +35,13 @@ def check_spans(loader, step, corpora):
     batch, explained = loader.batch_at(step), loader.explain(step)
     for row, spans in enumerate(explained):
         parts = [corpora[span.source].document(span.document)[span.start : span.stop] for span in spans]
+        if "tokens" in batch:
+            assert batch["tokens"][row][batch["segment_ids"][row] > 0].tolist() == [t for part in parts for t in part]
+            continue
+        if isinstance(loader.sampler, fl.Preferences):
+            for side, part in enumerate(parts):
+                assert batch["targets"][row, side][batch["loss_mask"][row, side]].tolist() == part[1:].tolist()
+            continue
         if parts and isinstance(loader.sampler, fl.Windows | fl.RandomWindows | fl.Streams):
             parts = [np.concatenate(parts)]
         inputs, targets = [t for part in parts for t in part[:-1]], [t for part in parts for t in part[1:]]
@@ -47,6 +56,7 @@ def check_spans(loader, step, corpora):
 def test_find_and_explain_invert_each_other(kind, sizes):
     corpus = documents_of([7, *sizes])
     sampler = SAMPLERS[kind](corpus)
+    corpus = getattr(sampler, "corpus", corpus)
     options = {"batch_size": 3} if sampler.lanes else {"batch_size": {0: 2, 2: 3}, "skip_rows": [(1, 2), (9, 12)]}
     loader, expected = fl.Loader(sampler, epochs=2, output="numpy", **options), {}
     for step in range(len(loader)):

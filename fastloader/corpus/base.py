@@ -165,7 +165,7 @@ class Corpus:
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """Two views, cut at the last document boundary within `fraction` of the tokens.
 
-        With one document, or none known, the cut is at the token.
+        With one document, or none known, the cut is at the token. It never separates a preference pair.
         """
         first, second = views.split(_contents_of(self), fraction)
         return BuiltInCorpus(first), BuiltInCorpus(second)

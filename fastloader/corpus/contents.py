@@ -61,6 +61,14 @@ class Contents(abc.ABC):
     def records(self) -> Records:
         return Records(self.name)
 
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        """None unless some documents were prepared as preference pairs. Otherwise a number for each document.
+
+        It is `2i` for the chosen side of a pair, `2i + 1` for its rejected side, and -1 for any other document.
+        """
+        return None
+
     @property
     def cache_key(self) -> CacheKey | None:
         """The files and settings that determine the content. None if there are no files, so nothing can be cached."""

@@ -87,6 +87,11 @@ class _Range(_PartOf):
     def records(self) -> Records:
         return SelectedRecords(self._whole.records, self._range or range(1), cut=self._range is None)
 
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        numbers, own = self._whole.preference_numbers, self._range or range(1)
+        return None if numbers is None else numbers[own.start : own.stop]
+
 
 class _Selection(_PartOf):
     """Documents by id. It takes 36 bytes for each: 4 for the id, 8 for the offset and 24 for the extent."""
@@ -126,6 +131,10 @@ class _Selection(_PartOf):
     def records(self) -> Records:
         return SelectedRecords(self._whole.records, self._ids)
 
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        return None if (numbers := self._whole.preference_numbers) is None else numbers[self._ids]
+
 
 class Unmasked(_PartOf):
     """All of a corpus, without its loss mask."""
@@ -153,6 +162,15 @@ class Unmasked(_PartOf):
     def records(self) -> Records:
         return self._whole.records
 
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        return self._whole.preference_numbers
+
+
+def are_pairs(chosen: Any, rejected: Any) -> Any:
+    """Whether documents with these `preference_numbers` are the two sides of one pair, in order."""
+    return (chosen % 2 == 0) & (rejected == chosen + 1)
+
 
 def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
     if not isinstance(fraction, int | float | np.floating | Fraction) or not 0 < fraction < 1:
@@ -160,10 +178,13 @@ def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
     cut, before, after = math.floor(Fraction(str(fraction)) * whole.n_tokens), None, None
     if (documents := whole.documents) is not None and documents.count > 1:
         first = documents.at(cut)  # empty documents at the cut go to the first side
+        if first and (numbers := whole.preference_numbers) is not None:
+            first -= bool(are_pairs(numbers[first - 1], numbers[first]))
         cut, before, after = int(documents.entries(first, first + 1)[0]), range(first), range(first, documents.count)
     if cut == 0:
         raise BadValueError(
-            f"split({fraction}) leaves the first part of {whole.name} empty: no document ends within that "
+            f"split({fraction}) leaves the first part of {whole.name} empty: no "
+            f"{'document' if whole.preference_numbers is None else 'preference pair'} ends within that "
             f"share of its {whole.n_tokens} tokens. Raise the fraction."
         )
     return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)
@@ -279,6 +300,18 @@ class Concatenation(Contents):
     def records(self) -> Records:
         parts = self._parts
         return JoinedRecords([p.records for p in parts], lambda: [p.require_documents("").count for p in parts])
+
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        if self._lacking is not None or all(part.preference_numbers is None for part in self._parts):
+            return None
+        found, base = [], 0
+        for part in self._parts:
+            if (own := part.preference_numbers) is None:
+                own = np.full(part.require_documents("").count, -1)
+            found.append(np.where(own < 0, -1, own + base))  # so that no pair is made of two corpora's documents
+            base += int(own.max()) // 2 * 2 + 2
+        return np.concatenate(found)
 
     def shards_by_store(self) -> dict[Store, Shard]:
         return {store: shard for part in self._parts for store, shard in part.shards_by_store().items()}

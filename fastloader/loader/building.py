@@ -65,8 +65,8 @@ class Builder:
         if self._with_valid:
             n_real = np.count_nonzero(np.greater_equal(numbers, 0, out=arrays["valid"]))
             numbers, out = numbers[:n_real], {name: arrays[name][:n_real] for name in self.sampler.fields}
-            for array in arrays.values():
-                array[n_real:] = 0
+            for name, array in arrays.items():
+                array[n_real:] = self.sampler.ignored_values.get(name, 0)
         if len(numbers):
             self.sampler.announce(numbers)
             self.sampler.fill(numbers, out)

@@ -44,7 +44,7 @@ def _make_output(
     if output == "torch":
         require("torch", "output='torch'", "torch")
     world_size = check_int("world_size", 1 if world_size is None else world_size)
-    return HostOutput(check_int("rank", rank or 0, 0, world_size - 1), world_size, torch=output == "torch")
+    return HostOutput(check_int("rank", rank or 0, 0, world_size - 1), world_size, sampler, torch=output == "torch")
 
 
 def _host_batch(builder: Builder, start: int, index: int) -> Arrays:

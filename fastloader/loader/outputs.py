@@ -7,14 +7,21 @@ import jax
 import numpy as np
 
 from fastloader.errors import BadValueError
-from fastloader.samplers.base import Arrays, Ints
+from fastloader.samplers.base import Arrays, Ints, Sampler
 
 
 class HostOutput:
     """Gives each rank a contiguous share of the batch."""
 
-    def __init__(self, rank: int, world_size: int, *, torch: bool) -> None:
+    _ids: tuple[str, ...] = "inputs", "targets"
+
+    def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
         self._rank, self._world_size, self._torch = rank, world_size, torch
+        # Users' own fields may have these names too, and must keep their dtype.
+        if "labels" in sampler.ignored_values:
+            self._ids += "input_ids", "position_ids", "labels"
+        elif sampler.fields.keys() >= {"tokens", "segment_ids", "positions", "loss_mask"}:
+            self._ids += ("tokens",)
 
     def slots(self, batch_size: int) -> Ints:
         """The places in a global batch that this rank holds."""
@@ -27,7 +34,7 @@ class HostOutput:
 
     def _dtype(self, name: str, array: Any) -> Any:
         """PyTorch's losses need ids as int64."""
-        is_ids = self._torch and name in ("inputs", "targets") and array.dtype == np.int32
+        is_ids = self._torch and name in self._ids and array.dtype == np.int32
         return np.dtype(np.int64) if is_ids else array.dtype
 
     def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:

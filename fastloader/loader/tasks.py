@@ -17,6 +17,7 @@ from fastloader.loader.readahead import ReadAhead
 _TASK_BYTES, _MAX_TASK_STEPS = 32 << 20, 64
 _REMOTE_BATCH_BYTES = 96 << 20  # for all tasks together, which leaves memory for the HTTP client
 _MAX_WORKERS = 4
+_OTHER_TOKEN_FIELDS = "tokens", "input_ids", "input_tokens", "chosen_ids", "rejected_ids"  # unshifted rows and layouts
 
 
 class Workers(NamedTuple):
@@ -93,7 +94,8 @@ def run_steps(builder: Builder, output: Placement | HostOutput, ahead: ReadAhead
             break
         result.build_seconds += built - started
         result.place_seconds += time.perf_counter() - built
-        tokens = host[0]["inputs"].size if "inputs" in host[0] else 0
+        counted = ("inputs",) if "inputs" in host[0] else _OTHER_TOKEN_FIELDS
+        tokens = sum([host[0][name].size for name in counted if name in host[0]])
         n_bytes = sum([array.nbytes for array in host[0].values()])
         result.batches += [(batch, tokens, n_bytes) for batch in batches]
         step = end

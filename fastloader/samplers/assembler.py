@@ -14,12 +14,14 @@ from fastloader.samplers.base import Arrays, Field
 from fastloader_kernels.extents import addresses_of, find_extents, whole_store
 from fastloader_kernels.files import prefetch_pieces
 from fastloader_kernels.pieces import Pieces
-from fastloader_kernels.rows import copy_pieces, describe_rows, packed_fields
+from fastloader_kernels.rows import copy_pieces, copy_unshifted, describe_rows, packed_fields
 
 
-def token_fields(seq_len: int, *, segments: bool, masked: bool, max_segments: int | None = None) -> dict[str, Field]:
+def token_fields(
+    seq_len: int, *, segments: bool, masked: bool, max_segments: int | None = None, shift: bool = True
+) -> dict[str, Field]:
     """The fields that an assembler fills, with their axes."""
-    fields = packed_fields(seq_len, max_segments)
+    fields = packed_fields(seq_len, max_segments, shift)
     if not segments:
         del fields["segment_ids"], fields["positions"]
         if not masked:
@@ -31,11 +33,11 @@ class Assembler:
     """Serves several corpora as if they lay end to end: corpus `i` starts at position `bases[i]`. Thread-safe.
 
     Tokens in memory or in mapped files are copied straight into the rows. Any others are first read into one array,
-    with one call for each kind of store.
+    with one call for each kind of store. Without `shift`, rows get `tokens` in place of `inputs` and `targets`.
     """
 
-    def __init__(self, corpora: Sequence[Contents]) -> None:
-        self._corpora, self._watch = corpora, DiskWatch()
+    def __init__(self, corpora: Sequence[Contents], shift: bool) -> None:
+        self._corpora, self._shift, self._watch = corpora, shift, DiskWatch()
         self.bases = np.array([0, *itertools.accumulate(corpus.n_tokens for corpus in corpora[:-1])])
         self._extents = extents = Extents.join([corpus.extents for corpus in corpora])
         self._on_disk = not all(store.is_remote or store.runs_user_code for store in extents.stores)
@@ -72,11 +74,15 @@ class Assembler:
             located["start"], passes = packed_starts(counts), [(tokens, addresses)]
         found = find_extents(table, located)
         for like, own in passes:
-            if (failed := copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])) >= 0:
+            if self._shift:
+                failed = copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])
+            else:
+                failed = copy_unshifted(like, table, own, located, found, out["tokens"])
+            if failed >= 0:
                 raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
         if not self._masked and table.shape[1] > 2:  # there is no mask to look up, and a large table misses the cache
             table, found = whole_store(self._extents.n_tokens), np.zeros_like(found)
-        describe_rows(table, addresses, located, found, out)
+        describe_rows(table, addresses, located, found, out, self._shift)
 
     def _overflow(self, start: int, length: int) -> BadValueError:
         which = int(np.searchsorted(self.bases, start, "right")) - 1

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -69,6 +70,8 @@ class Sampler(abc.ABC):
             Otherwise some hosts might never see some kinds of row.
         runs_user_code: `fill` or `announce` may be slow or expect one batch, so the loader calls them once a step.
             It becomes true in any subclass that overrides either without setting this.
+        ignored_values: for a field in which 0 would be learned, the value that is not. The rows that fill the last
+            batch hold it in place of 0.
     """
 
     fields: dict[str, Field]
@@ -77,6 +80,7 @@ class Sampler(abc.ABC):
 
     shuffle_within_step: bool = False
     runs_user_code: bool = True
+    ignored_values: Mapping[str, int] = types.MappingProxyType({})
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

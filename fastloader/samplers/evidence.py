@@ -34,16 +34,20 @@ def under(path: str, entries: dict[str, Any]) -> dict[str, Any]:
     return {f"{path}.{name}": value for name, value in entries.items()}
 
 
-def corpora_behind(sampler: Sampler, n_rows: int) -> dict[str, Contents]:
-    """The corpora in use after `n_rows` rows, by path, through any wrappers and mixtures."""
+def token_samplers_behind(sampler: Sampler, n_rows: int) -> dict[str, PieceSampler]:
+    """Those in use after `n_rows` rows, by the path of their corpus, through any wrappers and mixtures."""
     if isinstance(sampler, Wrapper):
-        return corpora_behind(sampler.sampler, n_rows)
+        return token_samplers_behind(sampler.sampler, n_rows)
     if isinstance(sampler, PieceSampler):
-        return {"corpus": sampler.contents}
-    found: dict[str, Contents] = {}
+        return {"corpus": sampler}
+    found: dict[str, PieceSampler] = {}
     for name, inner in sampler.inner_samplers(n_rows).items() if isinstance(sampler, Composite) else ():
-        found |= under(name, corpora_behind(*inner))
+        found |= under(name, token_samplers_behind(*inner))
     return found
+
+
+def corpora_behind(sampler: Sampler, n_rows: int) -> dict[str, Contents]:
+    return {path: inner.contents for path, inner in token_samplers_behind(sampler, n_rows).items()}
 
 
 def _is_missing_from_identity(kind: type[Sampler]) -> bool:

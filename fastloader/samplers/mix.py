@@ -60,7 +60,8 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
             if own != field:
                 raise BadValueError(
                     f"Field {name!r} is {field} in source {owners[name]!r}, but {own or 'missing'} in {source!r}. "
-                    "Give all sources one seq_len and max_segments; segments=True gives windows the fields of Packed."
+                    "Give all sources one seq_len, shift and max_segments; segments=True gives windows the fields of "
+                    "Packed."
                 )
     return fields
 

@@ -1,6 +1,7 @@
 """Documents packed into rows by best fit, over the whole corpus or block by block. Any row is built on demand."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.corpus.arrays import SCAN_TOKENS
-from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_optional_int
+from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_choice, check_optional_int
 from fastloader.samplers.assembler import token_fields
 from fastloader.samplers.assignments import fixed_packed
 from fastloader.samplers.base import Ints, Span
@@ -32,17 +33,17 @@ class PackStats:
     trained: int  # of those, with a true `loss_mask`
     truncated: int
     dropped: int  # in dropped documents, and in pieces with nothing to learn
-    padding: int
-    fill: float  # kept / (kept + padding)
+    padding: int  # empty slots
+    fill: float  # the share of slots that are not empty
     long_documents: int  # longer than a row, so split, truncated or dropped
     empty_documents: int
     one_token_documents: int
     masked_pieces: int  # left out because all their targets are masked
 
 
-def too_long(document: str, n_tokens: int, seq_len: int) -> BadValueError:
+def too_long(document: str, n_tokens: int, seq_len: int, shift: bool = True) -> BadValueError:
     return BadValueError(
-        f"{document} has {n_tokens} tokens, but a row of seq_len={seq_len} holds {seq_len + 1}. Raise seq_len, "
+        f"{document} has {n_tokens} tokens, but a row of seq_len={seq_len} holds {seq_len + shift}. Raise seq_len, "
         "or pass overflow='split', 'truncate' or 'drop'."
     )
 
@@ -56,7 +57,12 @@ class Packed(PieceSampler):
             The default is "split", but "error" for a corpus with a loss mask.
         max_segments: the most pieces in a row. Adds `cu_seqlens`.
         shuffle: True to shuffle all rows together, or a `BlockShuffle`, which packs each block on its own.
+        shift: False gives `tokens` in place of `inputs` and `targets`, for a trainer that shifts them itself.
+            `loss_mask` is then true on the tokens to be predicted. Where a document is split, the token at the cut ends
+            one piece and starts the next, so no target is lost.
     """
+
+    shift = True  # for a pickle made before this was a setting
 
     def __init__(
         self,
@@ -68,26 +74,49 @@ class Packed(PieceSampler):
         max_segments: int | None = None,
         pad_id: int = 0,
         shuffle: bool | BlockShuffle = True,
+        shift: bool = True,
     ) -> None:
         super().__init__(corpus, seq_len, seed, pad_id)
         default = "error" if corpus.has_loss_mask else "split"
         self.overflow = check_choice("overflow", default if overflow is None else overflow, POLICIES)
         self.max_segments = check_optional_int("max_segments", max_segments, 1, INT32_MAX)
-        self.fields = token_fields(self.seq_len, segments=True, masked=True, max_segments=self.max_segments)
+        if not isinstance(shift, bool | np.bool_):
+            raise BadTypeError(f"shift must be True or False, but is {shift!r}.")
+        self.shift = bool(shift)
+        if self._max_pairs == 0:
+            raise BadValueError("seq_len=1 leaves no slot for a token to predict with shift=False. Raise seq_len.")
+        self.fields = token_fields(
+            self.seq_len, segments=True, masked=True, max_segments=self.max_segments, shift=self.shift
+        )
         self.shuffle = check_shuffle(shuffle)
         if not self.shuffle:
             raise BadValueError(
                 f"shuffle must be True or a BlockShuffle, but is {shuffle!r}. Packed has no fixed order."
             )
         self.rows_per_epoch = self._check_plan() if self.blocks is None else self._check_blocks(self.blocks)
+        if (numbers := self.contents.preference_numbers) is not None and np.any(numbers[numbers >= 0] % 2):
+            logging.getLogger("fastloader").warning(
+                "%s holds preference pairs, so Packed will teach the rejected answers too. Use fl.Preferences, or take "
+                "the chosen ones with corpus.select(range(0, corpus.n_documents, 2)).",
+                self.contents.name,
+            )
+
+    @property
+    def gives_targets(self) -> bool:
+        return self.shift
+
+    @property
+    def _max_pairs(self) -> int:
+        """In one piece."""
+        return self.seq_len - (not self.shift)
 
     def _check_plan(self) -> int:
         plan, name, stats = self._plan, self.contents.name, self.stats
         if self.overflow == "error" and stats.long_documents:
             sizes = self._pairs(plan.offsets, len(plan.offsets) - 1) + 1
-            first, n_long = int(np.argmax(sizes > self.seq_len + 1)), stats.long_documents
+            first, n_long = int(np.argmax(sizes > self._max_pairs + 1)), stats.long_documents
             others = f" (the first of {n_long} that are too long)" if n_long > 1 else ""
-            raise too_long(f"Document {first} of {name}{others}", sizes[first], self.seq_len)
+            raise too_long(f"Document {first} of {name}{others}", sizes[first], self.seq_len, self.shift)
         if plan.n_rows == 0:
             raise BadValueError(
                 f"{name} has nothing to pack: {stats.empty_documents + stats.one_token_documents} documents have fewer "
@@ -97,6 +126,11 @@ class Packed(PieceSampler):
         return plan.n_rows
 
     def _check_blocks(self, blocks: BlockPacker) -> int:
+        if not self.shift:
+            raise BadValueError(
+                "BlockShuffle gives a block one slot for each of its tokens, but with shift=False the token at each "
+                "cut needs a second slot, or it would never be learned. Leave out shuffle=."
+            )
         conflicts = {
             f"the loss mask of {self.contents.name}": self.contents.has_loss_mask,
             f"max_segments={self.max_segments}": self.max_segments is not None,
@@ -120,7 +154,7 @@ class Packed(PieceSampler):
     @cached_property
     def _planned(self) -> tuple[Plan, Ints]:
         overflow = "split" if self.overflow == "error" else self.overflow
-        return make_plan(self.contents, self.seq_len, overflow, self.max_segments)
+        return make_plan(self.contents, self._max_pairs, overflow, self.max_segments, self.shift)
 
     @property
     def _plan(self) -> Plan:
@@ -152,6 +186,7 @@ class Packed(PieceSampler):
             totals, trained, masked_pieces = self._count_documents(), 0, 0
             kept, slots = totals[0], self.blocks.n_rows * self.seq_len
         pairs, excess, n_long, n_empty, n_single = totals
+        used = kept if self.shift else kept + int(self._plan.classes[-1])  # each piece's first token has a slot too
         truncated = excess if self.overflow == "truncate" else 0
         return PackStats(
             pairs=pairs,
@@ -159,8 +194,8 @@ class Packed(PieceSampler):
             trained=trained if self.contents.has_loss_mask else kept,
             truncated=truncated,
             dropped=pairs - kept - truncated,
-            padding=slots - kept,
-            fill=kept / max(1, slots),
+            padding=slots - used,
+            fill=used / max(1, slots),
             long_documents=n_long,
             empty_documents=n_empty,
             one_token_documents=n_single,
@@ -185,6 +220,7 @@ class Packed(PieceSampler):
             "pad_id": self.pad_id,
             **self.contents.document_identity(),
             "piece_lengths": self._lengths_digest,
+            **({} if self.shift else {"shift": False}),
         }
 
     def spans(self, row_number: int) -> list[Span]:

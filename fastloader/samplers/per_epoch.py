@@ -52,6 +52,7 @@ class PerEpoch(Composite):
         if first.rows_per_epoch is None:
             raise BadValueError("make_sampler(0) has no epochs. Mix samplers that are each a PerEpoch instead.")
         self.fields, self.rows_per_epoch, self.lanes = first.fields, first.rows_per_epoch, first.lanes
+        self.ignored_values = dict(first.ignored_values)
         self._footprints = [own._replace(rows_valid=self.rows_per_epoch) for own in first.footprints()]
         # Identities outlive their samplers, because a state may be saved for an epoch that prefetching has left.
         self._identities = {0: first.identity(self.rows_per_epoch)}

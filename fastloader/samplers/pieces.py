@@ -30,7 +30,8 @@ class PieceReader(NamedTuple):
     @staticmethod
     def of(samplers: Sequence["PieceSampler"]) -> "PieceReader":
         """One reader for samplers that have the same `reader_kind`."""
-        assembler, locators = Assembler([s.contents for s in samplers]), [s.locator for s in samplers]
+        assembler = Assembler([s.contents for s in samplers], samplers[0].gives_targets)
+        locators = [s.locator for s in samplers]
         return PieceReader(locators[0].join(locators, assembler.bases) if len(locators) > 1 else locators[0], assembler)
 
     def wants_announce(self) -> bool:
@@ -84,6 +85,11 @@ class PieceSampler(Sampler):
         return PieceReader.of([self])
 
     @property
+    def gives_targets(self) -> bool:
+        """False if rows hold unshifted `tokens`, in which a piece takes one slot more than it has pairs."""
+        return True
+
+    @property
     def reader_kind(self) -> Hashable:
         """A `Mix` fills the rows of all sources of one kind with one `PieceReader`."""
         extents = self.contents.extents
@@ -112,7 +118,9 @@ class PieceSampler(Sampler):
 
     def lengths(self, row_numbers: Ints) -> Ints:
         pieces = self._pieces(row_numbers)
-        return np.bincount(pieces["row"], pieces["length"], len(row_numbers)).astype(np.int64)
+        return np.bincount(pieces["row"], pieces["length"] + (not self.gives_targets), len(row_numbers)).astype(
+            np.int64
+        )
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         common = {"seq_len": self.seq_len, "seed": self.seed, "corpus": dict(self.contents.identity)}

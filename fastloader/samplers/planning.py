@@ -1,5 +1,6 @@
 """The packing plan of a whole corpus: making it or loading it from the cache, and finding a document in it."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,15 @@ def count_learned(mask: Mask, starts: Ints, lengths: Ints) -> Ints:
     return np.asarray(running[starts + lengths] - running[starts])
 
 
+def masks_in_turn(corpus: Contents, offsets: Ints) -> Iterator[tuple[int, int, Mask]]:
+    """Documents `[first, stop)`, a few million tokens at a time, with their mask and that of any next token."""
+    first = 0
+    while first < len(offsets) - 1:
+        stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + SCAN_TOKENS, "right")) - 1)
+        yield first, stop, corpus.loss_mask(int(offsets[first]), min(int(offsets[stop]) + 1, corpus.n_tokens))
+        first = stop
+
+
 def _scan_mask(corpus: Contents, offsets: Ints, seq_len: int, overflow: str) -> tuple[Mask, Ints, Ints]:
     """Finds the pieces whose targets are all masked, which are left out.
 
@@ -46,37 +56,42 @@ def _scan_mask(corpus: Contents, offsets: Ints, seq_len: int, overflow: str) -> 
     the targets to learn, and the pieces left out.
     """
     keep_remainder, masked_piece_ranks, totals = np.zeros(len(offsets) - 1, bool), [], np.zeros(2, np.int64)
-    first = n_full = 0
-    while first < len(keep_remainder):
-        stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + SCAN_TOKENS, "right")) - 1)
-        mask = corpus.loss_mask(int(offsets[first]), min(int(offsets[stop]) + 1, corpus.n_tokens))
+    n_full = 0
+    for first, stop, mask in masks_in_turn(corpus, offsets):
         full, remainders = cuts(offsets, first, stop, seq_len, overflow, corpus.separator_starts_document)
         owners, starts, lengths = list_pieces(full, remainders, offsets[first:stop] - offsets[first], seq_len)
         learned, is_full = count_learned(mask, starts, lengths), lengths == seq_len
         keep_remainder[first + owners[~is_full]] = learned[~is_full] > 0
         masked_piece_ranks.append(n_full + np.flatnonzero(learned[is_full] == 0))
         totals += learned.sum(), np.sum(learned == 0)
-        first, n_full = stop, n_full + int(full.sum())
+        n_full += int(full.sum())
     return keep_remainder, np.concatenate(masked_piece_ranks), totals
 
 
-def make_plan(corpus: Contents, seq_len: int, overflow: str, max_segments: int | None) -> tuple[Plan, Ints]:
-    """The plan and, for a corpus with a mask, the totals of `_scan_mask`."""
+def cached_if_large(kind: str, corpus: Contents, settings: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """For arrays that take a pass over a corpus's documents and mask."""
+    many = corpus.require_documents(kind).count >= _CACHE_DOCUMENTS
+    key = corpus.cache_key if many or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS) else None
+    return cached(kind, CacheKey(key.files, (key.settings, settings)), build) if key else build()
+
+
+def make_plan(
+    corpus: Contents, seq_len: int, overflow: str, max_segments: int | None, shift: bool
+) -> tuple[Plan, Ints]:
+    """The plan and, for a corpus with a mask, the totals of `_scan_mask`. `seq_len` is the most pairs in a piece."""
     documents = corpus.require_documents("Packed")
     settings = seq_len, overflow, corpus.separator_starts_document, max_segments
     if documents.length and documents.count > 1 and not corpus.has_loss_mask:
-        return plan_equal_lengths(corpus.n_tokens, documents.length, *settings), np.zeros(2, np.int64)
+        return plan_equal_lengths(corpus.n_tokens, documents.length, *settings, shift), np.zeros(2, np.int64)
     offsets = documents.offsets
 
     def build() -> dict[str, NDArray[Any]]:
         keep_remainder, masked_piece_ranks, totals = np.empty(0, bool), offsets[:0], np.zeros(2, np.int64)
         if corpus.has_loss_mask:
             keep_remainder, masked_piece_ranks, totals = _scan_mask(corpus, offsets, seq_len, overflow)
-        return {**build_index(offsets, *settings, keep_remainder, masked_piece_ranks), "mask_totals": totals}
+        return {**build_index(offsets, *settings, keep_remainder, masked_piece_ranks, shift), "mask_totals": totals}
 
-    large = len(offsets) > _CACHE_DOCUMENTS or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS)
-    key = corpus.cache_key if large else None
-    arrays: dict[str, Any] = cached("plan", CacheKey(key.files, (key.settings, settings)), build) if key else build()
+    arrays = cached_if_large("plan" if shift else "unshifted-plan", corpus, settings, build)
     mask_totals = arrays.pop("mask_totals")
     return Plan(offsets, seq_len, overflow, corpus.separator_starts_document, max_segments, **arrays), mask_totals
 

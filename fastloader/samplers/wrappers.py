@@ -42,6 +42,7 @@ class Wrapper(Sampler):
         self.sampler = check_sampler("sampler", sampler)
         self.fields, self.rows_per_epoch, self.lanes = dict(sampler.fields), sampler.rows_per_epoch, sampler.lanes
         self.shuffle_within_step = sampler.shuffle_within_step
+        self.ignored_values = dict(sampler.ignored_values)
 
     @property
     def runs_user_code(self) -> bool:  # type: ignore[override]

@@ -52,5 +52,7 @@ def pack_rows_into(
     found = np.zeros(len(pieces), np.int64)
     extents[FIRST, 1] = len(tokens)
     addresses[0, TOKENS] = tokens.ctypes.data
-    describe_pieces(extents, addresses, pieces, found, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0])
+    describe_pieces(
+        extents, addresses, pieces, found, 0, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0]
+    )
     return copy_pieces(tokens, extents, addresses, pieces, found, inputs, targets)

@@ -10,6 +10,9 @@ The pieces of one length are a *class*, ranked in corpus order. The index costs 
 
 Where all documents but the last have one length, `doc_len`, arithmetic replaces `order` and `full_before`. `offsets`
 then describes just two documents, an ordinary one and the last.
+
+Lengths, `seq_len` too, always count pairs. Without `shift` a row holds each piece's tokens, so a piece and a row both
+have one slot more than that. Only the choice of which pieces share a row depends on it.
 """
 
 from dataclasses import dataclass
@@ -31,7 +34,7 @@ STRIDE = 16
 
 
 @helper
-def _pairs(offsets: Ints, document: int, separator_starts_document: int) -> int:
+def pairs_of(offsets: Ints, document: int, separator_starts_document: int) -> int:
     """The pairs of a document. If separators start documents, the next one's separator is its last target."""
     start, stop = offsets[document], offsets[document + 1]
     extra = 1 if separator_starts_document and stop < offsets[len(offsets) - 1] else 0
@@ -61,7 +64,7 @@ def cut_documents(
 ) -> None:
     """For documents from `first` on, the number of full pieces and the length of the remainder."""
     for i in range(len(full)):
-        full[i], remainders[i] = _cut(_pairs(offsets, first + i, separator_starts_document), seq_len, overflow)
+        full[i], remainders[i] = _cut(pairs_of(offsets, first + i, separator_starts_document), seq_len, overflow)
 
 
 @kernel
@@ -79,7 +82,7 @@ def _count(
     for document in range(len(offsets) - 1):
         if document % STRIDE == 0:
             full_before[document // STRIDE] = n_full
-        pairs = _pairs(offsets, document, separator_starts_document)
+        pairs = pairs_of(offsets, document, separator_starts_document)
         full, remainder = _cut(pairs, seq_len, overflow)
         n_full += full
         if len(keep_remainder) == 0 or keep_remainder[document]:
@@ -106,7 +109,7 @@ def _sort(
 ) -> None:
     seq_len = len(cursors) - 2
     for document in range(len(offsets) - 1):
-        _, remainder = _cut(_pairs(offsets, document, separator_starts_document), seq_len, overflow)
+        _, remainder = _cut(pairs_of(offsets, document, separator_starts_document), seq_len, overflow)
         if remainder and (len(keep_remainder) == 0 or keep_remainder[document]):
             order[cursors[remainder]] = document
             cursors[remainder] += 1
@@ -166,6 +169,7 @@ def build_index(
     max_segments: int | None,
     keep_remainder: Flags,
     masked_piece_ranks: Ints,
+    shift: bool = True,
 ) -> dict[str, Any]:
     """The arrays of a `Plan`.
 
@@ -179,7 +183,7 @@ def build_index(
         _count(offsets, policy, separator_starts_document, keep_remainder, histogram, full_before), np.int64
     )
     histogram[seq_len] -= len(masked_piece_ranks)
-    arrays = _pack_classes(histogram, max_segments)
+    arrays = _pack_classes(histogram, max_segments, shift)
     order = np.empty(arrays["classes"][seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
     _sort(offsets, policy, separator_starts_document, keep_remainder, arrays["classes"].copy(), order)
     kept_before_masked = masked_piece_ranks - np.arange(len(masked_piece_ranks))
@@ -192,14 +196,21 @@ def build_index(
     }
 
 
-def _pack_classes(histogram: Ints, max_segments: int | None) -> dict[str, Any]:
-    classes = np.concatenate([[0], np.cumsum(histogram)])
-    patterns, runs = pack_histogram(histogram, max_segments)
+def _pack_classes(histogram: Ints, max_segments: int | None, shift: bool) -> dict[str, Any]:
+    classes, extra = np.concatenate([[0], np.cumsum(histogram)]), int(not shift)
+    patterns, runs = pack_histogram(np.pad(histogram, (extra, 0)), max_segments)
+    runs[:, LENGTH] -= extra
     return {"patterns": patterns, "runs": runs, "classes": classes}
 
 
 def plan_equal_lengths(
-    n_tokens: int, doc_len: int, seq_len: int, overflow: str, separator_starts_document: bool, max_segments: int | None
+    n_tokens: int,
+    doc_len: int,
+    seq_len: int,
+    overflow: str,
+    separator_starts_document: bool,
+    max_segments: int | None,
+    shift: bool,
 ) -> Plan:
     """The rows that `build_index` would give, in constant time and memory. Needs `n_tokens > doc_len`."""
     n_documents = -(-n_tokens // doc_len)
@@ -212,7 +223,7 @@ def plan_equal_lengths(
 
     last = count(offsets[1:])
     counts = (count(offsets) - last) * (n_documents - 1) + last
-    arrays = _pack_classes(counts[: seq_len + 1], max_segments)
+    arrays = _pack_classes(counts[: seq_len + 1], max_segments, shift)
     arrays |= dict.fromkeys(("order", "full_before", "kept_before_masked"), offsets[:0])
     settings = seq_len, overflow, separator_starts_document, max_segments
     return Plan(offsets, *settings, **arrays, totals=counts[seq_len + 1 :], doc_len=doc_len, n_documents=n_documents)
@@ -222,10 +233,10 @@ def plan_equal_lengths(
 def _equal_piece_start(recipe: Any, offsets: Ints, length: int, rank: int) -> Any:
     """`_piece_start` for a plan with `doc_len`."""
     seq_len, last, leading = recipe["seq_len"], recipe["n_documents"] - 1, recipe["separator_starts_document"]
-    full, remainder = _cut(_pairs(offsets, 0, leading), seq_len, recipe["overflow"])
+    full, remainder = _cut(pairs_of(offsets, 0, leading), seq_len, recipe["overflow"])
     if length < seq_len:
         document = rank if length == remainder else last
-        return document * recipe["doc_len"] + _pairs(offsets, 1 if document == last else 0, leading) - length
+        return document * recipe["doc_len"] + pairs_of(offsets, 1 if document == last else 0, leading) - length
     document = min(rank // full, last) if full else last
     return document * recipe["doc_len"] + (rank - document * full) * seq_len
 
@@ -242,13 +253,13 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
             document: Any = np.int64(numba.carray(pointer(recipe["order_at"]), at + 1, np.uint32)[at])
         else:
             document = ints_at(recipe["order_at"], at + 1)[at]
-        return offsets[document] + _pairs(offsets, document, recipe["separator_starts_document"]) - length
+        return offsets[document] + pairs_of(offsets, document, recipe["separator_starts_document"]) - length
     rank += last_at_most(ints_at(recipe["kept_before_masked_at"], recipe["n_kept_before_masked"]), rank) + 1
     full_before = ints_at(recipe["full_before_at"], recipe["n_full_before"])
     entry = last_at_most(full_before, rank)
     rank, owner = rank - full_before[entry], entry * STRIDE
     while True:
-        full, _ = _cut(_pairs(offsets, owner, recipe["separator_starts_document"]), seq_len, recipe["overflow"])
+        full, _ = _cut(pairs_of(offsets, owner, recipe["separator_starts_document"]), seq_len, recipe["overflow"])
         if rank < full:
             return offsets[owner] + rank * seq_len
         rank, owner = rank - full, owner + 1

@@ -123,6 +123,30 @@ def copy_pieces(
     return -1
 
 
+@kernel
+def copy_unshifted(like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: RowsOut) -> int:
+    """`copy_pieces` for rows that hold all `length + 1` tokens of each piece, once. No piece may be empty."""
+    at = 0
+    for i in range(len(pieces)):
+        row, start, extent = pieces[i]["row"], pieces[i]["start"], found[i]
+        stop = start + pieces[i]["length"] + 1
+        while start < stop:
+            store, offset, n = run_at(extents, extent, start, stop)
+            if addresses[store, TOKENS]:
+                tokens = numba.carray(pointer(addresses[store, TOKENS] + offset * like.itemsize), n, like.dtype)
+                slots, lost = out[row, at : at + n], False
+                for j in range(n):
+                    slots[j] = tokens[j]
+                    lost |= tokens[j] != np.int32(tokens[j])
+                if lost:
+                    return i
+            extent, start, at = extent + 1, start + n, at + n
+        if _closes_row(pieces, i):
+            _set(out[row, at:], pieces[i]["pad_id"])
+            at = 0
+    return -1
+
+
 @helper
 def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: Any) -> None:
     """Copies the mask from position `start`, which is in `extent` or just past its end."""
@@ -143,6 +167,7 @@ def describe_pieces(
     addresses: Table,
     pieces: Pieces,
     found: Ints,
+    lead: int,
     loss_mask: MasksOut,
     reset: MasksOut,
     segment_ids: RowsOut,
@@ -151,18 +176,21 @@ def describe_pieces(
 ) -> None:
     """Writes the fields that describe what `copy_pieces` wrote. An output with no rows is left out.
 
+    `lead` is 0 or, after `copy_unshifted`, 1: the slots of each piece that come before its first target.
     Needs `segment_ids` and `positions` both or neither, and no more pieces in a row than `cu_seqlens` holds.
     """
     at = segment = 0
     for i in range(len(pieces)):
         piece = pieces[i]
-        row, end = piece["row"], at + piece["length"]
+        row, end = piece["row"], at + lead + piece["length"]
         if len(reset) and at == 0:
             _set(reset[row], False)
         if end > at:
             segment += 1
             if len(loss_mask):
-                _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at:end])
+                if lead:
+                    loss_mask[row, at] = False
+                _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at + lead : end])
                 if piece["flags"] & CUT:
                     loss_mask[row, end - 1] = False
             if len(reset) and piece["flags"] & RESET:
@@ -190,12 +218,12 @@ def describe_pieces(
 _NO_MASKS, _NO_ROWS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int32)
 
 
-def describe_rows(extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: Any) -> None:
+def describe_rows(extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: Any, shift: bool = True) -> None:
     """Runs `describe_pieces` for the fields that the mapping `out` has."""
     if "loss_mask" in out:  # a row without this field has none of the others
         masks = out["loss_mask"], out.get("reset", _NO_MASKS)
         numbers = (out.get(name, _NO_ROWS) for name in ("segment_ids", "positions", "cu_seqlens"))
-        describe_pieces(extents, addresses, pieces, found, *masks, *numbers)
+        describe_pieces(extents, addresses, pieces, found, int(not shift), *masks, *numbers)
 
 
 def fill_rows(tokens: NDArray[Any], mask: NDArray[Any] | None, pieces: Pieces, out: Any) -> int:
@@ -205,11 +233,10 @@ def fill_rows(tokens: NDArray[Any], mask: NDArray[Any] | None, pieces: Pieces, o
     return copy_pieces(tokens, *located, out["inputs"], out["targets"])
 
 
-def packed_fields(seq_len: int, max_segments: int | None) -> dict[str, tuple[tuple[int, ...], Any]]:
+def packed_fields(seq_len: int, max_segments: int | None, shift: bool = True) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape and dtype of each field of a packed row."""
-    fields: dict[str, tuple[tuple[int, ...], Any]] = dict.fromkeys(
-        ("inputs", "targets", "segment_ids", "positions"), ((seq_len,), np.int32)
-    )
+    names = *(("inputs", "targets") if shift else ("tokens",)), "segment_ids", "positions"
+    fields: dict[str, tuple[tuple[int, ...], Any]] = dict.fromkeys(names, ((seq_len,), np.int32))
     fields["loss_mask"] = (seq_len,), np.bool_
     if max_segments is not None:
         fields["cu_seqlens"] = (max_segments + 1,), np.int32

@@ -1,0 +1,157 @@
+"""`Layout`: rows under the keys and conventions of another project's trainer. It imports no trainer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fastloader.corpus.tokenized import IGNORED_LABEL
+from fastloader.errors import BadValueError, check_choice
+from fastloader.samplers.assignments import fixed
+from fastloader.samplers.base import Arrays, Field, Ints, Sampler, allocate, check_fill
+from fastloader.samplers.evidence import Composite, token_samplers_behind
+from fastloader.samplers.preferences import Preferences
+from fastloader.samplers.wrappers import Wrapper
+
+# For each layout, its keys that are a field of ours under another name, and then those that are computed.
+_RENAMED = {
+    "maxtext": {
+        "inputs": "inputs",
+        "targets": "targets",
+        "inputs_position": "positions",
+        "inputs_segmentation": "segment_ids",
+    },
+    "tunix": {
+        "input_tokens": "tokens",
+        "input_mask": "loss_mask",
+        "positions": "positions",
+        "segment_ids": "segment_ids",
+    },
+    "huggingface": {"input_ids": "tokens", "position_ids": "positions"},
+    "dpo": {},
+}
+_COMPUTED = {
+    "maxtext": ("targets_position", "targets_segmentation"),
+    "tunix": (),
+    "huggingface": ("labels",),
+    "dpo": ("prompt_ids", "prompt_mask", "chosen_ids", "chosen_mask", "rejected_ids", "rejected_mask"),
+}
+_OUR_FIELDS = {"inputs", "targets", "tokens", "segment_ids", "positions", "loss_mask", "cu_seqlens", "source"}
+_ONE_PROMPT = (
+    "Tunix's DPO takes one prompt for both sides, and then answers that are learned whole. Leave out such pairs with "
+    "corpus.select, or train on the fields of Preferences, which allow any mask."
+)
+
+
+def _dtype_of(name: str) -> Any:
+    return np.dtype(bool if name.endswith("_mask") else np.int32)
+
+
+def _check_shift(sampler: Sampler, trainer: str, *, shift: bool) -> None:
+    """Renaming the fields in a wrapper cannot put back an end token, so the samplers behind it are checked too."""
+    wrong = [path for path, inner in token_samplers_behind(sampler, 0).items() if inner.gives_targets != shift]
+    if wrong or ("inputs" if shift else "tokens") not in sampler.fields:
+        what = wrong[0].removesuffix("corpus").rstrip(".") if wrong else ""
+        what = what or f"this {type(sampler).__name__}"
+        if shift:
+            raise BadValueError(
+                f"{trainer} takes inputs and targets, but {what} does not give them. Use fl.Packed with shift=True."
+            )
+        raise BadValueError(
+            f"{trainer} shifts tokens itself, but {what} does not give unshifted tokens, and from inputs it would "
+            "never learn the end token. Use fl.Packed with shift=False."
+        )
+
+
+def _check_fields(sampler: Sampler, trainer: str, required: Iterable[str], shape: tuple[int, ...]) -> None:
+    for name in sorted({*required, *sampler.fields.keys() & {"segment_ids", "positions", "loss_mask"}}):
+        if (field := sampler.fields.get(name)) != (wanted := Field(shape, _dtype_of(name))):
+            raise BadValueError(
+                f"The layout for {trainer} needs the field {name!r} as {wanted.dtype}{list(shape)}, but it is "
+                f"{field or 'missing'}. Keep the fields of Packed or Preferences as they are; segments=True gives them "
+                "to windows."
+            )
+
+
+def _check_prompts(sampler: Sampler) -> None:
+    """Refuses now the pairs that would stop a run midway. It does not look behind a wrapper, which may change them."""
+    if isinstance(sampler, Preferences) and len(irregular := sampler.irregular_pairs()):
+        raise BadValueError(
+            f"{len(irregular)} preference pairs of {sampler.contents.name}, such as {irregular[:5].tolist()}, have "
+            f"prompts of two lengths, or masked tokens within an answer. {_ONE_PROMPT}"
+        )
+    for inner, _ in sampler.inner_samplers(0).values() if isinstance(sampler, Composite) else ():
+        _check_prompts(inner)
+
+
+@fixed("fields")
+class Layout(Wrapper):
+    """The rows of `sampler`, as a trainer takes them. Fields that your own wrappers added are passed on.
+
+    Args:
+        trainer: "maxtext", for rows with `inputs`, `targets` and segments; or "tunix" or "huggingface", for
+            `Packed(shift=False)`. "tunix" also takes `Preferences`, and then gives the keys of its DPO trainer.
+    """
+
+    def __init__(self, sampler: Sampler, trainer: str) -> None:
+        super().__init__(sampler)
+        self.trainer = self._layout = check_choice("trainer", trainer, ("maxtext", "tunix", "huggingface"))
+        given = sampler.fields
+        shape = next((given[name].shape for name in ("inputs", "tokens") if name in given), ())
+        if "inputs" in given and len(shape) == 2:
+            if trainer != "tunix":
+                raise BadValueError(f"There is no layout of preference pairs for {trainer!r}. Pass trainer='tunix'.")
+            self._layout = "dpo"
+            _check_fields(sampler, trainer, ("inputs", "targets", "loss_mask"), (2, shape[1]))
+            _check_prompts(sampler)
+        else:
+            _check_shift(sampler, trainer, shift=trainer == "maxtext")
+            _check_fields(sampler, trainer, (*_RENAMED[trainer].values(), "loss_mask"), shape[-1:])
+        names = *_RENAMED[self._layout], *_COMPUTED[self._layout]
+        self._passed = [name for name in given if name not in _OUR_FIELDS]
+        if clash := next((name for name in self._passed if name in names), None):
+            raise BadValueError(f"The sampler has a field {clash!r}, which Layout adds itself. Rename it.")
+        self.fields = {name: Field(shape[-1:], _dtype_of(name), axes=("sequence",)) for name in names}
+        self.fields |= {name: given[name] for name in self._passed}
+        if trainer == "huggingface":
+            self.ignored_values = {**self.ignored_values, "labels": IGNORED_LABEL}
+
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return self.sampler.runs_user_code
+
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        numbers, out = check_fill(self.fields, row_numbers, out)
+        rows = {ours: out[key] for key, ours in _RENAMED[self._layout].items()} | {n: out[n] for n in self._passed}
+        rows |= allocate({name: field for name, field in self.sampler.fields.items() if name not in rows}, len(numbers))
+        self.sampler.fill(numbers, rows)
+        if self._layout == "maxtext":
+            out["targets_position"][:] = rows["positions"]
+            np.multiply(rows["segment_ids"], rows["loss_mask"], out=out["targets_segmentation"])
+        elif self._layout == "huggingface":
+            out["labels"][:] = np.where(rows["loss_mask"], rows["tokens"], IGNORED_LABEL)
+        elif self._layout == "dpo":
+            for i, number in enumerate(numbers.tolist()):
+                self._divide_pair(number, {n: rows[n][i] for n in rows}, {n: out[n][i] for n in _COMPUTED["dpo"]})
+
+    def _divide_pair(self, number: int, row: Arrays, out: Arrays) -> None:
+        """Tokens after the last learned one cannot affect the loss, and are left out. Padding is 0."""
+        inputs, targets, mask = row["inputs"], row["targets"], row["loss_mask"]
+        first, counts = int(mask[0].argmax()), mask.sum(1).tolist()
+        whole = all(n and np.count_nonzero(mask[side, first : first + n]) == n for side, n in enumerate(counts))
+        if not whole or not np.array_equal(*inputs[:, : first + 1]):
+            try:
+                held = f", which holds {self.spans(number)},"
+            except TypeError:  # a user's sampler need not explain its rows
+                held = ""
+            raise BadValueError(
+                f"Row {number}{held} has two different prompts, or masked tokens within an answer. {_ONE_PROMPT}"
+            )
+        for array in out.values():
+            array[:] = 0
+        out["prompt_ids"][-first - 1 :], out["prompt_mask"][-first - 1 :] = inputs[0, : first + 1], True
+        for side, (name, n) in enumerate(zip(("chosen", "rejected"), counts, strict=True)):
+            out[f"{name}_ids"][:n], out[f"{name}_mask"][:n] = targets[side, first : first + n], True
+
+    def identity(self, n_rows: int) -> dict[str, Any]:
+        return {"sampler": "Layout", "trainer": self.trainer, "rows": super().identity(n_rows)}
