@@ -54,11 +54,11 @@ def check_agreement(shards: Sequence[Shard], *, documents_given: bool) -> str | 
         )
     unlisted = [shard for shard in full if shard.format != native.FORMAT]  # a manifest says whether there is a mask
     for group in _siblings, lambda shard: shard.format:
-        if pair := _lacking(unlisted, lambda shard: shard.mask, group):
+        if pair := _lacking(unlisted, lambda shard: shard.has_mask, group):
             message = (
                 f"{pair[0].file.path} has no loss mask, but {pair[1].file.path} has "
-                f"{pair[1].mask and pair[1].mask.path.name}, so all its tokens would be learned. Copy its mask too. "
-                + _JOIN
+                f"{pair[1].mask.path.name if pair[1].mask else 'one'}, so all its tokens would be learned. Copy its "
+                f"mask too. {_JOIN}"
             )
             if group is _siblings:
                 raise BadValueError(message)

@@ -42,7 +42,10 @@ def as_int32(name: str, values: NDArray[Any]) -> NDArray[np.int32]:
 
 
 def mask_array(name: str, values: ArrayLike, n_tokens: int) -> Mask:
-    mask = np.asarray(values)
+    try:
+        mask = np.asarray(values)
+    except ValueError as error:
+        raise BadValueError(f"{name} must be one flat sequence of 0 and 1: {error}") from None
     if mask.shape != (n_tokens,):
         raise BadValueError(f"{name} must have one entry for each of {n_tokens} tokens, not shape {mask.shape}.")
     if mask.dtype != bool and not np.all((mask == 0) | (mask == 1)):

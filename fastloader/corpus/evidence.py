@@ -69,7 +69,7 @@ def _samples(extents: Extents, chosen: Ints, dtype: np.dtype[Any]) -> str:
 def gather_evidence(extents: Extents, shards: Mapping[Store, Shard], dtype: np.dtype[Any]) -> dict[str, str]:
     """`shards` has every shard behind the corpus, even those that a view leaves out. Only its own tokens are read."""
     found = {}
-    if len(sizes := [len(shard.used) for shard in shards.values()]) > 1:
+    if len(sizes := [shard.n_used for shard in shards.values()]) > 1:
         found["shard_order"] = _entry(sorted(sizes), digest_of(sizes))
 
     chosen = _long_extents(extents)

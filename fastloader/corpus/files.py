@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus.agreement import check_agreement, without_empty
-from fastloader.corpus.arrays import SCAN_TOKENS
+from fastloader.corpus.arrays import SCAN_TOKENS, Ints
 from fastloader.corpus.cache import CacheKey
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, EqualLengths, Joined, Separated
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.formats import open_shards
+from fastloader.corpus.formats import huggingface, open_shards
 from fastloader.corpus.locations import AnyPath, as_given
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records
@@ -23,6 +23,7 @@ from fastloader.corpus.shard import Hints, Shard
 from fastloader.corpus.storage import File
 from fastloader.corpus.stores import MemoryStore, ShardStore, Store
 from fastloader.errors import BadValueError, ForkError, StorageError
+from fastloader_kernels.extents import FIRST
 
 # Larger indexes are read and checked when documents are first needed, so that opening stays instant.
 _EAGER_INDEX_BYTES = 1 << 20
@@ -63,9 +64,11 @@ class FileContents(Contents):
         if options.tokenizer is None and (differing := other_vocabularies(firsts)):
             raise BadValueError(differing)
         first = paths[0] if found[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
+        if found[0].format == huggingface.FORMAT:
+            first = first.parent
         self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
-        self.dtype, self.n_tokens = shards[0].dtype, sum(len(shard.used) for shard in shards)
-        self.has_loss_mask = any(shard.mask for shard in shards)
+        self.dtype, self.n_tokens = shards[0].dtype, sum(shard.n_used for shard in shards)
+        self.has_loss_mask = any(shard.has_mask for shard in shards)
 
         separators = options.eos_id, options.bos_id
         self._guessed_separator = separators == (None, None)
@@ -90,11 +93,17 @@ class FileContents(Contents):
         parts = [s.documents or (_equal_lengths(s) if s.doc_len else None) for s in self.shards]
         if len(known := [part for part in parts if part is not None]) < len(parts):
             return None
-        return known[0] if len(known) == 1 else Joined(known, [len(s.used) for s in self.shards])
+        return known[0] if len(known) == 1 else Joined(known, [s.n_used for s in self.shards])
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents.of(self._stores, [shard.used for shard in self.shards])
+        whole = Extents.of(self._stores, [shard.used for shard in self.shards])
+        if all(shard.runs is None for shard in self.shards):
+            return whole
+        runs = [np.array([[0], [s.n_used]]) if s.runs is None else s.runs for s in self.shards]
+        return whole.take(
+            lambda: ((first + own[0], own[1]) for first, own in zip(whole.table[FIRST], runs, strict=False))
+        )
 
     def shards_by_store(self) -> dict[Store, Shard]:
         return dict(zip(self._stores, self.shards, strict=True))
@@ -112,6 +121,13 @@ class FileContents(Contents):
             return super().records
         parts = [shard.records or Records(str(shard.file.path)) for shard in shards]
         return JoinedRecords(parts, lambda: [(s.documents or _equal_lengths(s)).count for s in shards])
+
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        if self._indexed is None or not any(flags := [shard.preferences for shard in self.shards]):
+            return None
+        paired = np.repeat(flags, [(s.documents or _equal_lengths(s)).count for s in self.shards])
+        return np.where(paired, np.cumsum(paired) - 1, -1)
 
     @cached_property
     def documents(self) -> Documents | None:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from fastloader.corpus import manifest as layout
 from fastloader.corpus.base import BuiltInCorpus, Corpus
 from fastloader.corpus.files import FileContents, OpenOptions
-from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, masks, sidecar_paths
+from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingface, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.locations import AnyPath, appended
 from fastloader.corpus.names import held_out_among, refuse_strays, unused_sidecar
@@ -87,6 +87,8 @@ def _files(path: AnyPath, doubts: list[str]) -> list[AnyPath]:
         pattern = r"[^.]" if folder == path else rf"{re.escape(path.name)}[-_.0-9]"
         if files := _listed(path, folder, pattern, doubts):
             return files
+        if folder == path and (dataset := huggingface.dataset_in(folder)):
+            return [dataset]
     raise MissingFileError(
         f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, use a glob with ** to "
         "look in subfolders, or make one with `fastloader prepare`."
@@ -175,7 +177,7 @@ def open_corpus(
 
     Args:
         paths: a file, a prefix such as `data/train`, a folder, a glob, or a list of them. Each is a local
-            path, or an `s3://`, `gs://`, `az://` or `https://` URL.
+            path, or an `s3://`, `gs://`, `az://` or `https://` URL. A folder may be one that `save_to_disk` wrote.
         dtype: for files that do not record their width. The default is uint16.
         eos_id: the token that ends a document, for files with no index of documents.
         bos_id: the token that starts one.

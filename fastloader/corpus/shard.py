@@ -1,10 +1,11 @@
 """What a format says about one token file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.corpus.arrays import Ints, Mask
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
@@ -24,6 +25,7 @@ class Shard:
     """Where a file's tokens, documents and mask lie. The sizes are checked when it is made.
 
     If the corpus has only a `part` of the file's tokens, `documents` and `records` cover just that part.
+    If its tokens lie among other data, `n_tokens` counts the whole file as tokens, and `runs` says which are.
     """
 
     format: str
@@ -42,10 +44,21 @@ class Shard:
     records: Records | None = None
     checksums: tuple[str | None, ...] | None = None  # of the token file, index and mask, if a manifest lists them
     doubt: str | None = None  # a warning, if the content does not look like such tokens
+    preferences: bool = False  # the documents of its split are chosen and rejected answers, in turn
+    runs: Ints | None = field(default=None, compare=False)  # [2, n]: the start and the length of each
+    derived_mask: Mask | None = field(default=None, compare=False)  # in place of `mask`, if no file holds one as it is
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask is not None or self.derived_mask is not None
+
+    @property
+    def n_used(self) -> int:
+        return len(self.used) if self.runs is None else int(self.runs[1].sum())
 
     @property
     def used(self) -> range:
-        """The file's tokens that belong to the corpus."""
+        """The file's tokens that belong to the corpus, unless it has `runs`."""
         return self.part or range(self.n_tokens)
 
     def __post_init__(self) -> None:

@@ -62,7 +62,8 @@ class MemoryStore(Store):
     @classmethod
     def map(cls, shard: Shard) -> "MemoryStore":
         tokens = cast(File, shard.file).map(random=True)[shard.header_bytes :].view(shard.dtype)
-        return cls(tokens, cast(File, shard.mask).map(random=True) if shard.mask else None, mapped=_local_files(shard))
+        mask = cast(File, shard.mask).map(random=True) if shard.mask else shard.derived_mask
+        return cls(tokens, mask, mapped=_local_files(shard))
 
     @staticmethod
     def _gather(stores: Sequence["MemoryStore"], arrays: list[Any], which: Ints, offsets: Ints, counts: Ints) -> Any:
@@ -96,11 +97,11 @@ class ShardStore(Store):
 
     def __init__(self, shard: Shard) -> None:
         self.shard, self.is_remote, self.local_files = shard, isinstance(shard.file, RemoteFile), _local_files(shard)
-        self.n_tokens, self.dtype, self.has_mask = shard.n_tokens, shard.dtype, shard.mask is not None
+        self.n_tokens, self.dtype, self.has_mask = shard.n_tokens, shard.dtype, shard.has_mask
 
     @property
     def kind(self) -> Hashable:
-        return type(self), self.dtype, self.is_remote
+        return type(self), self.dtype, self.is_remote, self.shard.derived_mask is None
 
     @classmethod
     def read(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
@@ -110,6 +111,9 @@ class ShardStore(Store):
 
     @classmethod
     def read_mask(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
+        if masks := [mask for store in stores if (mask := store.shard.derived_mask) is not None]:
+            ranges = zip(which.tolist(), offsets.tolist(), counts.tolist(), strict=True)
+            return np.concatenate([masks[i][offset : offset + n] for i, offset, n in ranges])
         return np.not_equal(
             _read_bytes([store.shard.mask for store in stores if store.shard.mask], which, offsets, counts), 0
         )

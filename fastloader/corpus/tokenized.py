@@ -15,25 +15,35 @@ FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
 IGNORED_LABEL = -100
 
 
-def tokens_and_mask(record: Mapping[str, Any]) -> tuple[NDArray[np.int32], Mask | None]:
-    """A record's ids without their padding, and which to learn: those that all of its masks agree on.
+def real_and_learned(record: Mapping[str, Any], ids: NDArray[Any]) -> tuple[Mask | None, Mask | None]:
+    """For each of a record's ids: whether it is not padding, and whether all of the record's masks say to learn it.
 
-    The mask is None if the record has none. A field that is None counts as missing, as in Parquet.
+    Either is None if the record does not say. A field that is None counts as missing, as in Parquet.
     """
-    ids = as_int32(IDS, token_array(IDS, record[IDS]))
     masks = [mask_array(name, record[name], len(ids)) for name in MASKS if record.get(name) is not None]
-    real = slice(None)
-    if record.get(ATTENTION) is not None:
-        places = np.flatnonzero(mask_array(ATTENTION, record[ATTENTION], len(ids)))
-        real = slice(places[0], places[-1] + 1) if len(places) else slice(0)
-        if len(ids[real]) != len(places):
-            raise BadValueError(f"{ATTENTION} is 0 between real tokens. Padding may only be at either end.")
+    real = None if record.get(ATTENTION) is None else mask_array(ATTENTION, record[ATTENTION], len(ids))
     if record.get(LABELS) is not None:
         if len(labels := token_array(LABELS, record[LABELS])) != len(ids):
             raise BadValueError(f"{LABELS} has {len(labels)} entries for {len(ids)} {IDS}. Give one for each.")
         masks.append(labels != IGNORED_LABEL)
-        if (masks[-1] & (labels != ids))[real].any():
+        if np.any(masks[-1] & (labels != ids), where=True if real is None else real):
             raise BadValueError(
                 f"{LABELS} differs from {IDS} where it is not {IGNORED_LABEL}, as if it were shifted. Align the two."
             )
-    return ids[real], np.logical_and.reduce(masks)[real] if masks else None
+    return real, np.logical_and.reduce(masks) if masks else None
+
+
+def has_inner_padding(real: Mask) -> bool:
+    places = np.flatnonzero(real)
+    return bool(len(places) and places[-1] - places[0] >= len(places))
+
+
+def tokens_and_mask(record: Mapping[str, Any]) -> tuple[NDArray[np.int32], Mask | None]:
+    """A record's ids without their padding, and which to learn. The mask is None if the record has none."""
+    ids = as_int32(IDS, token_array(IDS, record[IDS]))
+    real, learned = real_and_learned(record, ids)
+    if real is None:
+        return ids, learned
+    if has_inner_padding(real):
+        raise BadValueError(f"{ATTENTION} is 0 between real tokens. Padding may only be at either end.")
+    return ids[real], None if learned is None else learned[real]

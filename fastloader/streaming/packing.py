@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,8 +11,17 @@ import grain
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask, as_int32, mask_array, token_array
-from fastloader.errors import INT32_MAX, INT32_MIN, BadTypeError, check_choice, check_int, check_optional_int
+from fastloader.corpus.arrays import Ints, Mask, as_int32, token_array
+from fastloader.corpus.tokenized import IDS, has_inner_padding, real_and_learned
+from fastloader.errors import (
+    INT32_MAX,
+    INT32_MIN,
+    BadTypeError,
+    FastloaderError,
+    check_choice,
+    check_int,
+    check_optional_int,
+)
 from fastloader.iterators.cursor import Cursor, check_iterable
 from fastloader.iterators.state import Snapshot, State, damaged
 from fastloader.iterators.stream import StreamIterator
@@ -69,21 +79,6 @@ def _piece_starts(lengths: Ints) -> Ints:
     return np.cumsum(lengths + 1) - lengths - 1
 
 
-def _tokens_and_mask(sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
-    """Returns the sample's tokens and loss mask. They are copies, because a source may reuse its arrays."""
-    name = f"Sample {number}"
-    if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
-        return token_array(name, sample).copy(), None
-    if "input_ids" not in sample:
-        raise BadTypeError(f"{name} must be token ids or a dict with 'input_ids', but has the keys {list(sample)}.")
-    ids, mask = token_array(name, sample["input_ids"]), sample.get("loss_mask")
-    mask = None if mask is None else mask_array(f"loss_mask of sample {number}", mask, len(ids))
-    if (attended := sample.get("attention_mask")) is not None:
-        attended = mask_array(f"attention_mask of sample {number}", attended, len(ids))
-        return ids[attended], None if mask is None else mask[attended]
-    return ids.copy(), None if mask is None else mask.copy()
-
-
 @dataclasses.dataclass(frozen=True)
 class _Settings:
     seq_len: int
@@ -106,6 +101,7 @@ class _PackedStream(grain.IterDataset):
 
 class _PackIterator(StreamIterator):
     _position: _Position
+    _warned = False
 
     def __init__(self, samples: Any, settings: _Settings) -> None:
         self._cursor, self._options = Cursor(samples), settings
@@ -118,13 +114,36 @@ class _PackIterator(StreamIterator):
     def stats(self) -> StreamStats:
         return self._position.stats
 
+    def _tokens_and_mask(self, sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
+        """Returns the sample's tokens and loss mask. They are copies, because a source may reuse its arrays."""
+        name = f"Sample {number}"
+        if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
+            return token_array(name, sample).copy(), None
+        if IDS not in sample:
+            raise BadTypeError(f"{name} must be token ids or a dict with {IDS!r}, but has the keys {list(sample)}.")
+        ids = token_array(name, sample[IDS])
+        try:
+            real, learned = real_and_learned(sample, ids)
+        except FastloaderError as error:
+            raise type(error)(f"In sample {number}, {error}") from None
+        if real is None or real.all():
+            return ids.copy(), learned
+        if not self._warned and has_inner_padding(real):
+            self._warned = True
+            logging.getLogger("fastloader").warning(
+                "In sample %d, attention_mask is 0 between real tokens. Those tokens are removed as padding, here and "
+                "in later samples. To keep tokens without learning them, use loss_mask or labels.",
+                number,
+            )
+        return ids[real], None if learned is None else learned[real]
+
     def _refill(self) -> None:
         """Reads about two batches of documents at a time, to amortize the cost of compacting the buffer."""
         options, (_, old, _, stats) = self._options, self._position
         documents: list[tuple[NDArray[Any], Mask | None]] = []
         n_tokens, ended = 0, True
         for sample in self._cursor:
-            documents.append(_tokens_and_mask(sample, stats.documents + len(documents)))
+            documents.append(self._tokens_and_mask(sample, stats.documents + len(documents)))
             n_tokens += len(documents[-1][0]) + 1
             if (
                 n_tokens > 2 * options.batch_size * options.seq_len
@@ -243,8 +262,9 @@ def pack_stream(
     """Returns a Grain dataset of batches with the same fields as `Packed`. The last batch is padded with empty rows.
 
     Args:
-        samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and optionally `loss_mask`
-            and `attention_mask`.
+        samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and optionally
+            `attention_mask` (0 on padding), `labels` (-100 on what is not learned), and `loss_mask`, `completion_mask`
+            or `assistant_masks` (1 on what is).
         min_samples: how many pieces of documents to buffer before packing a row. Larger values leave less padding.
     """
     settings = _Settings(

@@ -1,6 +1,6 @@
 """The token formats that open in place. Each module's `probe` gives a `Shard`, or None if the file is not its own."""
 
-from fastloader.corpus.formats import bare, datatrove, llmc, masks, megatron, native, npy, olmo
+from fastloader.corpus.formats import bare, datatrove, huggingface, llmc, masks, megatron, native, npy, olmo
 from fastloader.corpus.locations import AnyPath, appended, file_at
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
@@ -36,8 +36,8 @@ def _open_file(path: AnyPath, hints: Hints) -> Shard:
 
 
 def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
-    """One shard for a token file, and any number for a split of a prepared folder."""
-    shards, dtype = native.open_split(path) or [_open_file(path, hints)], hints.dtype
+    """One shard for a token file, and any number for a split of a prepared folder or a saved dataset."""
+    shards, dtype = native.open_split(path) or huggingface.open_dataset(path) or [_open_file(path, hints)], hints.dtype
     if dtype is not None and dtype != shards[0].dtype and shards[0].n_tokens:
         raise BadValueError(f"{path} is stored as {shards[0].dtype}, but dtype={dtype} was given. Leave dtype out.")
     return shards

@@ -28,6 +28,7 @@ def _check_kind(file: AnyFile, head: bytes, dtype: np.dtype[Any] | None) -> str 
     remedy = {
         foreign.POINTER: "Fetch its content, with `git lfs pull` or `git annex get`.",
         foreign.TEXT: "Leave it out, turn it into tokens with `fastloader prepare`, or pass dtype='uint8' for bytes.",
+        foreign.ARROW: "If save_to_disk wrote it, open its folder. Otherwise convert it with `fastloader prepare`.",
     }.get(kind, "Leave it out, or unpack, convert or download it again.")
     message = f"{file.path} is {kind}, not tokens. {remedy} {_OVERRIDE}"
     if bytewise and kind != foreign.POINTER:

@@ -8,7 +8,7 @@ import re
 import struct
 
 HEAD_BYTES = 1024
-POINTER, TEXT = "a Git LFS or git-annex pointer", "text"
+POINTER, TEXT, ARROW = "a Git LFS or git-annex pointer", "text", "an Arrow file"
 
 _SIGNATURES = {
     POINTER: rb"version https://(?:git-lfs|hawser)\.|(?:\.\./|/)*(?:\.git/)?annex/objects/",
@@ -21,7 +21,7 @@ _SIGNATURES = {
     "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
     "a tar archive": rb".{257}ustar[\0 ][0 ]",
     "a Parquet file": rb"PAR1\x15",
-    "an Arrow file": rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0",
+    ARROW: rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0",
     "an HDF5 file": rb"\x89HDF\r\n",
     "an SQLite database": rb"SQLite format 3",
     "a safetensors file": rb'.{4}\0{4}\{"[ -~]{6}',

@@ -29,6 +29,7 @@ def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
         "dtype": np.dtype(manifest.dtype),
         "eos_id": manifest.eos_id,
         "bos_id": manifest.bos_id,
+        "preferences": bool(manifest.settings.get("preferences")),
         "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, manifest.tokenizer_files, folder),
     }
 

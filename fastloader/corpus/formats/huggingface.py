@@ -1,0 +1,167 @@
+"""A folder that `datasets.Dataset.save_to_disk` wrote. Each row of `input_ids` is a document.
+
+The path of its `state.json` stands for the dataset. An Arrow file is taken as one array of its ids' dtype, and the
+corpus uses the runs that are ids and not padding. Finding those, and the loss mask, takes one pass, which is cached.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.corpus.arrays import Ints, Mask
+from fastloader.corpus.bundle import Arrays
+from fastloader.corpus.cache import CacheKey, cached
+from fastloader.corpus.documents import Listed
+from fastloader.corpus.formats.arrow_stream import Damaged, Lists, Stream
+from fastloader.corpus.locations import AnyFile, AnyPath, file_at
+from fastloader.corpus.remote.fetching import in_parallel
+from fastloader.corpus.remote.urls import Url
+from fastloader.corpus.shard import Shard
+from fastloader.corpus.tokenized import ATTENTION, FIELDS, IDS, LABELS, real_and_learned, tokens_and_mask
+from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError, file_errors
+
+FORMAT, STATE, _SPLITS = "Arrow", "state.json", "dataset_dict.json"
+_CACHE_BYTES = 1 << 22  # a smaller file is scanned each time
+_REMOTE_SCANS = 16
+
+
+def dataset_in(folder: AnyPath) -> AnyPath | None:
+    """The path that stands for the dataset in a folder, if it holds one."""
+    if (folder / _SPLITS).is_file():
+        splits = sorted(path.name for path in folder.iterdir() if path.name != _SPLITS)
+        raise BadValueError(f"{folder} holds a dataset with a folder for each split. Open one of them: {splits}.")
+    return folder / STATE if (folder / STATE).is_file() else None
+
+
+def _data_files(path: AnyPath) -> list[AnyPath]:
+    """In the dataset's order. Other Arrow files in the folder are caches of `map` and `filter`."""
+    with file_errors(path):
+        text = path.read_bytes()
+    try:
+        state = json.loads(text)
+        names = [entry["filename"] for entry in state["_data_files"]]
+        if len(set(names)) < len(names) or not all(name.endswith(".arrow") and "/" not in name for name in names):
+            raise ValueError("_data_files is not a list of Arrow files in its folder")
+        if state.get("_indices_data_files"):
+            raise ValueError("it selects rows by an index")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BadValueError(
+            f"{path} is damaged, or not what save_to_disk now writes ({error!r}). Copy it, or save the dataset, again."
+        ) from None
+    return [path.parent / name for name in names]
+
+
+def _joined_record(file: AnyFile, batch: dict[str, Lists]) -> dict[str, NDArray[Any]]:
+    """All the rows of a batch as one record. Where a mask is null, it gets the values that learn everything."""
+    lengths = np.diff(batch[IDS].offsets)
+    # The ids are read only to compare labels with them.
+    record = {IDS: batch[IDS].read(file) if LABELS in batch else np.empty(lengths.sum(), np.int8)}
+    for name, column in batch.items():
+        if name == IDS:
+            continue
+        own, record[name] = np.diff(column.offsets), column.read(file)
+        if (own != lengths)[column.present].any():
+            raise BadValueError(f"{name} and {IDS} differ in length.")
+        if not column.present.all():
+            filled = np.ones(len(record[IDS]), np.result_type(column.dtype, np.int64))
+            if name == LABELS:
+                filled[:] = record[IDS]
+            filled[column.present.repeat(lengths)] = record[name][column.present.repeat(own)]
+            record[name] = filled
+    return record
+
+
+def _unpadded(file: AnyFile, batch: dict[str, Lists]) -> tuple[Ints, Ints, Mask | None]:
+    """Where the real tokens of each row start among the batch's ids, how many they are, and the mask of all the ids."""
+    offsets = batch[IDS].offsets
+    record = _joined_record(file, batch)
+    real, learned = real_and_learned(record, record[IDS])
+    if real is None or real.all():
+        return offsets[:-1], np.diff(offsets), learned
+    places = np.append(np.flatnonzero(real), len(real))
+    ranks = np.searchsorted(places, offsets)
+    starts, counts = places[ranks[:-1]], np.diff(ranks)
+    if ((places[ranks[1:] - 1] + 1 - starts != counts) & (counts > 0)).any():
+        raise BadValueError(f"{ATTENTION} is 0 between real tokens.")
+    return starts, counts, learned
+
+
+def _blame_row(file: AnyFile, batch: dict[str, Lists], first_row: int) -> None:
+    """Raises the error of the first row that is at fault."""
+    values = {name: column.read(file) for name, column in batch.items()}
+    for row in range(len(batch[IDS].present)):
+        record = {name: values[name][slice(*c.offsets[row : row + 2])] for name, c in batch.items() if c.present[row]}
+        try:
+            tokens_and_mask(record)
+        except FastloaderError as error:
+            raise type(error)(f"Row {first_row + row} of {file.path}, counting from 0: {error}") from None
+
+
+def _scan(stream: Stream) -> Arrays:
+    """`offsets` of the documents, the `runs` of the file that hold them, and a `mask` by position in the file."""
+    file, itemsize = stream.file, stream.dtypes[IDS].itemsize
+    lengths, runs, n_rows = [np.zeros(1, np.int64)], [np.empty((2, 0), np.int64)], 0
+    mask = np.zeros(file.size // itemsize if stream.dtypes.keys() - {IDS, ATTENTION} else 0, bool)
+    for batch in stream.batches():
+        if not (present := batch[IDS].present).all():
+            raise BadValueError(
+                f"Row {n_rows + present.argmin()} of {file.path}, counting from 0, has null for {IDS}. Filter out such "
+                "rows, and save the dataset again."
+            )
+        try:
+            starts, counts, learned = _unpadded(file, batch)
+        except (BadValueError, BadTypeError):
+            _blame_row(file, batch, n_rows)
+            raise
+        first, whole = batch[IDS].start // itemsize, int(batch[IDS].offsets[-1])
+        runs.append(np.array([[first], [whole]]) if counts.sum() == whole else np.stack([first + starts, counts]))
+        lengths.append(counts)
+        if learned is not None:
+            mask[first : first + whole] = learned
+        n_rows += len(counts)
+    return {"offsets": np.concatenate(lengths).cumsum(), "runs": np.concatenate(runs, 1), "mask": mask}
+
+
+def _open_file(path: AnyPath) -> Shard:
+    if not path.is_file():
+        raise MissingFileError(f"{path} is missing, but {STATE} lists it. Copy the whole folder.")
+    file = file_at(path)
+    key = CacheKey([file], FORMAT)
+    try:
+        stream = Stream(file, FIELDS)
+        if (dtype := stream.dtypes.get(IDS)) is None or dtype.kind not in "iu":
+            raise BadValueError(
+                f"{path} has no column {IDS} of integer ids: its columns are {stream.names}. Rename the column of ids "
+                "or, if it holds text, turn that into tokens with `fastloader prepare`."
+            )
+        if file.size % 8:
+            raise Damaged(f"its size, {file.size} bytes, is not a multiple of 8")
+        found = cached("arrow", key, lambda: _scan(stream)) if file.size > _CACHE_BYTES else _scan(stream)
+    except Damaged as error:
+        raise BadValueError(
+            f"{path} is damaged, or not an Arrow stream: {error}. Copy it again, or save the dataset again."
+        ) from None
+    documents = Listed(found["offsets"])
+    documents.cache_key, documents.approximate_count = key, documents.count
+    return Shard(
+        FORMAT,
+        file,
+        dtype,
+        file.size // dtype.itemsize,
+        index=file,
+        documents=documents,
+        runs=found["runs"],
+        derived_mask=found["mask"] if len(found["mask"]) else None,
+    )
+
+
+def open_dataset(path: AnyPath) -> list[Shard] | None:
+    """A shard for each data file that has rows, or None if the path does not stand for a dataset."""
+    if path.name != STATE:
+        return None
+    shards = in_parallel(_open_file, _data_files(path), _REMOTE_SCANS if isinstance(path, Url) else 1)
+    if not any(shard.n_used for shard in shards):
+        raise BadValueError(f"{path.parent} is empty: it holds no tokens. Leave it out, or save it again.")
+    return [shard for shard in shards if shard.documents and shard.documents.count]
