@@ -13,6 +13,8 @@ NAMES = (
     "packing",
     "mixing",
     "views",
+    "steering",
+    "checks",
     "buckets",
     "shuffling",
     "preparing",

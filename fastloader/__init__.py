@@ -11,6 +11,7 @@ from fastloader.loader.schedule import first_row
 from fastloader.prepare import prepare, write_corpus
 from fastloader.samplers import (
     BlockShuffle,
+    Exclude,
     Field,
     LatentWindows,
     Layout,
@@ -56,6 +57,7 @@ _LAZY = {
 __all__ = [
     "BlockShuffle",
     "Corpus",
+    "Exclude",
     "FastloaderError",
     "Field",
     "LatentWindows",

@@ -114,13 +114,15 @@ def test_examples_learn(files, name, data):
 
 
 def test_pretraining_resumes_on_another_mesh_with_the_same_losses(files, tmp_path):
-    def run(folder, stop_step, devices):
+    def run(folder, stop_step, devices, *drops):
         env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-        return start("pretrain.py", files / "data/web", files / "data/code", tmp_path / folder, stop_step, **env)
+        return start(
+            "pretrain.py", files / "data/web", files / "data/code", tmp_path / folder, stop_step, *drops, **env
+        )
 
-    out = finish(run("whole", 40, 2))
+    out = finish(run("whole", 40, 2, "20:1,2,3"))
     whole = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
-    assert losses(run("broken", 7, 4)) + losses(run("broken", 40, 1)) == pytest.approx(whole, rel=2e-3)
+    assert losses(run("broken", 7, 4)) + losses(run("broken", 40, 1, "20:1,2,3")) == pytest.approx(whole, rel=2e-3)
     val = fl.open_corpus(files / "data/web/val")
     assert f"over {val.n_tokens - val.n_documents} targets" in out and whole[-1] < 0.7 * whole[0]
 

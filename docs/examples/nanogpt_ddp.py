@@ -18,7 +18,9 @@ rank, world_size = dist.get_rank(), dist.get_world_size()
 
 def open_split(split):
     sampler = fl.RandomWindows(fl.open_corpus(f"{sys.argv[1]}/{split}.bin"), BLOCK_SIZE, seed=1337)
-    return iter(fl.Loader(sampler, BATCH_SIZE * world_size, output="torch", rank=rank, world_size=world_size))
+    loader = fl.Loader(sampler, BATCH_SIZE * world_size, output="torch", rank=rank, world_size=world_size)
+    loader.check_hosts()
+    return iter(loader)
 
 
 batches = {split: open_split(split) for split in ("train", "val")}

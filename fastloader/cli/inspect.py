@@ -10,9 +10,10 @@ from typing import Any, cast
 import numpy as np
 
 from fastloader.cli.arguments import add_storage_options
-from fastloader.cli.report import render, runs_of
+from fastloader.cli.report import render
 from fastloader.corpus import Corpus, contents_of, open_corpus
 from fastloader.corpus.arrays import SCAN_TOKENS, Ints
+from fastloader.corpus.display import runs_of
 from fastloader.corpus.files import FileContents
 from fastloader.corpus.locations import AnyFile, AnyPath, as_given, file_at
 from fastloader.corpus.manifest import TOKENS, read_manifest
@@ -22,7 +23,7 @@ from fastloader.errors import INT32_MAX, BadValueError, check_int
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
 from fastloader.samplers.packed import POLICIES
-from fastloader.tokenizers import load_tokenizer
+from fastloader.tokenizers import Tokenizer, load_tokenizer
 
 _HASH_BYTES = 1 << 25
 
@@ -98,6 +99,10 @@ def _verify(corpus: FileContents) -> dict[str, Any]:
     return {"checksums": checked, "min_id": low, "max_id": high}
 
 
+def _tokenizer(corpus: Corpus) -> Tokenizer | None:
+    return recorded.load() if (recorded := contents_of(corpus).tokenizer) else None
+
+
 def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int) -> list[list[dict[str, Any]]]:
     """For each row, its segments. A segment is its tokens, in runs that are learned or not."""
     numbers = first_row(step, batch_size) + np.arange(batch_size)
@@ -110,7 +115,7 @@ def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int
             inside = batch.get("segment_ids", real)[i] == segment
             ids = np.append(batch["inputs"][i][inside][:1], batch["targets"][i][inside])
             shown = np.append(not corpus.has_loss_mask, batch["loss_mask"][i][inside])
-            runs = runs_of(ids, shown, corpus.decode if contents_of(corpus).tokenizer else None)
+            runs = runs_of(ids, shown, _tokenizer(corpus))
             rows[-1].append({"document": span.document, "start": span.start, "ids": ids.tolist(), "runs": runs})
     return rows
 
@@ -124,7 +129,7 @@ def _document(corpus: Corpus, number: int) -> dict[str, Any]:
         size, *values = (contents.records.take(name, np.array([number])).tolist()[0] for name in (BYTES, *names))
         report |= {"origin": corpus.origin(number)._asdict(), "n_bytes": None if size != size else size}
         report["columns"] = {name: None if v != v else v for name, v in zip(names, values, strict=True)}  # NaN is null
-    return report | {"runs": runs_of(ids, mask, corpus.decode if contents.tokenizer else None)}
+    return report | {"runs": runs_of(ids, mask, _tokenizer(corpus))}
 
 
 def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:

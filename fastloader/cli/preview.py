@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.cli.report import render_document, runs_of
+from fastloader.cli.report import render_document
+from fastloader.corpus.display import runs_of
 from fastloader.corpus.paths import as_path
 from fastloader.corpus.remote.urls import parse_url
 from fastloader.prepare.documents import DocumentReader, ReadOptions
@@ -18,10 +19,12 @@ _SHOWN_TOKENS = 512  # from each end of a longer document
 
 
 def _shown(tokens: Any, mask: Any, encoder: Encoder) -> list[dict[str, Any]]:
-    mask, decode = np.ones(len(tokens), bool) if mask is None else mask, encoder.load().decode
+    mask, tokenizer = np.ones(len(tokens), bool) if mask is None else mask, encoder.load()
     if (n_hidden := len(tokens) - 2 * _SHOWN_TOKENS) <= 0:
-        return runs_of(tokens, mask, decode)
-    first, last = (runs_of(tokens[end], mask[end], decode) for end in (np.s_[:_SHOWN_TOKENS], np.s_[-_SHOWN_TOKENS:]))
+        return runs_of(tokens, mask, tokenizer)
+    first, last = (
+        runs_of(tokens[end], mask[end], tokenizer) for end in (np.s_[:_SHOWN_TOKENS], np.s_[-_SHOWN_TOKENS:])
+    )
     return [*first, {"learned": True, "text": f" ... {n_hidden:,} more tokens ... "}, *last]
 
 

@@ -1,45 +1,24 @@
 """Formats the reports of `inspect` and `prepare --preview` for the terminal."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from fastloader.corpus.display import escaped, text_of
 
 _BAR_WIDTH = 40
-
-
-def _escaped(text: str) -> str:
-    """Escapes control characters, so that text from a corpus cannot move the cursor or start a new line."""
-    return "".join(c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text)
-
-
-def runs_of(ids: NDArray[Any], mask: NDArray[Any], decode: Callable[[Any], str] | None) -> list[dict[str, Any]]:
-    """The text of each stretch of tokens that is learned or not. Without `decode`, its ids."""
-    cuts = np.flatnonzero(np.diff(mask)) + 1
-    return [
-        {"learned": bool(flags[0]), "text": decode(run.tolist()) if decode else " ".join(map(str, run))}
-        for run, flags in zip(np.split(ids, cuts), np.split(mask, cuts), strict=True)
-        if len(run)
-    ]
-
-
-def _text(runs: list[dict[str, Any]]) -> str:
-    return "".join(("{}" if run["learned"] else "[[{}]]").format(_escaped(run["text"])) for run in runs)
 
 
 def render_document(document: dict[str, Any]) -> list[str]:
     origin, size = document["origin"], document["n_bytes"]
     lines = [
         f"  document   {document['number']}: {len(document['ids']):,} tokens" + (f", {size:,} bytes" if size else ""),
-        f"  origin     {_escaped(origin['path'] or 'the iterable')}:{origin['line']}"
+        f"  origin     {escaped(origin['path'] or 'the iterable')}:{origin['line']}"
         if origin
         else "  origin     not recorded",
     ]
     for name, value in document["columns"].items():
-        lines.append(f"  column     {_escaped(name)} = {_escaped(json.dumps(value, ensure_ascii=False))}")
-    return [*lines, f"  text       {_text(document['runs'])}"]
+        lines.append(f"  column     {escaped(name)} = {escaped(json.dumps(value, ensure_ascii=False))}")
+    return [*lines, f"  text       {text_of(document['runs'])}"]
 
 
 def _histogram(lengths: dict[str, Any]) -> list[str]:
@@ -66,7 +45,7 @@ def _batch(rows: list[list[dict[str, Any]]], has_mask: bool) -> list[str]:
     for number, row in enumerate(rows):
         lines.append(f"  row {number}")
         for index, segment in enumerate(row, 1):
-            text = _text(segment["runs"])
+            text = text_of(segment["runs"])
             lines.append(f"    segment {index}, document {segment['document']} from {segment['start']}: {text}")
     return lines
 

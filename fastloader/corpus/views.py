@@ -136,6 +136,49 @@ class _Selection(_PartOf):
         return None if (numbers := self._whole.preference_numbers) is None else numbers[self._ids]
 
 
+class Stretches(_PartOf):
+    """Ranges of tokens, each a document of its own. `ids` has the document in which each starts.
+
+    With `cut`, some are not just that document.
+    """
+
+    def __init__(self, whole: Contents, starts: Ints, counts: Ints, ids: NDArray[Any], *, cut: bool) -> None:
+        super().__init__(whole)
+        self._starts, self._offsets, self._ids, self._cut = starts, np.zeros(len(counts) + 1, np.int64), ids, cut
+        np.cumsum(counts, out=self._offsets[1:])
+        self.name, self.n_tokens = f"the remainder of {whole.name}", int(self._offsets[-1])
+        self.bos_id = self.doc_len = None
+
+    @property
+    def separator_starts_document(self) -> bool:
+        return False
+
+    def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
+        for at in range(0, len(self._starts), _CHUNK):
+            yield self._starts[at : at + _CHUNK], np.diff(self._offsets[at : at + _CHUNK + 1])
+
+    @cached_property
+    def selection(self) -> str | None:
+        digests = [hashlib.sha256(array.data).hexdigest() for array in (self._starts, self._offsets)]
+        return digest_of([self._whole.selection, *digests])
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        return self._key(self.selection)
+
+    @cached_property
+    def extents(self) -> Extents:
+        return self._whole.extents.take(self._ranges)
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        return Listed(self._offsets)
+
+    @cached_property
+    def records(self) -> Records:
+        return SelectedRecords(self._whole.records, self._ids, cut=self._cut)
+
+
 class Unmasked(_PartOf):
     """All of a corpus, without its loss mask."""
 
@@ -199,9 +242,9 @@ def is_view(contents: Contents) -> bool:
     return isinstance(contents, _PartOf | Concatenation)
 
 
-def _as_ids(whole: Contents, given: Any, n_documents: int) -> NDArray[Any]:
+def _as_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> NDArray[Any]:
     if np.ma.is_masked(given):
-        raise BadValueError("select() got a masked array. Fill it, or leave out the masked entries.")
+        raise BadValueError(f"{caller} got a masked array. Fill it, or leave out the masked entries.")
     try:
         array = np.asarray(given)
     except ValueError:
@@ -209,32 +252,31 @@ def _as_ids(whole: Contents, given: Any, n_documents: int) -> NDArray[Any]:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         found = f"{array.dtype}{list(array.shape)}" if array.ndim else f"{given!r:.60}"
         raise BadTypeError(
-            f"select() takes a flat sequence of integer ids, a range, or a bool for each document, but got {found}. "
+            f"{caller} takes a flat sequence of integer ids, a range, or a bool for each document, but got {found}. "
             "Sort a set, drop missing values, and use np.flatnonzero in place of np.where."
         )
     if array.dtype == bool:
         if len(array) != n_documents:
             raise BadValueError(
-                f"select() got {len(array)} bools, but {whole.name} has {n_documents} documents. Give one for each."
+                f"{caller} got {len(array)} bools, but {whole.name} has {n_documents} documents. Give one for each."
             )
         return np.flatnonzero(array)
     if len(array) == n_documents > 8 and array.max() <= 1:
         logging.getLogger("fastloader").warning(
-            "select() got a 0 or 1 for each document of %s, and takes them as ids. If they are flags, pass them as "
-            "bools.",
+            "%s got a 0 or 1 for each document of %s, and takes them as ids. If they are flags, pass them as bools.",
+            caller,
             whole.name,
         )
     return array
 
 
-def _checked_ids(whole: Contents, given: Any, n_documents: int) -> range | NDArray[Any]:
-    ids = given if isinstance(given, range) else _as_ids(whole, given, n_documents)
-    if len(ids[:1]) == 0:
-        raise BadValueError(f"The selection from {whole.name} is empty. Choose at least one document.")
-    for number in (ids[0], ids[-1]) if isinstance(ids, range) else (ids.min(), ids.max()):
+def checked_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> range | NDArray[Any]:
+    """Document ids, from any form that `select` takes. There may be none."""
+    ids = given if isinstance(given, range) else _as_ids(whole, given, n_documents, caller)
+    for number in () if len(ids[:1]) == 0 else (ids[0], ids[-1]) if isinstance(ids, range) else (ids.min(), ids.max()):
         if not 0 <= number < n_documents:
             raise OutOfRangeError(
-                f"{whole.name} has {n_documents} documents, so there is no document {number} to select. "
+                f"{whole.name} has {n_documents} documents, so there is no document {number} for {caller}. "
                 f"Give ids from 0 to {n_documents - 1}."
             )
     return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) and ids.step != 1 else ids
@@ -242,7 +284,9 @@ def _checked_ids(whole: Contents, given: Any, n_documents: int) -> range | NDArr
 
 def select(whole: Contents, given: Any) -> Contents:
     """Equal selections give equal views, however they are written or nested."""
-    name, ids = whole.name, _checked_ids(whole, given, whole.require_documents("select()").count)
+    name, ids = whole.name, checked_ids(whole, given, whole.require_documents("select()").count, "select()")
+    if len(ids[:1]) == 0:
+        raise BadValueError(f"The selection from {name} is empty. Choose at least one document.")
     if isinstance(whole, _Selection):
         ids = whole._ids[slice(ids.start, ids.stop) if isinstance(ids, range) else ids]
         whole = whole._whole

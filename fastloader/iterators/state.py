@@ -37,7 +37,7 @@ def _decided_nothing(settings: Any) -> bool:
     return settings is None or (isinstance(settings, Mapping) and settings.get("rows_given") == 0)
 
 
-def _differences(saved: Any, current: Any, path: str) -> Iterator[str]:
+def _differences(saved: Any, current: Any, path: str) -> Iterator[tuple[str, str]]:
     if _decided_nothing(saved) and _decided_nothing(current):
         return
     if isinstance(saved, Mapping) and isinstance(current, Mapping):
@@ -46,15 +46,16 @@ def _differences(saved: Any, current: Any, path: str) -> Iterator[str]:
             yield from _differences(saved.get(name), current.get(name), f"{path}.{name}" if path else name)
     elif saved != current:
         was, now = ("set" if isinstance(value, Mapping) else f"{value!r:.200}" for value in (saved, current))
-        yield f"{path} was {was} but is {now}"
+        yield path, f"{path} was {was} but is {now}"
 
 
-def check_settings(saved: Any, current: Any) -> None:
-    if found := list(_differences(saved, current, "")):
+def check_settings(saved: Any, current: Any, advise: Callable[[list[str]], str] = lambda paths: "") -> None:
+    """`advise` takes the paths of the settings that differ, and may add to the message."""
+    if found := dict(_differences(saved, current, "")):
         more = f", and {len(found) - 5} more" if len(found) > 5 else ""
         raise BadValueError(
-            f"The state comes from other data or settings: {'; '.join(found[:5])}{more}. Restore those to "
-            "resume, or start without the state."
+            f"The state comes from other data or settings: {'; '.join(list(found.values())[:5])}{more}. Restore those "
+            f"to resume, or start without the state. {advise(list(found))}".rstrip()
         )
 
 

@@ -8,6 +8,7 @@ import grain
 import jax
 import numpy as np
 
+from fastloader.corpus.base import BuiltInCorpus, Corpus
 from fastloader.errors import (
     MAX_COUNT,
     BadTypeError,
@@ -21,11 +22,14 @@ from fastloader.errors import (
 from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder, Transform
 from fastloader.loader.datasets import Indexed
+from fastloader.loader.hosts import check_hosts
 from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.outputs import HostOutput
 from fastloader.loader.placement import Placement
 from fastloader.loader.schedule import BatchSize, Ranges, Schedule
+from fastloader.loader.showing import show_rows
 from fastloader.loader.tasks import Workers
+from fastloader.loader.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints, Sampler, Span, allocate, check_sampler
 
@@ -95,6 +99,7 @@ class Loader(grain.IterDataset):
         super().__init__()
         self.sampler = check_sampler("sampler", sampler)
         self._plan_steps(batch_size, skip_rows, start_step, stop_step, epochs, drop_remainder)
+        warn_of_phases_within_steps(sampler, self._schedule)
         self._output = _make_output(sampler, output, sharding, rank, world_size)
         slots = {size: self._output.slots(size) for size in self._schedule.sizes}
         if transform is not None and not callable(transform):
@@ -187,6 +192,38 @@ class Loader(grain.IterDataset):
             if step < self._end
             for index in np.flatnonzero(np.isin(self.row_numbers(step), rows)).tolist()
         ]
+
+    def usage(self, step: int) -> dict[str | None, Usage]:
+        """Each source's `rows`, learned `tokens` and `epochs` before a step, on all hosts. It prints as a table.
+
+        A sampler with no sources has the one key None. It reads no tokens, so `tokens` is None where that would be
+        needed. Skipped rows are left out, and exclusions are not taken into account.
+        """
+        return usage_before(self.sampler, self._schedule, self._checked_or_last(step))
+
+    def show(self, step: int) -> str:
+        """A step's global batch as text: each row's source, and each piece's document, origin and decoded tokens."""
+        return show_rows(self.sampler, step, self.row_numbers(step).tolist())
+
+    def remaining(self, step: int, *, source: str | None = None, partial: bool = True) -> Corpus:
+        """A view of what a source's current epoch has not given before a step. Excluded documents are left out.
+
+        Unseen documents are whole. Each unseen stretch of a partly seen one is a document of its own, or with
+        `partial=False` is left out. So `Packed` over the view, at any length, gives each unseen pair once an epoch.
+        """
+        step = self._checked_or_last(step)
+        return BuiltInCorpus(remaining_at(self.sampler, self._schedule, step, source, partial=bool(partial)))
+
+    def _checked_or_last(self, step: int) -> int:
+        if (step := check_int("step", step, 0)) > self._end:
+            raise OutOfRangeError(f"The rows end after {self._end} steps, so step {step} is never reached.")
+        return step
+
+    def check_hosts(self) -> None:
+        """Raises on every host unless all have the same data and settings. All hosts must call it."""
+        world_size = self._output.world_size if isinstance(self._output, HostOutput) else 1
+        own = {"start_step": self._start, "stop_step": self._stop, "world_size": world_size}
+        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | own, world_size)
 
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""

@@ -16,7 +16,7 @@ class HostOutput:
     _ids: tuple[str, ...] = "inputs", "targets"
 
     def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
-        self._rank, self._world_size, self._torch = rank, world_size, torch
+        self._rank, self.world_size, self._torch = rank, world_size, torch
         # Users' own fields may have these names too, and must keep their dtype.
         if "labels" in sampler.ignored_values:
             self._ids += "input_ids", "position_ids", "labels"
@@ -25,10 +25,10 @@ class HostOutput:
 
     def slots(self, batch_size: int) -> Ints:
         """The places in a global batch that this rank holds."""
-        share, extra = divmod(batch_size, self._world_size)
+        share, extra = divmod(batch_size, self.world_size)
         if extra:
             raise BadValueError(
-                f"batch_size={batch_size} is not divisible by world_size={self._world_size}. Choose a multiple."
+                f"batch_size={batch_size} is not divisible by world_size={self.world_size}. Choose a multiple."
             )
         return np.arange(share * self._rank, share * (self._rank + 1))
 
@@ -38,7 +38,7 @@ class HostOutput:
         return np.dtype(np.int64) if is_ids else array.dtype
 
     def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:
-        n_rows = batch_size // self._world_size
+        n_rows = batch_size // self.world_size
         return {name: jax.ShapeDtypeStruct((n_rows, *a.shape[1:]), self._dtype(name, a)) for name, a in batch.items()}
 
     def place(self, batches: list[Arrays], batch_size: int) -> list[dict[str, Any]]:

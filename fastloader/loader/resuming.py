@@ -6,6 +6,7 @@ from typing import Any
 
 from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain
+from fastloader.loader.advice import advice_for
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.evidence import SOURCE_INDEX, Evidence, corpora_behind, evidence_of
@@ -25,7 +26,7 @@ def _past(sampler: Sampler, schedule: Schedule, step: int, n_taken: int) -> tupl
 
     Saving and restoring both start here, before either reads a corpus.
     """
-    next_row = schedule.row(n_taken - 1) + 1 if n_taken else 0
+    next_row = schedule.row_after(n_taken)
     for contents in corpora_behind(sampler, next_row).values():
         contents.extents.check_unchanged()
     return {**plain(sampler.identity(next_row)), **schedule.past(step, next_row)}, next_row
@@ -76,7 +77,7 @@ def step_of(sampler: Sampler, schedule: Schedule, state: State) -> int:
     check_layout(state, "a Loader", step=int, rows=int, settings=dict)
     step, n_taken = (check_int(f"The state's {name}", state[name], 0) for name in ("step", "rows"))
     settings, next_row = _past(sampler, schedule, step, n_taken)
-    check_settings(state["settings"], settings)
+    check_settings(state["settings"], settings, lambda paths: advice_for(paths, state))
     if n_taken > schedule.position(step):
         raise damaged("a Loader")
     if n_taken < min(schedule.position(step), schedule.n_positions):

@@ -87,9 +87,20 @@ class Schedule:
         position = self._positions_before(row)
         return position if self.row(position) == row and position < self.n_positions else None
 
+    def row_after(self, n_positions: int) -> int:
+        """The row after those at the first `n_positions` positions. It may be a skipped one."""
+        return self.row(n_positions - 1) + 1 if n_positions else 0
+
+    def next_row(self, step: int) -> int:
+        """The row after those of all earlier steps."""
+        return self.row_after(min(self.position(step), self.n_positions))
+
+    def place_of_row(self, row: int) -> tuple[int, int]:
+        """The step that takes a row or, if the row is skipped, the next one that is not, and its index in that step."""
+        return self.place(self._positions_before(row))
+
     def step_of_row(self, row: int) -> int:
-        """The step that takes a row or, if the row is skipped, the next one that is not."""
-        return self.place(self._positions_before(row))[0]
+        return self.place_of_row(row)[0]
 
     def past(self, step: int, next_row: int) -> dict[str, str]:
         """The batch sizes and skips that applied before `step`. `next_row` is the first row not yet taken."""

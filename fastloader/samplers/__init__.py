@@ -2,6 +2,7 @@
 
 from fastloader.samplers.base import Field, Sampler, Span
 from fastloader.samplers.blocks import BlockShuffle
+from fastloader.samplers.exclude import Exclude
 from fastloader.samplers.latents import LatentWindows
 from fastloader.samplers.layouts import Layout
 from fastloader.samplers.marking import MarkPattern
@@ -16,6 +17,7 @@ from fastloader.samplers.wrappers import Map, Wrapper
 
 __all__ = [
     "BlockShuffle",
+    "Exclude",
     "Field",
     "LatentWindows",
     "Layout",

@@ -37,7 +37,7 @@ class Assembler:
     """
 
     def __init__(self, corpora: Sequence[Contents], shift: bool) -> None:
-        self._corpora, self._shift, self._watch = corpora, shift, DiskWatch()
+        self._corpora, self.shift, self._watch = corpora, shift, DiskWatch()
         self.bases = np.array([0, *itertools.accumulate(corpus.n_tokens for corpus in corpora[:-1])])
         self._extents = extents = Extents.join([corpus.extents for corpus in corpora])
         self._on_disk = not all(store.is_remote or store.runs_user_code for store in extents.stores)
@@ -74,7 +74,7 @@ class Assembler:
             located["start"], passes = packed_starts(counts), [(tokens, addresses)]
         found = find_extents(table, located)
         for like, own in passes:
-            if self._shift:
+            if self.shift:
                 failed = copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])
             else:
                 failed = copy_unshifted(like, table, own, located, found, out["tokens"])
@@ -82,7 +82,7 @@ class Assembler:
                 raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
         if not self._masked and table.shape[1] > 2:  # there is no mask to look up, and a large table misses the cache
             table, found = whole_store(self._extents.n_tokens), np.zeros_like(found)
-        describe_rows(table, addresses, located, found, out, self._shift)
+        describe_rows(table, addresses, located, found, out, self.shift)
 
     def _overflow(self, start: int, length: int) -> BadValueError:
         which = int(np.searchsorted(self.bases, start, "right")) - 1

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,8 @@ from fastloader.corpus.bundle import Arrays as Arrays
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.assignments import hold
 from fastloader.samplers.routes import Filter, Footprint, Route
+
+Kind = TypeVar("Kind")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +135,13 @@ class Sampler(abc.ABC):
 
 def allocate(fields: Mapping[str, Field], n_rows: int) -> Arrays:
     return {name: np.empty((n_rows, *field.shape), field.dtype) for name, field in fields.items()}
+
+
+def copy_with(sampler: Kind, /, *forgotten: str, **changes: Any) -> Kind:
+    """Unlike `copy.copy`, it shares what the sampler has already worked out, except the attributes `forgotten`."""
+    duplicate = object.__new__(type(sampler))
+    vars(duplicate).update({name: value for name, value in vars(sampler).items() if name not in forgotten}, **changes)
+    return duplicate
 
 
 def fill_scattered(sampler: Sampler, row_numbers: Ints, where: Ints, out: Arrays) -> None:

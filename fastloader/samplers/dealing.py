@@ -10,13 +10,14 @@ All arithmetic is in integers, so every machine computes the same schedule. docs
 import bisect
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.arrays import digest_of
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
 from fastloader_kernels.mixing import GIVEN, OFFSET, SHARE, SOURCE, deal_rows
@@ -44,6 +45,10 @@ def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> di
             exact[name] = value
     if not exact:
         raise BadValueError(f"The weights {where}are all zero. Give at least one source a positive weight.")
+    return _whole(exact)
+
+
+def _whole(exact: Mapping[str, Fraction]) -> dict[str, int]:
     scale = math.lcm(*(value.denominator for value in exact.values()))
     whole = {name: value.numerator * (scale // value.denominator) for name, value in sorted(exact.items())}
     factor = math.gcd(*whole.values())
@@ -81,7 +86,14 @@ def _leaf_counts(shares: list[int], offsets: list[int], n_rows: int) -> list[int
 
 
 class Dealer:
-    def __init__(self, names: Sequence[str], weights: Mapping[Any, Any]) -> None:
+    """With `rows_per_token`, which gives that ratio for some sources by name, the weights are shares of tokens."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        weights: Mapping[Any, Any],
+        rows_per_token: Callable[[list[str]], Mapping[str, Fraction]] | None = None,
+    ) -> None:
         if not isinstance(weights, Mapping):
             raise BadTypeError(f"weights must be {{name: weight}} or {{first_row: {{name: weight}}}}, not {weights!r}.")
         phased = any(isinstance(value, Mapping) for value in weights.values())
@@ -94,8 +106,12 @@ class Dealer:
         index = {name: i for i, name in enumerate(names)}
         given, owed = [0] * len(names), [0] * len(names)
         trees, self._descriptions, given_before = [], [], [given.copy()]
+        as_given = {start: _whole_weights(phases[start], index, start) for start in self._starts}
+        ratios = rows_per_token(sorted(set().union(*as_given.values()))) if rows_per_token else None
         for start, stop in zip(self._starts, [*self._starts[1:], MAX_COUNT], strict=True):
-            whole = _whole_weights(phases[start], index, start)
+            whole = (
+                as_given[start] if ratios is None else _whole({n: w * ratios[n] for n, w in as_given[start].items()})
+            )
             sources, total = [index[name] for name in whole], sum(whole.values())
             shares, offsets = _nodes(list(whole.values()), [owed[source] for source in sources])
             trees.append(np.array([shares, offsets, sources, [given[source] for source in sources]], np.int64).T)
@@ -104,14 +120,21 @@ class Dealer:
                 given[source] += count
                 owed[source] += (stop - start) * _ONE * weight // total - count * _ONE
             given_before.append(given.copy())
-            text = " ".join(f"{name}={weight}" for name, weight in whole.items())
+            text = " ".join(f"{name}={weight}" for name, weight in as_given[start].items())
             short = text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:16]
+            if ratios is not None:
+                short += f" by tokens ({digest_of([str(ratios[name]) for name in whole])})"
             self._descriptions.append(f"from row {start}: {short}")
         # [phase, source]: rows supplied before each phase, then the totals at MAX_COUNT rows.
         self._given_before = np.array(given_before, np.int64)
         self._first_rows = np.array(self._starts, np.int64)
         self._first_leaves = np.cumsum([0] + [len(tree) for tree in trees])
         self._trees = np.ascontiguousarray(np.concatenate(trees))
+
+    @property
+    def starts(self) -> list[int]:
+        """The first row of each phase."""
+        return self._starts
 
     def deal(self, rows: Ints) -> tuple[Ints, Ints]:
         """Returns each row's source index, and its row number within that source."""

@@ -137,6 +137,10 @@ class Layout(Wrapper):
     def _divide_pair(self, number: int, row: Arrays, out: Arrays) -> None:
         """Tokens after the last learned one cannot affect the loss, and are left out. Padding is 0."""
         inputs, targets, mask = row["inputs"], row["targets"], row["loss_mask"]
+        for array in out.values():
+            array[:] = 0
+        if not mask.any():  # the pair is excluded
+            return
         first, counts = int(mask[0].argmax()), mask.sum(1).tolist()
         whole = all(n and np.count_nonzero(mask[side, first : first + n]) == n for side, n in enumerate(counts))
         if not whole or not np.array_equal(*inputs[:, : first + 1]):
@@ -147,8 +151,6 @@ class Layout(Wrapper):
             raise BadValueError(
                 f"Row {number}{held} has two different prompts, or masked tokens within an answer. {_ONE_PROMPT}"
             )
-        for array in out.values():
-            array[:] = 0
         out["prompt_ids"][-first - 1 :], out["prompt_mask"][-first - 1 :] = inputs[0, : first + 1], True
         for side, (name, n) in enumerate(zip(("chosen", "rejected"), counts, strict=True)):
             out[f"{name}_ids"][:n], out[f"{name}_mask"][:n] = targets[side, first : first + n], True

@@ -4,12 +4,12 @@ import functools
 import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from fastloader.corpus.contents import other_vocabularies
-from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_choice
 from fastloader.pickling import without_cached
 from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import (
@@ -21,6 +21,7 @@ from fastloader.samplers.base import (
     as_row_numbers,
     check_fill,
     check_sampler,
+    copy_with,
     fill_scattered,
     scattered_lengths,
 )
@@ -28,6 +29,8 @@ from fastloader.samplers.dealing import Dealer
 from fastloader.samplers.evidence import SOURCE_INDEX, Composite, Evidence, corpora_behind, evidence_of, under
 from fastloader.samplers.pieces import PieceReader, PieceSampler
 from fastloader.samplers.routes import Filter, Footprint, Route
+from fastloader.samplers.totals import rows_per_token
+from fastloader.samplers.wrappers import unwrapped
 
 
 def _own_fields(sampler: Sampler) -> dict[str, Field]:
@@ -100,11 +103,13 @@ class Mix(Composite):
         sources: samplers by name. The field `source` indexes `names`, which keeps their order.
         weights: `{name: weight}`, or `{first_row: {name: weight}}` for phases, the first at row 0.
             A source that is left out weighs 0.
+        by: "rows" or "tokens". With "tokens", the weights are shares of the tokens that are learned, which allows for
+            padding and loss masks. Phases still start at rows.
     """
 
     shuffle_within_step = True
 
-    def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[Any, Any]) -> None:
+    def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[Any, Any], *, by: str = "rows") -> None:
         if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
             raise BadTypeError("sources must map names to samplers, as in {'web': web, 'code': code}.")
         self.names = tuple(sources)
@@ -115,7 +120,9 @@ class Mix(Composite):
                     f"Source {name!r} has lanes, whose rows must stay in order. Give it a Loader of its own."
                 )
         self.fields = {**_common_fields(sources), "source": Field((), np.int32, axes=())}
-        self._dealer = Dealer(self.names, weights)
+        by_tokens = check_choice("by", by, ("rows", "tokens")) == "tokens"
+        ratios = (lambda names: rows_per_token({name: sources[name] for name in names})) if by_tokens else None
+        self._dealer = Dealer(self.names, weights, ratios)
         corpora = {f"{path} ({contents.name})": contents for path, contents in corpora_behind(self, 0).items()}
         if differing := other_vocabularies(corpora):
             logging.getLogger("fastloader").warning("In a Mix, %s", differing)
@@ -181,14 +188,38 @@ class Mix(Composite):
     def _rows_ever(self) -> list[int]:
         return self._dealer.given(MAX_COUNT)
 
+    def shares(self, n_rows: int) -> list[tuple[str, Sampler, int]]:
+        """Each source's name and sampler, and how many of the first `n_rows` rows are its."""
+        return list(zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True))
+
+    def source_of(self, row_number: int) -> tuple[str, Sampler, int]:
+        """The name and sampler of a row's source, and the row's number there."""
+        (source,), (number,) = self._dealer.deal(as_row_numbers([row_number]))
+        return self.names[source], self._samplers[source], int(number)
+
+    def with_sources(self, samplers: Sequence[Sampler]) -> Self:
+        """The same schedule, over samplers that differ only in their exclusions."""
+        return copy_with(self, "_readers", _samplers=list(samplers))
+
+    def describe_weights(self) -> str:
+        """Of all phases, even those still to come."""
+        return self._dealer.describe(MAX_COUNT)
+
+    def phases(self) -> list[tuple[str | None, int]]:
+        """The first row of each phase but the first: this mixture's own under None, and inner ones by name."""
+        found: list[tuple[str | None, int]] = [(None, row) for row in self._dealer.starts[1:]]
+        for i, (name, sampler) in enumerate(zip(self.names, self._samplers, strict=True)):
+            for deeper, number in inner.phases() if isinstance(inner := unwrapped(sampler), Mix) else ():
+                if (row := self._dealer.row_of(i, number)) is not None:
+                    found.append((name if deeper is None else f"{name}/{deeper}", row))
+        return found
+
     def identity(self, n_rows: int) -> dict[str, Any]:
-        given = zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True)
-        sources = {name: {"rows_given": n, **sampler.identity(n)} for name, sampler, n in given}
+        sources = {name: {"rows_given": n, **sampler.identity(n)} for name, sampler, n in self.shares(n_rows)}
         return {"sampler": "Mix", "weights": self._dealer.describe(n_rows), "sources": sources}
 
     def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
-        given = zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True)
-        return {f"sources.{name}": (sampler, n) for name, sampler, n in given}
+        return {f"sources.{name}": (sampler, n) for name, sampler, n in self.shares(n_rows)}
 
     def inner_evidence(self, n_rows: int) -> Evidence:
         found: Evidence = {}
@@ -199,8 +230,8 @@ class Mix(Composite):
 
     def spans(self, row_number: int) -> list[Span]:
         """A span from a mixture within this one has the source `outer/inner`."""
-        (source,), (number,) = self._dealer.deal(as_row_numbers([row_number]))
-        name, spans = self.names[source], self._samplers[source].spans(int(number))
+        name, sampler, number = self.source_of(row_number)
+        spans = sampler.spans(number)
         return [span._replace(source=name if span.source is None else f"{name}/{span.source}") for span in spans]
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:

@@ -22,6 +22,7 @@ from fastloader.samplers.planning import cuts, make_plan, rows_holding
 from fastloader_kernels.packing import OVERFLOWS, Plan, locate_packed
 
 POLICIES = (*OVERFLOWS, "error")
+_QUICK_DOCUMENTS = 1 << 26  # reading the offsets of more counts as a scan
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,15 @@ class Packed(PieceSampler):
             one_token_documents=n_single,
             masked_pieces=masked_pieces,
         )
+
+    def learned_per_epoch(self) -> int | None:
+        documents = self._documents
+        if self.blocks is not None and "stats" not in vars(self):
+            if self.contents.separator_starts_document:
+                return self.contents.n_tokens - 1
+            if documents.needs_scan or documents.count > _QUICK_DOCUMENTS:
+                return None
+        return self.stats.trained
 
     def _make_locator(self) -> Locator:
         return self.blocks or self._kernel_locator(locate_packed, **self._plan.settings())

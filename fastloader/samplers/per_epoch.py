@@ -166,9 +166,11 @@ class PerEpoch(Composite):
         current = self._evidence_of(self._epoch_in_state(n_rows))
         return under("first_epoch", self._evidence_of(0)) | under("current_epoch", current)
 
+    def sampler_of(self, row_number: int) -> Sampler:
+        return self._get(row_number // self.rows_per_epoch)
+
     def spans(self, row_number: int) -> list[Span]:
-        epoch = check_int("row_number", row_number, 0) // self.rows_per_epoch
-        return self._get(epoch).spans(row_number)
+        return self.sampler_of(check_int("row_number", row_number, 0)).spans(row_number)
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         return self._get(check_int("epoch", epoch, 0)).find(document, epoch=epoch, source=source)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from fastloader.corpus.documents import Documents, Listed
 from fastloader.errors import INT32_MAX, INT32_MIN, check_int, check_seed
 from fastloader.pickling import without_cached
 from fastloader.samplers.assembler import Assembler
-from fastloader.samplers.base import Arrays, Ints, Sampler, Span, as_row_numbers, check_fill, check_find
+from fastloader.samplers.base import Arrays, Ints, Sampler, Span, as_row_numbers, check_fill, check_find, copy_with
 from fastloader.samplers.blocks import BlockOrder
+from fastloader.samplers.exclusions import Exclusions
 from fastloader.samplers.locators import KernelLocator, Locator
 from fastloader.samplers.routes import Filter, Footprint, Ranges, Route
 from fastloader_kernels.pieces import Pieces
@@ -26,13 +27,18 @@ class PieceReader(NamedTuple):
 
     locator: Locator
     assembler: Assembler
+    exclusions: Exclusions | None
 
     @staticmethod
     def of(samplers: Sequence["PieceSampler"]) -> "PieceReader":
         """One reader for samplers that have the same `reader_kind`."""
         assembler = Assembler([s.contents for s in samplers], samplers[0].gives_targets)
         locators = [s.locator for s in samplers]
-        return PieceReader(locators[0].join(locators, assembler.bases) if len(locators) > 1 else locators[0], assembler)
+        locator = locators[0].join(locators, assembler.bases) if len(locators) > 1 else locators[0]
+        n_tokens = int(assembler.bases[-1]) + samplers[-1].contents.n_tokens
+        return PieceReader(
+            locator, assembler, Exclusions.join([s.exclusions for s in samplers], assembler.bases, n_tokens)
+        )
 
     def wants_announce(self) -> bool:
         return self.assembler.wants_prefetch()
@@ -41,13 +47,19 @@ class PieceReader(NamedTuple):
         self.assembler.prefetch(self.locator.locate(sources, numbers))
 
     def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
-        self.assembler.fill(self.locator.locate(sources, numbers), out)
+        self.assemble(self.locator.locate(sources, numbers), numbers, out)
+
+    def assemble(self, pieces: Pieces, numbers: Ints, out: Arrays) -> None:
+        self.assembler.fill(pieces, out)
+        if self.exclusions is not None:
+            self.exclusions.apply(pieces, numbers, out, shift=self.assembler.shift)
 
 
 class PieceSampler(Sampler):
     """A subclass sets `fields` and `rows_per_epoch`, and defines `_make_locator`, `_settings` and `find`."""
 
     rows_per_epoch: int
+    exclusions: Exclusions | None = None
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, pad_id: int) -> None:
         contents_of(corpus)  # checks it
@@ -62,6 +74,13 @@ class PieceSampler(Sampler):
     @abc.abstractmethod
     def _settings(self) -> dict[str, Any]:
         """The subclass's part of the identity."""
+
+    def learned_per_epoch(self) -> int | None:
+        """How many targets of an epoch have a true mask, or None if that would need a scan."""
+        return None
+
+    def with_exclusions(self, exclusions: Exclusions | None) -> Self:
+        return copy_with(self, "_reader", exclusions=exclusions)
 
     def _kernel_locator(self, kernel: Any, **settings: Any) -> KernelLocator:
         common = {name: getattr(self, name) for name in ("seed", "pad_id", "seq_len", "rows_per_epoch")}

@@ -124,6 +124,13 @@ class Preferences(PieceSampler):
         first, gaps = self._sides["first"][self._kept], self._sides["gaps"][self._kept]
         return np.asarray(self._kept[(first[:, 0] != first[:, 1]) | gaps.any(1)])
 
+    def learned_per_epoch(self) -> int:
+        return self._learned
+
+    @cached_property
+    def _learned(self) -> int:
+        return int(self._sides["learned"][self._kept].sum())
+
     def _make_locator(self) -> Locator:
         leading, offsets = self.contents.separator_starts_document, self._documents.offsets
         return self._kernel_locator(
@@ -134,8 +141,8 @@ class Preferences(PieceSampler):
         numbers, out = check_fill(self.fields, row_numbers, out)
         pieces = self._pieces(numbers)
         pieces["row"] = np.arange(len(pieces))  # to the assembler, each side is a row
-        self._reader.assembler.fill(
-            pieces, {name: out[name].reshape(-1, self.seq_len) for name in out if name in _DTYPES}
+        self._reader.assemble(
+            pieces, numbers.repeat(2), {name: out[name].reshape(-1, self.seq_len) for name in out if name in _DTYPES}
         )
 
     def lengths(self, row_numbers: Ints) -> Ints:

@@ -73,6 +73,9 @@ class Streams(PieceSampler):
         kept = whole * self.stream_len + max(0, left - 1)
         self.stats = PairStats(kept, n_tokens - 1 - kept, self.rows_per_epoch * self.seq_len - kept)
 
+    def learned_per_epoch(self) -> int | None:
+        return None if self.contents.has_loss_mask else self.stats.kept
+
     def _make_locator(self) -> Locator:
         settings = {name: getattr(self, name) for name in ("shuffle", "lanes", "stream_len")} | {"boundary_flags": -1}
         if self.reset_at_documents:

@@ -94,6 +94,10 @@ class RandomWindows(_Windows):
         cumulative = documents.shared("windows", self.seq_len, count_before_each)
         return {"choices": cumulative[-1], "cumulative": cumulative, "offsets": documents.offsets}
 
+    def learned_per_epoch(self) -> int | None:
+        has_joins = self.segments and not self.within_documents and not self.contents.separator_starts_document
+        return None if self.contents.has_loss_mask or has_joins else self.rows_per_epoch * self.seq_len
+
     def _make_locator(self) -> Locator:
         settings = {**self._segment_settings(), "choices": self.contents.n_tokens - self.seq_len}
         if self.within_documents:
@@ -154,6 +158,20 @@ class Windows(_Windows):
         if not isinstance(self.shuffle, BlockShuffle):
             return None
         return BlockOrder(self.shuffle, self.seq_len, self.rows_per_epoch, self.contents.n_tokens, self.seed)
+
+    def learned_per_epoch(self) -> int | None:
+        return None if self.contents.has_loss_mask else self.stats.kept - self._joins
+
+    @cached_property
+    def _joins(self) -> int:
+        """The pairs that join two documents, and are not learned."""
+        if not self.segments or self.contents.separator_starts_document:
+            return 0
+        if length := self._documents.length:
+            return self.stats.kept // length
+        offsets = self._documents.offsets
+        within = offsets[: np.searchsorted(offsets, self.stats.kept, "right")]
+        return int(np.count_nonzero(within[1:] != within[:-1]))
 
     def _make_locator(self) -> Locator:
         if self.blocks is None:

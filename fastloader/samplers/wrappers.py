@@ -76,6 +76,12 @@ class Wrapper(Sampler):
         return self.sampler.route_rows(row_numbers, wanted)
 
 
+def unwrapped(sampler: Sampler) -> Sampler:
+    while isinstance(sampler, Wrapper):
+        sampler = sampler.sampler
+    return sampler
+
+
 def _takes_two_arguments(function: Any) -> bool:
     try:
         inspect.signature(function).bind(None, None)

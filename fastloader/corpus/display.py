@@ -1,0 +1,43 @@
+"""Turns tokens into one line of text for a person to read."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.errors import BadValueError
+from fastloader.tokenizers import Tokenizer
+
+
+def escaped(text: str) -> str:
+    """Escapes control characters, so that text from a corpus cannot move the cursor or start a new line."""
+    return "".join(c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _decoded(ids: NDArray[Any], tokenizer: Tokenizer) -> str:
+    """An id that the tokenizer lacks is shown as `<id N>`."""
+    unknown = (ids < 0) | (ids >= tokenizer.vocab_size)
+    if not unknown.any():
+        try:
+            return tokenizer.decode(ids.tolist())
+        except BadValueError:  # a gap in the vocabulary
+            pass
+    if len(ids) == 1:
+        return f"<id {ids[0]}>"
+    cuts = np.flatnonzero(unknown[1:] | unknown[:-1]) + 1 if unknown.any() else [len(ids) // 2]
+    return "".join(_decoded(part, tokenizer) for part in np.split(ids, cuts))
+
+
+def runs_of(ids: NDArray[Any], mask: NDArray[Any], tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    """The text of each stretch of tokens that is learned or not. Without a tokenizer, its ids."""
+    cuts = np.flatnonzero(np.diff(mask)) + 1
+    return [
+        {"learned": bool(flags[0]), "text": _decoded(run, tokenizer) if tokenizer else " ".join(map(str, run))}
+        for run, flags in zip(np.split(ids, cuts), np.split(mask, cuts), strict=True)
+        if len(run)
+    ]
+
+
+def text_of(runs: list[dict[str, Any]]) -> str:
+    """What is not learned stands in `[[ ]]`."""
+    return "".join(("{}" if run["learned"] else "[[{}]]").format(escaped(run["text"])) for run in runs)
