@@ -85,7 +85,8 @@ def test_ids_equal_those_of_transformers(tmp_path):
 )
 def test_other_templates(tmp_path, template, expected):
     record = conversation("q", "one", "r", "two")
-    record["messages"][-1]["reasoning"] = "why"
+    if "reasoning" in template:
+        record["messages"][-1]["reasoning"] = "why"
     assert learned(prepare([record], tmp_path, template), 0) == expected
 
 
@@ -93,7 +94,8 @@ def test_other_templates(tmp_path, template, expected):
     "template, word",
     [
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "stop token"),
-        ("{{ messages[0].content }}{{ eos_token }}", "exactly once"),
+        ("{{ messages[0].content }}{{ eos_token }}", "leaves out the content of message 1, 'Hello!'"),
+        ("{% for m in messages %}{{ m.content * 2 + eos_token }}{% endfor %}", "exactly once"),
         ("{% for m in messages %}{{ m.content + eos_token }}{{ m.content | length }}{% endfor %}", "around it"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.append(1) }}", "SecurityError"),

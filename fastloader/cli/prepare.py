@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import re
 import sys
 from concurrent.futures import Executor
@@ -12,6 +13,7 @@ from fastloader.cli.preview import show_preview
 from fastloader.corpus import Manifest
 from fastloader.errors import BadValueError, StorageError, check_int, check_optional_int, require
 from fastloader.prepare import prepare
+from fastloader.prepare.encoding import DEFAULT_TOKENIZER
 from fastloader.prepare.inputs import Named
 from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.readers import FORMATS
@@ -23,12 +25,23 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\([ntf0\\])", lambda match: _ESCAPES[match[1]], text)
 
 
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"""{text!r} is not JSON. Write it like '{{"name": false}}'""") from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs, by path or URL, or hf://datasets/NAME")
     add("--out", metavar="DIR", help="the folder to write, or an s3://, gs:// or az:// URL")
     add("--preview", type=int, metavar="N", help="show what the first N documents would become, and write nothing")
-    add("--tokenizer", default="gpt2", help="bytes, a tiktoken or Hugging Face name, or a file (default: gpt2)")
+    add(
+        "--tokenizer",
+        default=DEFAULT_TOKENIZER,
+        help="bytes, a tiktoken or Hugging Face name, or a file (default: gpt2)",
+    )
     add("--text-field", metavar="NAME", help="the field that holds a record's text")
     add(
         "--join-fields",
@@ -45,7 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--val", type=float, default=0.01, metavar="SHARE", help="fraction for validation (default: 0.01)")
     add("--test", type=float, default=0.01, metavar="SHARE", help="fraction for testing (default: 0.01)")
     add("--split-by", choices=("order", "hash"), default="order", help="split in order, or by a hash of the text")
-    add("--chat", action="store_true", help="apply the chat template to 'messages', and store a loss mask")
+    add("--chat", action="store_true", help="apply the chat template to conversations, and store a loss mask")
+    add("--chat-template", metavar="FILE", help="a Jinja file or its text, in place of the tokenizer's template")
+    add("--template-options", type=_json, metavar="JSON", help="variables for the chat template, as a JSON object")
+    add("--mask-prompt", action="store_true", help="use no template, and store a mask of each record's answer")
+    add("--preferences", action="store_true", help="read 'chosen' and 'rejected', with --chat or --mask-prompt")
     add("--bos", action="store_true", help="put the start token before each document")
     add("--eos-token", metavar="TOKEN", help="the end token, if the tokenizer does not define one")
     add("--strip", action=argparse.BooleanOptionalAction, default=True, help="remove white space around documents")
@@ -84,7 +101,8 @@ def table(manifest: Manifest) -> str:
     ]
     lines += [f"skipped {count:,}: {reason}" for reason, count in manifest.skipped.items()]
     lines += [f"altered {count:,}: {what}" for what, count in manifest.altered.items()]
-    return "\n".join([*lines, f"{manifest.dtype} tokens of {manifest.tokenizer}, split by {manifest.split_by}"])
+    tokenizer = manifest.tokenizer or "no recorded tokenizer"
+    return "\n".join([*lines, f"{manifest.dtype} tokens of {tokenizer}, split by {manifest.split_by}"])
 
 
 def _executor(stack: contextlib.ExitStack, dask: str | None, options: dict[str, Any]) -> Executor:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,30 @@ import numpy as np
 from fastloader.cli.report import render_document, runs_of
 from fastloader.corpus.paths import as_path
 from fastloader.corpus.remote.urls import parse_url
-from fastloader.prepare.documents import DocumentReader, ReadOptions
+from fastloader.prepare.conversations.options import Tuning, records_within
+from fastloader.prepare.documents import Document, DocumentReader, ReadOptions
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.inputs import Inputs
 
 _SHOWN_TOKENS = 512  # from each end of a longer document
+_TUNING = ("chat", "mask_prompt", "preferences", "chat_template", "template_options", "eos_token")
 
 
-def _shown(tokens: Any, mask: Any, encoder: Encoder) -> list[dict[str, Any]]:
-    mask, decode = np.ones(len(tokens), bool) if mask is None else mask, encoder.load().decode
+def _shown(tokens: Any, mask: Any, decode: Callable[[Any], str] | None) -> list[dict[str, Any]]:
+    mask = np.ones(len(tokens), bool) if mask is None else mask
     if (n_hidden := len(tokens) - 2 * _SHOWN_TOKENS) <= 0:
         return runs_of(tokens, mask, decode)
     first, last = (runs_of(tokens[end], mask[end], decode) for end in (np.s_[:_SHOWN_TOKENS], np.s_[-_SHOWN_TOKENS:]))
     return [*first, {"learned": True, "text": f" ... {n_hidden:,} more tokens ... "}, *last]
+
+
+def _sides(documents: Iterable[Document]) -> Iterator[Document]:
+    """Gives each side of a preference pair as a document of its own."""
+    for document in documents:
+        if document.prompt is None:
+            yield document
+        else:
+            yield from (document._replace(fragments=[fragment]) for fragment in document.fragments)
 
 
 def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str, Any], **given: Any) -> None:
@@ -37,11 +49,14 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
         storage_options=storage_options,
     )
     sources.list_datasets()
-    encoder = Encoder.for_tokenizer(given["tokenizer"], **{name: given[name] for name in ("eos_token", "bos", "chat")})
-    reader, number = DocumentReader(options, encoder), -1
+    tuning = Tuning.checked(**{name: given[name] for name in _TUNING})
+    encoder = Encoder.for_tokenizer(given["tokenizer"], eos_token=given["eos_token"], bos=given["bos"], tuning=tuning)
+    reader, number, is_unnamed, has_mask = DocumentReader(options, encoder), -1, False, tuning is not None
     documents = itertools.chain.from_iterable(map(reader.read, sources.sources))
-    for number, document in enumerate(itertools.islice(documents, min(n, given["max_documents"] or n))):
+    documents_read = itertools.islice(documents, records_within(given["max_documents"], tuning))
+    for number, document in enumerate(itertools.islice(_sides(documents_read), n + n % 2 * given["preferences"])):
         tokens, _, mask, leaked = encoder.encode(fragments := list(document.fragments))
+        is_unnamed, has_mask = encoder.is_default and bool(fragments[0].ids), has_mask or bool(fragments[0].mask)
         reader.findings.altered.update(leaked)
         columns = zip(reader.kept.types.items(), document.columns, strict=True)
         report = {
@@ -50,12 +65,13 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
             "n_bytes": sum(len(fragment.text.encode()) for fragment in fragments),
             "origin": {"path": document.path, "line": document.line},
             "columns": {name: json.loads(v) if v and kind in ("list", "object") else v for (name, kind), v in columns},
-            "runs": _shown(tokens, mask, encoder),
+            "runs": _shown(tokens, mask, None if is_unnamed else encoder.load().decode),
         }
         print("\n".join(render_document(report)), end="\n\n")
     for reason, count in sorted((sources.skipped + reader.findings.skipped).items()):
         print(f"skipped {count:,}: {reason}")
-    masked = " [[ ]] surrounds what is masked." * encoder.chat
-    print(f"A preview of {number + 1:,} documents in tokens of {encoder.name}. Nothing was written.{masked}")
+    masked = " [[ ]] surrounds what is masked." * has_mask
+    name = "no recorded tokenizer" if is_unnamed else encoder.name
+    print(f"A preview of {number + 1:,} documents in tokens of {name}. Nothing was written.{masked}")
     for message in reader.findings.warnings().values():
         logging.getLogger("fastloader").warning("%s", message)

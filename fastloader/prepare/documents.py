@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastloader.corpus import tokenized
 from fastloader.errors import BadTypeError, BadValueError, check_choice
-from fastloader.prepare.chat import ChatTemplate
 from fastloader.prepare.columns import KeptColumns, check_keep
+from fastloader.prepare.conversations.reading import ConversationReader
 from fastloader.prepare.encoding import Encoder
 from fastloader.prepare.fields import TextFields, field_names, unread_warning
-from fastloader.prepare.fragments import FRAGMENT_CHARACTERS, Fragment, replace_surrogates, split_document
+from fastloader.prepare.fragments import FRAGMENT_CHARACTERS, SURROGATES, Fragment, replace_surrogates, split_document
+from fastloader.prepare.ids import read_ids
 from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.inputs import records_of
 from fastloader.prepare.readers import FORMATS, format_of, read_records
@@ -24,15 +26,16 @@ from fastloader.prepare.readers.base import (
     Fault,
     Records,
     Source,
-    Wanted,
     open_source,
     sample_weight,
     too_large,
-    unknown_schema,
 )
 from fastloader.prepare.readers.text import BLOCK, read_blocks, read_separated
 
-_SURROGATES = "documents in which a lone surrogate became U+FFFD"
+_HAS_IDS = (
+    "Records have both text and input_ids, and their text was read. To store the ids and their masks instead, pass "
+    "text_field='input_ids' (--text-field input_ids)."
+)
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,14 @@ class ReadOptions:
 
 
 class Document(NamedTuple):
+    """What one record gives. For a preference pair, that is two documents of one fragment each."""
+
     fragments: Iterable[Fragment]  # may be iterated more than once
     path: str | None
     line: int
     n_skipped: int  # records that were skipped just before this one
     columns: tuple[Any, ...]
+    prompt: str | None = None  # of a pair
 
 
 class BadRecord(BadValueError):
@@ -85,6 +91,13 @@ class BadRecord(BadValueError):
 
     def shifted(self, lines_before: int) -> "BadRecord":
         return BadRecord(self.args[0], self.args[1] + lines_before, self.args[2])
+
+
+def mixed_records(path: str | None, line: int, is_tokenized: bool) -> BadRecord:
+    """Never skipped, since which of the two kinds is the wrong one cannot be told."""
+    own, earlier = ("input_ids", "text") if is_tokenized else ("text", "input_ids")
+    problem = f"this record holds {own}, but earlier ones hold {earlier}. Prepare the two kinds separately."
+    return BadRecord(f"{path}, line" if path else "inputs, record", line, problem)
 
 
 @dataclass
@@ -118,20 +131,27 @@ class _Repeatable:
 class DocumentReader:
     """With `twice`, the caller will iterate twice over each document's fragments.
 
+    With `ids`, records that are already tokenized are read too.
+
     Attributes:
         bytes_read: the progress through the input files, in bytes on disk (before decompression).
         n_lines: the lines of the last span, if it counted them from its own start.
         abandoned: whether the rest of a file was skipped.
     """
 
-    def __init__(self, options: ReadOptions, encoder: Encoder, *, twice: bool = False) -> None:
-        self._options, self._encoder, self._twice = options, encoder, twice
-        self._chat = ChatTemplate(encoder.load()) if encoder.chat else None
-        self._fields = TextFields(options.text_field, options.keep)
-        self._wanted = self._fields.wanted
-        if self._chat:
-            self._wanted = Wanted(options.text_field[:1] or ("messages",), ("tools", *options.keep), sample_rest=False)
-        self.findings, self.kept = Findings(characters=self._fields.characters), KeptColumns(options.keep)
+    def __init__(self, options: ReadOptions, encoder: Encoder, *, twice: bool = False, ids: bool = True) -> None:
+        self._options, self._encoder, self._twice, self._reads_ids = options, encoder, twice, ids
+        named, keep = options.text_field, options.keep
+        self._fields = TextFields(() if encoder.tuning else named, keep)
+        self.findings, self.kept = Findings(characters=self._fields.characters), KeptColumns(keep)
+        self._wanted, self._conversations = self._fields.wanted, None
+        if encoder.tuning:
+            self._conversations = ConversationReader(encoder.tuning, encoder.load(), named, keep, options.strip)
+            self._wanted = self._conversations.wanted
+        elif ids and named == (tokenized.IDS,):
+            self._wanted = self._wanted._replace(others=(*tokenized.FIELDS, *keep))
+        elif ids and not named:
+            self._wanted = self._wanted._replace(instead=tokenized.FIELDS)
         self.n_lines = self._just_skipped = self._finished_bytes = 0
         self.abandoned = False
         self._source: Source | None = None
@@ -159,16 +179,16 @@ class DocumentReader:
     def _to_fragments(self, record: Any, line: int) -> list[Fragment]:
         if isinstance(record, Fault):
             raise record
-        if self._chat is not None:
-            if not isinstance(record, Mapping) or self._wanted.text[0] not in record:
-                raise unknown_schema(record if isinstance(record, Mapping) else [], self._wanted.text)
-            return self._chat.render(record[self._wanted.text[0]], record.get("tools"))
+        if self._reads_ids and self._fields.is_tokenized(record):
+            return read_ids(record, self._encoder)
         if len(text := self._fields.text(record)) > MAX_RECORD:
             raise too_large()
         if weight := sample_weight(line):
             self._fields.measure(record, text, weight)
+            if self._wanted.instead and isinstance(record, Mapping) and tokenized.IDS in record:
+                self.findings.hints["ids"] = _HAS_IDS
         if (clean := replace_surrogates(text)) is not text:
-            self.findings.altered[_SURROGATES] += 1
+            self.findings.altered[SURROGATES] += 1
         if len(clean) > FRAGMENT_CHARACTERS:
             blocks = (clean[at : at + BLOCK] for at in range(0, len(clean), BLOCK))
             return list(split_document(blocks, self._options.strip, self._encoder.can_cut))
@@ -181,10 +201,26 @@ class DocumentReader:
         n_skipped, self._just_skipped = self._just_skipped, 0
         return Document(fragments, path, line, n_skipped, columns)
 
+    def _read_conversation(
+        self, reader: ConversationReader, record: Any, path: str | None, where: str, line: int
+    ) -> Document | None:
+        fragments, prompt, unread, altered = reader.read(record)
+        if not fragments:
+            return None
+        document = self._document(fragments, record, path, where, line)
+        if weight := sample_weight(line):
+            self._fields.measure(unread, "".join(fragment.text for fragment in fragments), weight)
+        if altered or reader.hints:
+            self.findings.add(Findings(altered=altered, hints=reader.hints))
+        return document if prompt is None else document._replace(prompt=prompt)
+
     def read_record(self, record: Any, path: str | None, where: str, line: int) -> Document | None:
         """None if the record is skipped."""
         try:
-            if fragments := self._to_fragments(record, line):
+            if self._conversations and not isinstance(record, Fault):
+                if document := self._read_conversation(self._conversations, record, path, where, line):
+                    return document
+            elif fragments := self._to_fragments(record, line):
                 return self._document(fragments, record, path, where, line)
             self._skip("blank")
         except Fault as fault:
@@ -206,16 +242,17 @@ class DocumentReader:
         def blocks() -> Iterator[str]:
             for block in read_blocks(source):
                 if (clean := replace_surrogates(block)) is not block and not altered:
-                    altered.add(_SURROGATES)
-                    self.findings.altered[_SURROGATES] += 1
+                    altered.add(SURROGATES)
+                    self.findings.altered[SURROGATES] += 1
                 yield clean
 
         return split_document(blocks(), self._options.strip, self._encoder.can_cut)
 
     def _read_plain_text(self, source: Source, file: InputFile, where: str) -> Iterator[Document]:
         """The file is one document, of any size. A long one is read again whenever its fragments are asked for."""
-        if self._chat is not None:
-            raise Fault("unknown schema", "chat=True needs records with 'messages', not plain text. Remove chat=True")
+        if tuning := self._encoder.tuning:
+            option = "chat=True" if tuning.chat else "mask_prompt=True"
+            raise Fault("unknown schema", f"{option} needs records such as 'messages', not plain text. Remove {option}")
         altered: set[str] = set()
         rest = self._text_fragments(source, altered)
 

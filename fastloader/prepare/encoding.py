@@ -10,14 +10,19 @@ from fastloader.corpus.arrays import Ints, Mask
 from fastloader.corpus.paths import PathLike
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadValueError
+from fastloader.prepare.conversations.masks import answer_masks, chat_encoder, common_prefix_length
+from fastloader.prepare.conversations.options import Tuning
 from fastloader.prepare.fragments import Fragment
 from fastloader.tokenizers import Tokenizer, load_tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
 
-def _common_prefix_length(a: NDArray[Any], b: NDArray[Any]) -> int:
-    n = min(len(a), len(b))
-    return int(np.argmin(np.append(a[:n] == b[:n], False)))
+class _Default(str):
+    """Tells the default from a `tokenizer="gpt2"` that was passed."""
+
+
+DEFAULT_TOKENIZER: str = _Default("gpt2")
+_GPT2_EOS_ID = 50256
 
 
 def _leaked(tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
@@ -48,7 +53,9 @@ class Encoder:
     digest: str
     eos_id: int | None
     bos_id: int | None  # None unless documents get a start token
-    chat: bool
+    tuning: Tuning | None = None  # None for plain text
+    is_default: bool = False  # no tokenizer was passed, so records of ids get none
+    option_for_text: str | None = None  # an option that was passed, and that records of ids cannot obey
 
     @property
     def name(self) -> str:
@@ -56,9 +63,16 @@ class Encoder:
 
     @classmethod
     def for_tokenizer(
-        cls, name: PathLike, *, eos_token: str | None = None, bos: bool = False, chat: bool = False
+        cls, name: PathLike, *, eos_token: str | None = None, bos: bool = False, tuning: Tuning | None = None
     ) -> "Encoder":
-        tokenizer = load_tokenizer(name)
+        is_default, chat = isinstance(name, _Default), bool(tuning and tuning.chat)
+        option = (
+            "bos=True" if bos else "eos_token= with no tokenizer=" if is_default and eos_token is not None else None
+        )
+        if is_default and not (option or tuning):  # it is not loaded, or downloaded, until some text needs it
+            return cls(RecordedTokenizer("gpt2"), "gpt2", _GPT2_EOS_ID, None, is_default=True)
+        tokenizer = load_tokenizer(str(name) if is_default else name)
+        tuning = tuning and tuning.with_templates(tokenizer)
         eos_id = tokenizer.eos_id if eos_token is None else tokenizer.token_id(eos_token)
         if eos_id is None and (eos_token is not None or not chat):
             problem = "does not define an end token" if eos_token is None else f"has no token {eos_token!r}"
@@ -73,7 +87,8 @@ class Encoder:
                 f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
                 "Use another tokenizer."
             )
-        return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, tokenizer.bos_id if bos else None, chat)
+        bos_id = tokenizer.bos_id if bos else None
+        return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, bos_id, tuning, is_default, option)
 
     def load(self) -> Tokenizer:
         if (tokenizer := self.tokenizer.load()).digest != self.digest:
@@ -86,15 +101,15 @@ class Encoder:
     def can_cut(self, before: str, after: str) -> bool:
         """Whether `before` has the same tokens alone as in front of `after`."""
         alone, together = self.load().encode([before, before + after])
-        return _common_prefix_length(alone, together) == len(alone)
+        return common_prefix_length(alone, together) == len(alone)
 
     def encode(self, fragments: list[Fragment]) -> Encoded:
-        """The mask is None unless `chat`."""
+        """The fragments are all text or all ids. The mask is None for plain text."""
+        if fragments[0].ids:
+            return self._join_ids(fragments)
         tokenizer = self.load()
-        if self.chat:
-            ids, masks = zip(
-                *(self._encode_conversation(cast(HuggingFace, tokenizer), f) for f in fragments), strict=True
-            )
+        if self.tuning and self.tuning.chat:
+            ids, masks = chat_encoder(cast(HuggingFace, tokenizer)).encode(fragments)
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
             return Encoded(tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks), {})
         encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
@@ -111,7 +126,19 @@ class Encoder:
                 parts.append(end)
             lengths.append(opens + len(body) + fragment.last)
         tokens = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
-        return Encoded(tokens, np.array(lengths), None, _leaked(tokenizer, bodies))
+        mask = None
+        if self.tuning:
+            masks, around = answer_masks(tokenizer, fragments, bodies), (np.zeros(len(start), bool), np.ones(1, bool))
+            mask = np.concatenate([part for body in masks for part in (around[0], body, around[1])])
+        return Encoded(tokens, np.array(lengths), mask, _leaked(tokenizer, bodies))
+
+    def _join_ids(self, fragments: list[Fragment]) -> Encoded:
+        """A worker cannot know what other workers will meet, so it writes a mask, and a dtype that holds any id."""
+        lengths = [len(fragment.ids) // 4 for fragment in fragments]
+        tokens = np.frombuffer(b"".join(fragment.ids for fragment in fragments), np.int32)
+        mask = b"".join(fragment.mask or b"\1" * n for fragment, n in zip(fragments, lengths, strict=True))
+        dtype = np.dtype(np.uint32) if self.is_default else self.load().dtype
+        return Encoded(tokens.astype(dtype), np.array(lengths), np.frombuffer(mask, bool), {})
 
     def _without_context(self, tokenizer: Tokenizer, context: str, ids: NDArray[Any]) -> NDArray[Any]:
         """Removes the tokens of `context` from the start of `ids`.
@@ -119,23 +146,9 @@ class Encoder:
         Some tokenizers treat the start of a text specially, so a fragment is encoded with its context in front.
         """
         (before,) = tokenizer.encode([context])
-        if _common_prefix_length(before, ids) < len(before):
+        if common_prefix_length(before, ids) < len(before):
             raise BadValueError(
                 f"The tokenizer {self.name!r} merges tokens across words, so a long document cannot be encoded in "
                 f"parts (near {context!r}). Split it into shorter records, or pass separator=."
             )
         return ids[len(before) :]
-
-    def _encode_conversation(self, tokenizer: HuggingFace, fragment: Fragment) -> tuple[NDArray[Any], Mask]:
-        text, edges = fragment.text, [edge for turn in fragment.turns or () for edge in turn]
-        ids, *prefixes = tokenizer.engine_with_special_tokens.encode([text, *(text[:edge] for edge in edges)])
-        mask = np.zeros(len(ids), bool)
-        for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-            if _common_prefix_length(through, ids) < len(through):
-                raise BadValueError(
-                    f"The mask of the conversation {text[:80]!r} cannot be derived: {self.name!r} merges its stop "
-                    "token with the text after it. Use another tokenizer."
-                )
-            # A token that straddles the start of the turn counts toward the loss.
-            mask[_common_prefix_length(before, ids) : len(through)] = True
-        return ids, mask

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fastloader.corpus.tokenized import IDS
 from fastloader.errors import BadTypeError
 from fastloader.prepare.readers.base import Fault, Wanted, unknown_schema
 
@@ -77,6 +78,12 @@ class TextFields:
                 raise unknown_schema(record, self.wanted.text)
         parts = (as_string(record.get(name), repr(name)).strip() for name in self._given or _JOINED_FIELDS)
         return "\n\n".join(filter(None, parts))
+
+    def is_tokenized(self, record: Any) -> bool:
+        """A record that has text beside its ids is read as text, unless `text_field` names the ids."""
+        if not isinstance(record, dict | Mapping) or IDS not in record:
+            return False
+        return self._given == (IDS,) or not (self._given or any(name in record for name in self.wanted.text))
 
     def measure(self, record: Any, text: str, weight: int) -> None:
         """Counts a sampled record, which stands for `weight` records."""

@@ -12,6 +12,7 @@ from fastloader.prepare.readers.base import SURROGATE, Fault, has_surrogate
 
 FRAGMENT_CHARACTERS = 1 << 18  # minimum length of a fragment, except for a document's last
 MAX_UNBROKEN = 1 << 24  # maximum number of characters without a place to cut
+SURROGATES = "documents in which a lone surrogate became U+FFFD"  # how they are counted
 _CONTEXT_CHARACTERS = 64
 _TRIES = 64  # of each kind of place, in each stretch of FRAGMENT_CHARACTERS
 
@@ -29,7 +30,9 @@ class Fragment(NamedTuple):
     text: str
     context: str = ""  # the end of the previous fragment; empty in a document's first fragment
     last: bool = True  # whether this fragment ends its document
-    turns: tuple[tuple[int, int], ...] | None = None  # for chat: the character ranges of the assistant's turns
+    turns: tuple[tuple[int, int], ...] = ()  # for fine-tuning: the ranges of characters to learn
+    ids: bytes = b""  # in place of text, for a record that is already tokenized: int32
+    mask: bytes | None = None  # a bool for each of those, if the record has a mask
 
 
 def replace_surrogates(text: str) -> str:

@@ -17,6 +17,7 @@ from fastloader.prepare import hub
 from fastloader.prepare.hub_files import PREFIX
 from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.readers import format_of
+from fastloader.prepare.readers.base import TableRow
 from fastloader.prepare.workspace import is_own_file
 
 _HELD_OUT = {"val", "valid", "validation", "dev", "eval", "test"}
@@ -82,6 +83,8 @@ def records_of(source: Iterable[Any]) -> Iterator[tuple[str | None, str, int, An
     """For each item of an iterable: the path of its origin, its place in a message, its number, and the item."""
     address = source.address if isinstance(source, hub.StreamedDataset) else None
     where = f"{address or 'inputs'}, record"
+    if address or hasattr(source, "features"):
+        source = (TableRow(row) if isinstance(row, dict) else row for row in source)
     return ((address, where, number, record) for number, record in enumerate(source, 1))
 
 

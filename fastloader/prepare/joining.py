@@ -16,7 +16,8 @@ from fastloader.prepare.token_files import TokenFiles, sha256_of
 
 
 def _copy_tokens(home: LocalFolder, entry: layout.ShardEntry, tokens: range, dtype: str, files: TokenFiles) -> None:
-    # `write_corpus` widens its dtype as it meets larger ids, and adds a mask when it meets one.
+    # `write_corpus` widens its dtype as it meets larger ids, and adds a mask when it meets one. Records of ids
+    # are written as uint32, which may be wider than all of them need.
     width = entry.sizes[layout.SHARD_TOKENS] // entry.n_tokens
     stored = dtype if width == np.dtype(dtype).itemsize else f"u{width}"
     for at in tokens[::SCAN_TOKENS]:

@@ -18,6 +18,7 @@ class Outcome:
     """If a bad record stopped the task, `failure` says so, and the rest covers the documents before it.
 
     The caller raises the failure. Only it knows the absolute line, and whether `max_documents` ends the input earlier.
+    A preference pair counts as one document here, and in the runner and the tally, so that no limit separates it.
     """
 
     parts: list[Part] = field(default_factory=list)
@@ -29,6 +30,10 @@ class Outcome:
     findings: Findings = field(default_factory=Findings)
     columns: Sightings = field(default_factory=dict)
     failure: BadValueError | None = None
+    tokenized: bool = False  # whether its records hold ids. The next two are only for those that do
+    max_id: int = 0
+    has_mask: bool = False
+    first_origin: tuple[str | None, int] = (None, 0)  # the path and line of its first document
 
     def store(self, run: Run, key: str) -> None:
         text = json.dumps(self, default=vars).encode()

@@ -15,12 +15,15 @@ from fastloader.corpus import manifest as layout
 from fastloader.corpus.paths import PathLike
 from fastloader.corpus.remote.client import check_options
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
+from fastloader.prepare.conversations.options import Tuning, records_within, settings_of
 from fastloader.prepare.documents import DocumentReader, ReadOptions
-from fastloader.prepare.encoding import Encoder
+from fastloader.prepare.encoding import DEFAULT_TOKENIZER, Encoder
 from fastloader.prepare.folders import BucketFolder, LocalFolder, folder_at
+from fastloader.prepare.input_files import InputFile
 from fastloader.prepare.inputs import Inputs
 from fastloader.prepare.joining import join
 from fastloader.prepare.processes import ProcessPool, usable_cores
+from fastloader.prepare.readers import format_of
 from fastloader.prepare.running import Runner, worker_errors
 from fastloader.prepare.shards import Part
 from fastloader.prepare.splitting import Shares, check_shares, make_splits
@@ -40,13 +43,34 @@ def _finish(
 ) -> tuple[Manifest, Path | None]:
     """Completes the manifest, and gives the folder of the joined files if there are any. Runs on a worker."""
     parts = sorted(parts, key=lambda part: part.label)
-    splits, method = make_splits(run.home, parts, shares, draft.split_by)
+    splits, method = make_splits(
+        run.home, parts, shares, draft.split_by, pairs=draft.settings.get("preferences", False)
+    )
     # Skipped files, and records with no document after them, are counted in the split of the last document.
     last = layout.SPLITS[last_label] if method == "hash" else list(splits)[-1]
     unplaced = sum(draft.skipped.values()) - sum(split.n_skipped for split in splits.values())
     splits[last] = dataclasses.replace(splits[last], n_skipped=splits[last].n_skipped + unplaced)
+    if not any(part.entry.n_bytes for part in parts):  # the records were ids, so the size of their text is unknown
+        splits = {name: dataclasses.replace(split, n_bytes=None) for name, split in splits.items()}
     manifest = dataclasses.replace(draft, splits=splits, split_by=method, shards=[part.entry for part in parts])
     return join(run.home, manifest) if isinstance(run.home, LocalFolder) and not run.sharded else (manifest, None)
+
+
+def _token_fields(encoder: Encoder, tally: Tally, sharded: bool) -> dict[str, Any]:
+    """What the manifest says of the tokens."""
+    fields: dict[str, Any] = {"bos_id": encoder.bos_id, "has_loss_mask": tally.has_mask or encoder.tuning is not None}
+    if tally.tokenized and encoder.is_default:
+        dtype = "uint32" if sharded or tally.max_id >= 2**16 else "uint16"  # shards are narrowed only by joining
+        return fields | {"dtype": dtype, "tokenizer": None, "vocab_size": None, "eos_id": None}
+    loaded = encoder.load()
+    return fields | {
+        "dtype": loaded.dtype.name,
+        "tokenizer": loaded.name,
+        "vocab_size": loaded.vocab_size,
+        "eos_id": encoder.eos_id,
+        "vocabulary": loaded.vocabulary,
+        "tokenizer_files": dict(encoder.tokenizer.files),
+    }
 
 
 @contextlib.contextmanager
@@ -77,7 +101,7 @@ def prepare(
     inputs: Any,
     out: PathLike,
     *,
-    tokenizer: PathLike = "gpt2",
+    tokenizer: PathLike = DEFAULT_TOKENIZER,
     text_field: str | Sequence[str] | None = None,
     max_documents: int | None = None,
     val: float = 0.01,
@@ -100,6 +124,10 @@ def prepare(
     storage_options: Mapping[str, Any] | None = None,
     format: str | None = None,
     encoding: str | None = None,
+    chat_template: PathLike | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    mask_prompt: bool = False,
+    preferences: bool = False,
 ) -> Manifest:
     """Tokenizes text into `train`, `val` and `test` splits in the folder `out`. A rerun reuses finished work.
 
@@ -108,11 +136,12 @@ def prepare(
             of texts or dicts.
         out: a local folder, or an `s3://`, `gs://` or `az://` URL, which implies `sharded`.
         tokenizer: "bytes", a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`.
+            Records with `input_ids` are stored as they are, and record a tokenizer only if one is passed.
         text_field: the field that holds a record's text, or several to join, in place of the default fields.
         max_documents: stop reading after this many.
         val, test: the fraction of the documents for each split. With 0, that split is not written.
         split_by: "order" for contiguous splits, or "hash" to split by content.
-        chat: read `messages`, apply the chat template, and store a mask of the assistant's turns.
+        chat: read conversations, apply the chat template, and store a mask of what the model would generate.
         bos: put the start token before each document.
         strip: remove white space around each document.
         on_error: "raise", or "skip" to count bad records by reason.
@@ -129,6 +158,10 @@ def prepare(
         format: the type of all input files, whatever their names: "text", "jsonl", "json", "csv", "tsv", "parquet"
             or "arrow".
         encoding: that of text, JSON and CSV files with no byte-order mark. The default is UTF-8.
+        chat_template: Jinja text, or the path of a file, in place of the tokenizer's template.
+        template_options: variables for the template, such as `{"enable_thinking": False}`.
+        mask_prompt: use no template, and store a mask of each record's answer.
+        preferences: with `chat` or `mask_prompt`, read pairs. `chosen` is document `2i`, and `rejected` is `2i + 1`.
     """
     storage_options, shares = check_options(storage_options), check_shares(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
@@ -146,29 +179,40 @@ def prepare(
         strip=strip,
         keep=keep,
     )
+    tuning = Tuning.checked(
+        chat=chat,
+        mask_prompt=mask_prompt,
+        preferences=preferences,
+        chat_template=chat_template,
+        template_options=template_options,
+        eos_token=eos_token,
+    )
+    limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1
     folder = folder_at(out, layout.WORK, storage_options)
     workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or isinstance(folder, BucketFolder))
     sources = Inputs(
         inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
     )
     sources.list_datasets()
-    encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, chat=bool(chat))
+    encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
     DocumentReader(options, encoder)  # raises now, rather than on a worker, if the chat template is unusable
-    loaded, recorded, total_bytes = encoder.load(), encoder.tokenizer, sources.total_bytes
+    if any(isinstance(s, InputFile) and (format or format_of(s.name)) == "text" for s in sources.sources):
+        encoder.load()  # these cannot hold ids, so a default tokenizer that cannot be fetched fails now
+    recorded, total_bytes = encoder.tokenizer, sources.total_bytes
     stored_files, tally = recorded.contents(), Tally(options.keep)
 
     with workspace.opened(stored_files) as run, _workers(executor, workers, total_bytes) as (pool, n_workers):
         # Workers load the tokenizer from the working folder, so they need no copy of their own.
         encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path))
-        tasks = iter(Planner(sources, options, encoder, max_documents, lambda: tally.n_documents))
+        tasks = iter(Planner(sources, options, encoder, limit, lambda: tally.n_documents))
         first = list(itertools.islice(tasks, n_workers)) if total_bytes is not None and n_workers else []
         runner = Runner(
             Job(run, options, encoder, hash_limits),
             pool,
             window=_WINDOW if n_workers is None else n_workers + 1,
             threads=max(1, (n_workers or 1) // len(first)) if first else 1,  # few tasks share the idle cores
-            limit=max_documents,
-            on_progress=progress and (lambda n_bytes, n_documents: progress(n_bytes, total_bytes, n_documents)),
+            limit=limit,
+            on_progress=progress and (lambda n_bytes, n: progress(n_bytes, total_bytes, n * per_record)),
         )
         try:
             runner.run(itertools.chain(first, tasks), tally)
@@ -180,20 +224,16 @@ def prepare(
                 f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and text_field."
             )
         settings: dict[str, Any] = {"max_documents": max_documents, "val": float(shares[0]), "test": float(shares[1])}
-        settings |= {"split_by": split_by, "chat": encoder.chat, "bos": bool(bos), "eos_token": eos_token}
+        settings |= {"split_by": split_by, **settings_of(encoder.tuning), "bos": bool(bos), "eos_token": eos_token}
+        if tally.tokenized and not tally.has_mask:
+            for part in tally.parts:  # the commit deletes files that no shard lists
+                del part.entry.sizes[layout.MASK], part.entry.checksums[layout.MASK]
         draft = Manifest(
-            dtype=loaded.dtype.name,
-            tokenizer=loaded.name,
-            vocab_size=loaded.vocab_size,
-            eos_id=encoder.eos_id,
-            bos_id=encoder.bos_id,
-            has_loss_mask=encoder.chat,
+            **_token_fields(encoder, tally, run.sharded),
             split_by=split_by,
             splits={},
             skipped=skipped,
             altered=dict(sorted(tally.findings.altered.items())),
-            vocabulary=recorded.vocabulary,
-            tokenizer_files=dict(recorded.files),
             columns=tally.kept.types,
             inputs=sources.described,
             settings={name: list(v) if isinstance(v, tuple) else v for name, v in (vars(options) | settings).items()},

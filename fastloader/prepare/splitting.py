@@ -99,20 +99,25 @@ def _between(start: _Before, stop: _Before) -> layout.Split:
 
 
 def make_splits(
-    home: Folder, parts: Sequence[Part], shares: Shares, split_by: str
+    home: Folder, parts: Sequence[Part], shares: Shares, split_by: str, *, pairs: bool = False
 ) -> tuple[dict[str, layout.Split], str]:
     """Returns the splits and the method used, which is "position" if "order" has too few documents.
 
     `parts` are sorted by label. A skipped record is counted in the split of the next document, if there is one.
+    With `pairs`, every split starts at an even document.
     """
     shards = _Shards(home, parts)
     total = shards.before[-1]
     if split_by == "hash":
         edges = [shards.before[bisect.bisect_left(parts, label, key=lambda part: part.label)] for label in range(4)]
         splits = list(itertools.starmap(_between, itertools.pairwise(edges)))
-    elif (starts := _split_starts(total.documents, shares))[0] >= 1:
-        edges = [shards.before_document(document) for document in (0, *starts, total.documents)]
+    elif (starts := _split_starts(total.documents // (unit := 1 + pairs), shares))[0] >= 1:
+        edges = [shards.before_document(unit * start) for start in (0, *starts, total.documents // unit)]
         splits = list(itertools.starmap(_between, itertools.pairwise(edges)))
+    elif pairs:
+        raise BadValueError(
+            f"There are too few preference pairs to split ({total.documents // 2}). Add more, or pass val=0 and test=0."
+        )
     elif (starts := _split_starts(total.tokens, shares))[0] >= 1:
         splits, split_by = shards.by_position([0, *starts, total.tokens]), "position"
     else:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from fastloader.prepare.columns import KeptColumns
-from fastloader.prepare.documents import BadRecord, Findings
+from fastloader.prepare.documents import BadRecord, Findings, mixed_records
 from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.shards import Part
 from fastloader.prepare.tasks import FileTask, Task
@@ -14,12 +14,13 @@ def _continues_a_file(task: Task) -> bool:
 
 
 class Tally:
-    """`last_label` is that of the last document."""
+    """`last_label` is that of the last document. `tokenized`, `max_id` and `has_mask` are as in `Outcome`."""
 
     def __init__(self, keep: tuple[str, ...]) -> None:
         self.parts: list[Part] = []
         self.findings, self.kept = Findings(), KeptColumns(keep)
-        self.n_documents = self.last_label = 0
+        self.n_documents = self.last_label = self.max_id = 0
+        self.tokenized = self.has_mask = False
         self._lines_before = self._unplaced_skips = 0
         self._abandoned = False
 
@@ -31,6 +32,8 @@ class Tally:
         """Raises the task's failure, if it has one."""
         before = self._lines_before if _continues_a_file(task) else 0
         self.kept.add(outcome.columns, before)
+        if outcome.n_documents and self.n_documents and outcome.tokenized != self.tokenized:
+            raise mixed_records(*outcome.first_origin, outcome.tokenized).shifted(before)
         if (failure := outcome.failure) is not None:
             raise failure.shifted(before) if isinstance(failure, BadRecord) else failure
         for part in outcome.parts:
@@ -41,5 +44,7 @@ class Tally:
         self.parts += outcome.parts
         self.findings.add(outcome.findings)
         self.n_documents += outcome.n_documents
+        self.tokenized, self.has_mask = self.tokenized or outcome.tokenized, self.has_mask or outcome.has_mask
+        self.max_id = max(self.max_id, outcome.max_id)
         self.last_label = outcome.last_label if outcome.n_documents else self.last_label
         self._lines_before, self._abandoned = before + outcome.n_lines, outcome.abandoned

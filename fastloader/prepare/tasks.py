@@ -136,7 +136,7 @@ class Planner:
                 break
             if document:
                 task.documents.append(document)
-                task.n_characters += sum(len(fragment.text) for fragment in document.fragments) + _DOCUMENT_COST
+                task.n_characters += sum(len(f.text) + len(f.ids) for f in document.fragments) + _DOCUMENT_COST
                 self._n_documents += 1
                 if self._n_documents == self._limit:
                     break

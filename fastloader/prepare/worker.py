@@ -14,7 +14,7 @@ import numpy as np
 
 from fastloader.corpus.manifest import FORMAT_VERSION
 from fastloader.prepare.columns import ChangedType
-from fastloader.prepare.documents import BadRecord, Document, DocumentReader, ReadOptions
+from fastloader.prepare.documents import BadRecord, Document, DocumentReader, ReadOptions, mixed_records
 from fastloader.prepare.encoding import Encoded, Encoder
 from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.origins import Row
@@ -43,7 +43,8 @@ class Job:
     def key(self, task: Task, limit: int | None) -> str:
         """A hash of everything that determines a task's shards."""
         encoder = self.encoder
-        tokenizer = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id, encoder.chat
+        tokenizer: tuple[object, ...] = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id
+        tokenizer += encoder.tuning, encoder.is_default, encoder.option_for_text
         everything = FORMAT_VERSION, self.run.sharded, self.options, tokenizer, self.hash_limits, task.key, limit
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:40]
 
@@ -51,8 +52,9 @@ class Job:
         if self.hash_limits is None:
             return 0
         digest = hashlib.sha256()
-        for fragment in document.fragments:
-            digest.update(fragment.text.encode())
+        # A pair goes by its prompt, so that a prompt with several pairs is in only one split.
+        for fragment in document.fragments if document.prompt is None else [Fragment(document.prompt)]:
+            digest.update(fragment.ids or fragment.text.encode())
         value = int.from_bytes(digest.digest()[:8], "little")
         return sum(value < limit for limit in self.hash_limits)
 
@@ -70,14 +72,19 @@ class _Batch:
 def _batches(job: Job, documents: Iterable[Document], outcome: Outcome) -> Iterator[_Batch]:
     pending = [_Batch(label) for label in range(3)]
     for document in documents:
-        batch, n_bytes = pending[label := job.label(document)], 0
+        batch, n_bytes, n_skipped = pending[label := job.label(document)], 0, document.n_skipped
         for fragment in document.fragments:
+            if not outcome.n_documents:
+                outcome.tokenized, outcome.first_origin = bool(fragment.ids), (document.path, document.line)
+            elif bool(fragment.ids) != outcome.tokenized:
+                raise mixed_records(document.path, document.line, bool(fragment.ids))
             text = fragment.text
             n_bytes += len(text) if text.isascii() else len(text.encode())
             batch.fragments.append(fragment)
-            batch.size += len(text) + _FRAGMENT_COST
+            batch.size += len(text) + len(fragment.ids) + _FRAGMENT_COST
             if fragment.last:
-                batch.rows.append(Row(document.path, document.line, n_bytes, document.n_skipped, document.columns))
+                batch.rows.append(Row(document.path, document.line, n_bytes, n_skipped, document.columns))
+                n_bytes = n_skipped = 0
             if batch.size >= BATCH_CHARACTERS:
                 yield batch
                 batch = pending[label] = _Batch(label)
@@ -107,6 +114,9 @@ def _write(job: Job, documents: Iterable[Document], outcome: Outcome, threads: i
             ends = np.cumsum(encoded.lengths)[[fragment.last for fragment in batch.fragments]]
             writers[batch.label].append(encoded.tokens, encoded.mask, ends, batch.rows)
             outcome.findings.altered.update(encoded.leaked)
+            if outcome.tokenized:
+                outcome.max_id = max(outcome.max_id, int(encoded.tokens.max()))
+                outcome.has_mask |= any(fragment.mask is not None for fragment in batch.fragments)
             tick()
         for writer in writers:
             writer.end_shard()

@@ -61,7 +61,7 @@ class _RankInputs:
         return {"datasets": datasets, "samples_of_every_file": digest_of(samples)}
 
     def new_reader(self) -> DocumentReader:
-        reader = DocumentReader(self._options, self.encoder)
+        reader = DocumentReader(self._options, self.encoder, ids=False)
         reader.findings.skipped.update(self._inputs.skipped)
         return reader
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastloader.errors import BadTypeError, MissingFileError, file_errors
 from fastloader.tokenizers.base import Bytes, Tokenizer
-from fastloader.tokenizers.huggingface import HuggingFace, beside, on_hub
+from fastloader.tokenizers.huggingface import OTHER_FILES, HuggingFace, beside, on_hub
 from fastloader.tokenizers.ranks import FAMILIES, RANK_FILE, Gpt2, load_encoding, parse_rank_file
 
 __all__ = ["Tokenizer", "load_tokenizer", "tokenizer_from_files"]
@@ -52,7 +52,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     path = Path(stem if family in FAMILIES else text).expanduser().absolute()
     path = path / "tokenizer.json" if path.is_dir() else path
     if path.is_file():
-        files = path, path.with_name("tokenizer_config.json"), path.with_name("chat_template.jinja")
+        files = path, *(path.parent / name for name in OTHER_FILES)
         mtimes = tuple(file.stat().st_mtime_ns for file in files if file.exists())
         return _from_file(path, family if family in FAMILIES else None, mtimes)
     if isinstance(name, str) and not text.endswith((".json", ".tiktoken")) and text[:1].isalnum():

@@ -23,6 +23,8 @@ _COMMON_TOKENS = {
 
 
 _DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOKEN_MAP, _TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"
+OTHER_FILES = _CONFIG, _TOKEN_MAP, _TEMPLATE, _TOOL_TEMPLATE
 
 Find = Callable[[str], tuple[object, bytes] | None]  # from a standard file name to that file's path and content
 
@@ -38,7 +40,7 @@ def on_hub(repository: str) -> Find:
 
 def beside(definition: Path) -> Find:
     def find(name: str) -> tuple[object, bytes] | None:
-        path = definition if name == _DEFINITION else definition.with_name(name)
+        path = definition if name == _DEFINITION else definition.parent / name
         return _read(path) if path.is_file() else None
 
     return find
@@ -49,6 +51,14 @@ def _parse_object(path: object, data: bytes) -> dict[str, Any]:
         return {**json.loads(data)}
     except (ValueError, TypeError) as error:
         raise BadValueError(f"{path} is not a JSON object ({error}). Copy it again.") from None
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
 
 
 class HuggingFace(Tokenizer):
@@ -75,12 +85,16 @@ class HuggingFace(Tokenizer):
         if config := find(_CONFIG):
             self._config, self._files[_CONFIG] = _parse_object(*config), config[1]
         # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
-        self.named_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in self._config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.named_tokens = _named_tokens(self._config)
+        if not {"eos_token", "bos_token"} <= self._config.keys() and (token_map := self._find_optional(_TOKEN_MAP)):
+            self.named_tokens = _named_tokens(_parse_object(*token_map)) | self.named_tokens
+            self._files[_TOKEN_MAP] = token_map[1]
         self.eos_id, self.bos_id = self._special_id("eos_token"), self._special_id("bos_token")
+
+    def _find_optional(self, name: str) -> tuple[object, bytes] | None:
+        with contextlib.suppress(MissingFileError):  # offline, and the cache does not record whether the file exists
+            return self._find(name)
+        return None
 
     @cached_property
     def vocabulary(self) -> str:
@@ -88,10 +102,8 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        with contextlib.suppress(MissingFileError):  # offline, and the cache does not record whether the file exists
-            if template := self._find(_TEMPLATE):
-                return {**self._files, _TEMPLATE: template[1]}
-        return self._files
+        template = self._find_optional(_TEMPLATE)
+        return {**self._files, _TEMPLATE: template[1]} if template else self._files
 
     @cached_property
     def leaked_tokens(self) -> dict[int, str]:
@@ -122,15 +134,20 @@ class HuggingFace(Tokenizer):
         """An engine that turns the text of a special token into its id, for rendered chat templates."""
         return Engine(self._definition, parse_special=True)
 
-    def chat_template(self) -> str | None:
-        """Returns the chat template. As in `transformers`, `chat_template.jinja` overrides the configuration's."""
-        template = self._config.get("chat_template")
-        try:
-            if file := self._find(_TEMPLATE):
-                return file[1].decode("utf-8-sig", "replace")
-        except MissingFileError:
-            if template is None:
-                raise
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
+    def chat_templates(self) -> dict[str, str]:
+        """By name, such as "default" and "tool_use". As in `transformers`, files override the configuration."""
+        listed = self._config.get("chat_template")
+        if file := self._find_optional(_TEMPLATE):
+            files = {"default": file, "tool_use": self._find_optional(_TOOL_TEMPLATE)}
+            return {name: found[1].decode("utf-8-sig", "replace") for name, found in files.items() if found}
+        if isinstance(listed, list):
+            return {entry["name"]: entry["template"] for entry in listed}
+        if listed is None:
+            try:
+                self._find(_TEMPLATE)
+            except MissingFileError as error:
+                raise BadValueError(
+                    f"The tokenizer {self.name!r} has no chat template in {_CONFIG}, and none in a file that can be "
+                    f"fetched. Give one with chat_template= (--chat-template). {str(error).partition('. Check')[0]}"
+                ) from None
+        return listed if isinstance(listed, dict) else {"default": listed} if listed else {}

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from fastloader.prepare.readers.base import Fault, Records, Source, Wanted, sample_weight, unknown_schema
@@ -15,13 +16,43 @@ MAX_UNPACKED_BYTES, MAX_EXPANSION = 1 << 28, 100
 
 def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
     """The columns to read in every row, and those to read in sampled rows."""
-    if set(schema.names).isdisjoint(wanted.text):
+    if set(schema.names).isdisjoint((wanted := wanted.among(schema.names)).text):
         raise unknown_schema(schema.names, wanted.text)
     names = {*wanted.text, *wanted.others, *(name.partition(".")[0] for name in wanted.others)}
-    rest = [
-        field.name for field in schema if wanted.sample_rest and field.name not in names and "string" in str(field.type)
-    ]
+    telling = (field.name for field in schema if "string" in str(field.type) or field.name in wanted.instead[:1])
+    rest = [name for name in telling if wanted.sample_rest and name not in names]
     return [name for name in schema.names if name in names], [name for name in rest if schema.names.count(name) == 1]
+
+
+def _to_json(kind: Any) -> Callable[[Any], Any] | None:
+    """Turns a value of this Arrow type, other than None, into what JSON would give. None if it already is that.
+
+    A struct has every key of every row, and None for those that this row lacks.
+    """
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):
+        inner = {field.name: _to_json(field.type) for field in kind}
+        return lambda row: {k: to(v) if (to := inner[k]) else v for k, v in row.items() if v is not None}
+    if types.is_map(kind):
+        item = _to_json(kind.item_type)
+        return lambda pairs: {k: item(v) if item and v is not None else v for k, v in pairs}
+    if "list" in str(kind).partition("<")[0] and (each := _to_json(kind.value_type)):
+        return lambda values: [v if v is None else each(v) for v in values]
+    return None
+
+
+def _as_json(records: Records, schema: Any, names: tuple[str, ...]) -> Records:
+    converters = {field.name: to for field in schema if field.name in names and (to := _to_json(field.type))}
+    for line, record in records:
+        try:
+            if isinstance(record, dict):
+                record |= {name: to(record[name]) for name, to in converters.items() if record[name] is not None}
+        except (ValueError, RecursionError) as error:
+            record = Fault("invalid JSON", f"a JSON column holds something else ({error}). Fix the row")
+        yield line, record
 
 
 def _row_or_fault(batch: Any) -> Any:
@@ -104,17 +135,19 @@ def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
         with contextlib.nullcontext(source.bytes) if is_stream else _seekable(source) as data:
             if parquet:
                 file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
-                (columns, sampled), groups = _columns(file.schema_arrow, wanted), _groups_in_span(source, file.metadata)
+                columns, sampled = _columns(schema := file.schema_arrow, wanted)
+                groups = _groups_in_span(source, file.metadata)
                 # A group at a time, so that a damaged one takes no rows of the one before it along.
                 each = (file.iter_batches(_ROWS_PER_SLICE, [g], columns + sampled, use_threads=False) for g in groups)
                 batches: Any = itertools.chain.from_iterable(each)
             elif is_stream:
                 batches = pyarrow.ipc.open_stream(data)
-                columns, sampled = _columns(batches.schema, wanted)
+                columns, sampled = _columns(schema := batches.schema, wanted)
             else:
                 file = pyarrow.ipc.open_file(data)
-                columns, sampled = _columns(file.schema, wanted)
+                columns, sampled = _columns(schema := file.schema, wanted)
                 batches = map(file.get_batch, range(file.num_record_batches))
-            yield from _rows(source, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
+            rows = _rows(source, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
+            yield from _as_json(rows, schema, wanted.as_json) if wanted.as_json else rows
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise Fault("damaged file", f"{error}. Copy the file again") from error

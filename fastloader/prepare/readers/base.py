@@ -52,19 +52,37 @@ def has_surrogate(text: str) -> bool:
 
 
 def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
-    return Fault(
-        "unknown schema",
-        f"found the columns {list(columns)}, but expected one of {list(text_fields)}. "
-        "Name the text column with text_field= (--text-field)",
-    )
+    names, remedy = list(columns), "Name the text column with text_field= (--text-field)"
+    if "chosen" in names and "rejected" in names and "chosen" not in text_fields:
+        remedy = "For preference pairs, pass preferences=True (--preferences) with chat=True or mask_prompt=True"
+    elif any(name in names and name not in text_fields for name in ("messages", "conversations")):
+        remedy = "For conversations, pass chat=True (--chat). For text, name its column with text_field= (--text-field)"
+    elif "input_ids" in names and "messages" in text_fields:
+        remedy = "To store input_ids as they are, remove chat=True or mask_prompt=True"
+    return Fault("unknown schema", f"found the columns {names}, but expected one of {list(text_fields)}. {remedy}")
+
+
+class TableRow(dict[str, Any]):
+    """A row that the `datasets` library read. Its objects may have None for keys that only other rows have."""
 
 
 class Wanted(NamedTuple):
-    """The fields that may hold a record's text, and others to read. With `sample_rest`, sampled records have all."""
+    """The fields that may hold a record's text, and others to read. With `sample_rest`, sampled records have all.
+
+    A table that has none of `text`, but has the first of `instead`, gives those. Fields in `as_json` come from Parquet
+    and Arrow as they would from JSON.
+    """
 
     text: tuple[str, ...]
     others: tuple[str, ...]
     sample_rest: bool
+    instead: tuple[str, ...] = ()
+    as_json: tuple[str, ...] = ()
+
+    def among(self, columns: Sequence[str]) -> "Wanted":
+        if self.instead and self.instead[0] in columns and set(columns).isdisjoint(self.text):
+            return Wanted(self.instead[:1], (*self.instead[1:], *self.others), self.sample_rest)
+        return self
 
 
 def sample_weight(line: int) -> int:

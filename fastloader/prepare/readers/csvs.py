@@ -59,6 +59,7 @@ def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Record
     if first is None:
         return
     delimiter, header = _header(first[1], delimiters, wanted)
+    wanted = wanted.among(header)
     early = list(itertools.islice(lines, _MAX_TITLE_LINES)) if _may_be_a_title(header, wanted) else []
     if (fault := _title_fault(header, early, delimiters, wanted)) or set(header).isdisjoint(wanted.text):
         fault = fault or unknown_schema(header, wanted.text)

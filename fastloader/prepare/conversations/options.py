@@ -1,0 +1,124 @@
+"""The options of `prepare` for fine-tuning."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastloader.errors import BadTypeError, BadValueError, file_errors
+from fastloader.tokenizers import Tokenizer
+from fastloader.tokenizers.huggingface import HuggingFace
+
+OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_MAX_RECORDED_CHARACTERS = 200
+
+
+def _template_text(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise BadTypeError(f"chat_template must be Jinja text or a file's path, but is a {type(given).__name__}.")
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    with file_errors(path := Path(given).expanduser(), "Give chat_template a template's text, or its file's path."):
+        try:
+            return path.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise BadValueError(f"The chat template {path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+
+
+def _options_text(given: Any) -> str:
+    try:
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise TypeError
+        text = json.dumps(dict(given))
+    except (TypeError, ValueError):
+        raise BadTypeError(f"template_options must be a dict of names and JSON values, but is {given!r}.") from None
+    if taken := [name for name in OWN_VARIABLES if name in given]:
+        raise BadValueError(f"template_options sets {taken[0]!r}, which is set for each record. Remove it.")
+    return text
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """It holds the templates' text, so that workers need no file. Make it with `checked`.
+
+    Attributes:
+        template: None with `mask_prompt`, and with `chat` until `with_templates` has found the tokenizer's.
+        tool_template: the tokenizer's template named `tool_use`, if it has one.
+        options: `template_options`, as JSON.
+        eos_token: as it was given. It closes replies if the template does not.
+    """
+
+    chat: bool
+    preferences: bool
+    template: str | None
+    options: str
+    eos_token: str | None
+    tool_template: str | None = None
+
+    @staticmethod
+    def checked(
+        *, chat: Any, mask_prompt: Any, preferences: Any, chat_template: Any, template_options: Any, eos_token: Any
+    ) -> "Tuning | None":
+        """None for plain text."""
+        if chat and mask_prompt:
+            raise BadValueError(
+                "chat=True already masks the prompt. Remove mask_prompt=True, or for no template, chat."
+            )
+        for name, value in ("chat_template", chat_template), ("template_options", template_options):
+            if value is not None and not chat:
+                raise BadValueError(f"{name} is only used with chat=True (--chat). Pass that too.")
+        if not (chat or mask_prompt):
+            if preferences:
+                raise BadValueError("preferences=True needs chat=True (--chat) or mask_prompt=True (--mask-prompt).")
+            return None
+        template = None if chat_template is None else _template_text(chat_template)
+        options = _options_text({} if template_options is None else template_options)
+        return Tuning(bool(chat), bool(preferences), template, options, eos_token)
+
+    def with_templates(self, tokenizer: Tokenizer) -> "Tuning":
+        if not self.chat or (self.template is not None and isinstance(tokenizer, HuggingFace)):
+            return self
+        if not isinstance(tokenizer, HuggingFace):
+            raise BadValueError(
+                f"chat=True needs a chat template and its control tokens, and the tokenizer {tokenizer.name!r} has "
+                "none. Pass a Hugging Face tokenizer, such as 'HuggingFaceTB/SmolLM2-135M-Instruct' or, with "
+                "chat_template=, 'openai-community/gpt2'. To use no template, pass mask_prompt=True in place of chat."
+            )
+        if not (templates := tokenizer.chat_templates()).get("default"):
+            raise BadValueError(
+                f"chat=True needs a chat template, and the tokenizer {tokenizer.name!r} has none. Give one with "
+                "chat_template= (--chat-template), or pass the tokenizer of an instruction-tuned model."
+            )
+        default, for_tools = templates["default"], templates.get("tool_use")
+        return Tuning(True, self.preferences, default, self.options, self.eos_token, for_tools)
+
+
+def records_within(max_documents: int | None, tuning: Tuning | None) -> int | None:
+    """A pair is two documents, and is read whole or not at all."""
+    if max_documents is None or not (tuning and tuning.preferences):
+        return max_documents
+    if max_documents < 2:
+        raise BadValueError(f"max_documents is {max_documents}, but one preference pair is 2 documents. Raise it.")
+    return max_documents // 2
+
+
+def _recorded(template: str | None) -> str | None:
+    if template is None or len(template) <= _MAX_RECORDED_CHARACTERS:
+        return template
+    return f"sha256:{hashlib.sha256(template.encode(errors='replace')).hexdigest()}"
+
+
+def settings_of(tuning: Tuning | None) -> dict[str, Any]:
+    """For the manifest."""
+    if tuning is None:
+        return {"chat": False}
+    return {
+        "chat": tuning.chat,
+        "mask_prompt": not tuning.chat,
+        "preferences": tuning.preferences,
+        "chat_template": _recorded(tuning.template),
+        "template_options": json.loads(tuning.options),
+    } | ({"tool_use_template": _recorded(tuning.tool_template)} if tuning.tool_template else {})
