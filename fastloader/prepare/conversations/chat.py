@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
 def _not_shown(what: str) -> Fault:
     return Fault(
         "not shown by the chat template",
-        f"the chat template leaves out {what}. Pass a chat_template= or template_options= that show it, or remove it",
+        f"the chat template leaves out {what}. Remove it, or show it with chat_template= or template_options=",
     )
 
 

@@ -46,6 +46,32 @@ def _nested(item: Object) -> Object:
     return {"type": "function", "function": inner} | ({"id": item["id"]} if "id" in item else {})
 
 
+def _compile(source: str) -> Any:
+    import jinja2
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    class Sandbox(ImmutableSandboxedEnvironment):
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            """The check is half of a simple template's time, and depends only on the type and the name."""
+            if (key := (type(obj), attr)) not in verdicts:
+                verdicts[key] = super().is_safe_attribute(obj, attr, value)
+            return verdicts[key]
+
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
+    # Few templates have generation tags, and those that do disagree on what they enclose, so they are ignored.
+    source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+    try:
+        template = environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise BadValueError(f"The chat template is broken ({error}). Fix it, or pass chat_template=.") from None
+    template.globals = dict(template.globals)  # every rendering copies them, which is slow for a ChainMap
+    return template
+
+
 class _Dialect(NamedTuple):
     content_parts: bool = False  # content is a list of parts, as in the templates of vision models
     text_arguments: bool = False  # a call's arguments are JSON text
@@ -57,20 +83,7 @@ class Template:
     """`words` are all the words of its source, so a name that is not among them is one that it never reads."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        import jinja2
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
-        # Few templates have generation tags, and those that do disagree on what they enclose, so they are ignored.
-        source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise BadValueError(f"The chat template is broken ({error}). Fix it, or pass chat_template=.") from None
+        self._template = _compile(source)
         self._variables = {"documents": None, **variables}
         self.words = frozenset(re.findall(r"\w+", source))
         self._reasoning_keys = [key for key in REASONING_KEYS if key in self.words]
@@ -113,15 +126,16 @@ class Template:
 
     def _render(self, conversation: Conversation, prompt: bool, dialect: _Dialect) -> str:
         try:
-            return self._template.render(
+            text: str = self._template.render(
                 {**self._variables, **conversation.options},
                 messages=[self._fields(message, dialect) for message in conversation.messages],
                 tools=[_nested(tool) if dialect.nested_tools else tool for tool in conversation.tools] or None,
                 add_generation_prompt=prompt,
             )
         except Exception as error:  # a template can raise any exception
-            detail = f"{type(error).__name__}: {str(error).rstrip('.')}. Fix the record, or pass another chat_template="
+            detail = f"{type(error).__name__}: {str(error).removesuffix('.')}. Fix the record or chat_template="
             raise Fault("refused by the chat template", detail) from None
+        return text
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         """With `prompt`, the text ends with the generation prompt."""

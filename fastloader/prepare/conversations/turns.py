@@ -134,7 +134,8 @@ class TurnFinder:
         length, at = max((self._controls.common(opening, gap[at:]), at) for at in range(n, min(len(gap), n + 256)))
         if opening[:length].strip():
             return anchor.position + at + length
-        if n == n_before or self._messages[anchor.message].role == "assistant":  # the model's turn goes on
+        after_reply = anchor.message >= 0 and self._messages[anchor.message].role == "assistant"
+        if n == n_before or after_reply:  # the model's turn goes on
             return anchor.position + n
         raise no_mask(f"does not open message {i} with its generation prompt")
 
