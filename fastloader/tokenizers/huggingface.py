@@ -86,7 +86,9 @@ class HuggingFace(Tokenizer):
             self._config, self._files[_CONFIG] = _parse_object(*config), config[1]
         # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
         self.named_tokens = _named_tokens(self._config)
-        if not {"eos_token", "bos_token"} <= self._config.keys() and (token_map := self._find_optional(_TOKEN_MAP)):
+        if not {"eos_token", "bos_token"} <= self.named_tokens.keys() and (
+            token_map := self._find_optional(_TOKEN_MAP)
+        ):
             self.named_tokens = _named_tokens(_parse_object(*token_map)) | self.named_tokens
             self._files[_TOKEN_MAP] = token_map[1]
         self.eos_id, self.bos_id = self._special_id("eos_token"), self._special_id("bos_token")
