@@ -1,5 +1,6 @@
 """Packing: rows against Grain's packers, and planning against lightbinpack."""
 
+import dataclasses
 import itertools
 import shutil
 
@@ -21,6 +22,7 @@ from benchmarks.harness import (
     reset_peak_memory,
     tuned,
 )
+from fastloader.corpus.manifest import read_manifest
 
 BATCH_SIZE, SEQ_LEN = 64, 2048
 
@@ -118,8 +120,9 @@ def sparse_corpus(data, name, lengths):
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     np.save(folder / "train.offsets.npy", offsets)
     data.sparse(f"{name}/train.bin", int(offsets[-1]))
-    text = (folder / "manifest.json").read_text().replace('"n_documents": 1', f'"n_documents": {len(lengths)}')
-    (folder / "manifest.json").write_text(text.replace('"n_tokens": 1', f'"n_tokens": {offsets[-1]}'))
+    manifest = read_manifest(folder)
+    train = dataclasses.replace(manifest.splits["train"], n_documents=len(lengths), n_tokens=int(offsets[-1]))
+    (folder / "manifest.json").write_text(dataclasses.replace(manifest, splits={"train": train}).to_json())
     return folder
 
 

@@ -19,6 +19,7 @@ NAMES = (
     "shuffling",
     "preparing",
     "scaling",
+    "conversations",
     "streams",
 )
 

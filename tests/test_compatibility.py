@@ -10,7 +10,7 @@ import fastloader as fl
 from fastloader.cli import main
 from helpers import DATA, take, write_track
 
-V1 = DATA / "v1"
+V1, V2 = DATA / "v1", DATA / "v2"
 
 
 def digest(batches):
@@ -89,8 +89,21 @@ def tuning_samplers():
     }
 
 
+def steering_samplers():
+    lengths = [(i * i * 7 + i) % 61 for i in range(400)]
+    tokens, offsets = np.arange(sum(lengths)), np.cumsum([0, *lengths])
+    corpus, masked = fl.Corpus.from_arrays(tokens, offsets), fl.Corpus.from_arrays(tokens, offsets, tokens % 53 < 20)
+    sources = {"a": fl.Packed(corpus, 64), "b": fl.Packed(masked, 64), "c": fl.Windows(corpus, 64, segments=True)}
+    mix = fl.Mix(sources, {0: {"a": 1, "b": 2}, 80: {"a": 3, "b": 1, "c": 2}}, by="tokens")
+    return {
+        "Mix, by tokens": mix,
+        "Exclude": fl.Exclude(mix, {"a": range(0, 400, 3), "c": range(1, 400, 2)}, from_row=9),
+        "Packed, a remainder": fl.Packed(fl.Loader(fl.Packed(corpus, 16), 8).remaining(40), 48),
+    }
+
+
 def loaders(folder):
-    found = samplers(folder) | block_and_view_samplers() | tuning_samplers()
+    found = samplers(folder) | block_and_view_samplers() | tuning_samplers() | steering_samplers()
     return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in found.items()}
 
 
@@ -122,6 +135,7 @@ def test_states_of_version_1_resume(tmp_path):
     datasets, saved = stateful(tmp_path), json.loads((V1 / "states.json").read_text())
     saved |= json.loads((V1 / "block-and-view-states.json").read_text())
     saved |= json.loads((V1 / "tuning-states.json").read_text())
+    saved |= json.loads((V1 / "steering-states.json").read_text())
     assert saved.keys() == datasets.keys()
     for name, sample in saved.items():
         iterator = iter(datasets[name])
@@ -176,3 +190,20 @@ def test_prepare_writes_what_it_always_wrote(tmp_path):
     assert all(new[name] == old[name] for name in old.keys() - {"format_version", "splits"})
     for name, split in old["splits"].items():
         assert all(new["splits"][name][count] == split[count] for count in ("n_documents", "n_tokens", "n_skipped"))
+
+
+@pytest.mark.parametrize("layout", ["plain", "sharded"])
+@pytest.mark.parametrize("read", ["mmap", "pread"])
+def test_corpora_of_version_2_open_whole(layout, read):
+    records = [json.loads(line) for line in (V2 / "records.jsonl").read_text("utf-8").splitlines()]
+    whole = fl.concatenate([fl.open_corpus(V2 / layout / name, read=read) for name in ("train", "val", "test")])
+    lines = [whole.origin(i).line for i in range(whole.n_documents)]
+    assert sorted(lines) == [i + 1 for i, record in enumerate(records) if record["prompt"]]
+    kept = [records[line - 1] for line in lines]
+    texts = [record["prompt"] + record["completion"] for record in kept]
+    assert [whole.decode(whole.document(i)[:-1]) for i in range(len(kept))] == texts
+    learned = whole.tokens(0, whole.n_tokens)[whole.loss_mask(0, whole.n_tokens)]
+    assert whole.decode(learned) == "".join(record["completion"] + "<|endoftext|>" for record in kept)
+    assert whole.column("score").tolist() == [record["score"] for record in kept]
+    assert whole.n_bytes == len("".join(texts).encode()) and whole.origin(0).path == "/data/records.jsonl"
+    assert main(["inspect", str(V2 / layout), "--verify"]) == 0

@@ -63,7 +63,7 @@ class _RankInputs:
             return None
 
     def new_reader(self) -> DocumentReader:
-        reader = DocumentReader(self._options, self.encoder)
+        reader = DocumentReader(self._options, self.encoder, ids=False)
         reader.findings.skipped.update(self._inputs.skipped)
         return reader
 
