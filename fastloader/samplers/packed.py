@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,8 @@ from fastloader.samplers.blocks import BlockShuffle, check_shuffle
 from fastloader.samplers.locators import Locator
 from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.planning import cuts, make_plan, rows_holding
-from fastloader_kernels.packing import OVERFLOWS, Plan, locate_packed
+from fastloader_kernels.packing import OVERFLOWS, Plan, list_marked_pieces, locate_packed
+from fastloader_kernels.pieces import make_recipe
 
 POLICIES = (*OVERFLOWS, "error")
 _QUICK_DOCUMENTS = 1 << 26  # reading the offsets of more counts as a scan
@@ -202,6 +204,17 @@ class Packed(PieceSampler):
             one_token_documents=n_single,
             masked_pieces=masked_pieces,
         )
+
+    def pairs_in(self, row_numbers: Iterable[Ints]) -> tuple[Ints, Ints]:
+        if self.blocks is not None:
+            return super().pairs_in(row_numbers)
+        settings, marks = self._plan.settings(), np.zeros(self._plan.classes[-1], bool)
+        numbering = self._kernel_locator(locate_packed, **settings, numbers_only=True)
+        for numbers in row_numbers:
+            marks[numbering.locate(np.zeros(len(numbers), np.int64), numbers)["start"]] = True
+        starts, stops = np.empty((2, np.count_nonzero(marks)), np.int64)
+        list_marked_pieces(make_recipe(settings), marks, starts, stops)
+        return starts, stops
 
     def learned_per_epoch(self) -> int | None:
         documents = self._documents

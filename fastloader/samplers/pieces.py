@@ -1,7 +1,7 @@
 """The base of the samplers of token rows: a locator finds each row's pieces, and an assembler copies them out."""
 
 import abc
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -155,6 +155,15 @@ class PieceSampler(Sampler):
     def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
         if wanted(self.footprint):
             yield Route(self, np.arange(len(row_numbers)), row_numbers, lambda row: row)
+
+    def pairs_in(self, row_numbers: Iterable[Ints]) -> tuple[Ints, Ints]:
+        """The start and stop of the pairs of each piece of some rows of one epoch, in any order."""
+        starts, stops = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for numbers in row_numbers:
+            pieces = (found := self._pieces(numbers))[found["length"] > 0]
+            starts.append(pieces["start"].copy())
+            stops.append(pieces["start"] + pieces["length"])
+        return np.concatenate(starts), np.concatenate(stops)
 
     def piece_ranges(self, row_numbers: Ints) -> Ranges:
         pieces = self._pieces(row_numbers)

@@ -19,8 +19,9 @@ from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.preferences import Preferences
 from fastloader.samplers.windows import RandomWindows
 from fastloader_kernels.excluding import FROM_ROW, START, STOP
+from fastloader_kernels.stretches import cut_at_documents
 
-_CHUNK = 1 << 15  # rows or documents handled at once
+_CHUNK = 1 << 15  # rows located at once
 
 
 class _Pairs(NamedTuple):
@@ -38,15 +39,8 @@ class _Pairs(NamedTuple):
 
 
 def _pairs_in(sampler: PieceSampler, rows: Sequence[range]) -> _Pairs:
-    starts, stops = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-    for own in rows:
-        for at in own[::_CHUNK]:
-            _, first, counts = sampler.piece_ranges(np.arange(at, min(at + _CHUNK, own.stop)))
-            starts.append(first[counts > 1])
-            stops.append((first + counts - 1)[counts > 1])
+    found = _Pairs(*sampler.pairs_in(np.arange(at, min(at + _CHUNK, own.stop)) for own in rows for at in own[::_CHUNK]))
     # The pieces of an epoch are disjoint, so their starts and their stops can be sorted apart.
-    found = _Pairs(np.concatenate(starts), np.concatenate(stops))
-    del starts, stops
     found.starts.sort()
     found.stops.sort()
     return found.joined()
@@ -85,20 +79,16 @@ def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, parti
     gap = int(
         not corpus.separator_starts_document and ("segment_ids" in sampler.fields or isinstance(sampler, Preferences))
     )
-    found, cut = [], False
-    for at in range(0, len(offsets) - 1, _CHUNK):
-        edges = offsets[at : at + _CHUNK + 1]
-        firsts, ends = edges[:-1], np.minimum(edges[1:] - gap, corpus.n_tokens - 1)
-        ids, _, starts, stops = overlaps(*unseen, firsts, ends)
-        kept = slice(None) if partial else (starts == firsts[ids]) & (stops == ends[ids])
-        ids, starts, counts = ids[kept], starts[kept], (stops + 1 - starts)[kept]
-        cut = cut or not np.array_equal(counts, np.diff(edges)[ids]) or not np.array_equal(starts, firsts[ids])
-        found.append((starts, counts, (ids + at).astype(np.uint32 if len(offsets) <= 1 << 32 else np.int64)))
-    del unseen
-    starts, counts, ids = map(np.concatenate, zip(*found, strict=True))
+    n, n_cut = cut_at_documents(*unseen, offsets, gap, partial, *np.empty((3, 0), np.int64))
+    starts, counts, ids = (np.empty(n, np.int64) for _ in range(3))
+    cut_at_documents(*unseen, offsets, gap, partial, starts, counts, ids)
     if len(ids) == 0:
         raise BadValueError(
             f"No {'pair' if partial else 'whole document'} of {corpus.name} remains in this epoch. "
             f"Use the corpus itself{'' if partial else ', or pass partial=True'}."
         )
-    return select(corpus, ids) if isinstance(sampler, Preferences) else Stretches(corpus, starts, counts, ids, cut=cut)
+    return (
+        select(corpus, ids)
+        if isinstance(sampler, Preferences)
+        else Stretches(corpus, starts, counts, ids, cut=n_cut > 0)
+    )

@@ -267,7 +267,10 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
 
 @kernel
 def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """The pieces of packed rows, longest first. Returns their count."""
+    """The pieces of packed rows, longest first. Returns their count.
+
+    With `numbers_only`, a piece has its number in place of its start, which is much quicker to find.
+    """
     n = 0
     for i in range(len(rows)):
         if sources[i] < 0:
@@ -286,6 +289,22 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
             size, class_key = classes[length + 1] - classes[length], derive_key(key, length)
             first = runs[run, FIRST_RANK] + row * count
             for slot in range(first, first + count):
-                start = _piece_start(recipe, length, permute_index(slot, size, class_key))
+                rank = permute_index(slot, size, class_key)
+                start = classes[length] + rank if recipe["numbers_only"] else _piece_start(recipe, length, rank)
                 n = emit(pieces, n, recipe, i, start, length, 0)
     return n
+
+
+@kernel
+def list_marked_pieces(recipes: Recipes, marks: Flags, starts: IntsOut, stops: IntsOut) -> None:
+    """The pairs of each marked piece. Pieces are numbered by class and then by rank, as with `numbers_only`.
+
+    In this order, finding a piece reads memory that the last one just read.
+    """
+    recipe, n = recipes[0], 0
+    classes = ints_at(recipe["classes_at"], recipe["seq_len"] + 2)
+    for length in range(1, recipe["seq_len"] + 1):
+        for number in range(classes[length], classes[length + 1]):
+            if marks[number]:
+                starts[n] = _piece_start(recipe, length, number - classes[length])
+                stops[n], n = starts[n] + length, n + 1
