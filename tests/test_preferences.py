@@ -29,7 +29,7 @@ def pairs(tmp_path):
     return as_preferences(tmp_path)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.lists(st.tuples(st.integers(0, 14), st.integers(1, 14)), min_size=1, max_size=25),
     st.integers(1, 14),

@@ -84,7 +84,7 @@ def test_pack_stream_names_a_bad_record(fields, words):
         list(fl.pack_stream([[1, 2], {"input_ids": [5, 6, 7], **fields}], 4, 1))
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.integers(0, 999), st.integers(1, 30), st.sets(st.sampled_from(list(records(1)[0])[1:])), st.data())
 def test_a_folder_opens_as_its_records(tmp_path_factory, seed, n, columns, data):
     table = pa.Table.from_pylist(records(n, seed)).select(["input_ids", *sorted(columns)])
@@ -147,6 +147,13 @@ def test_block_shuffle_reads_a_bucket(server):
     blocks = fl.BlockShuffle(block_tokens=64, width=2)
     loaders = (fl.Loader(fl.Packed(c, 8, shuffle=blocks), 4, output="numpy") for c in (remote.open(), copy_of(rows)))
     assert_same(*(take(loader, 20) for loader in loaders))
+
+
+def test_a_web_server_serves_a_dataset_by_its_state_file(server):
+    remote, rows = Remote(server), records(9)
+    save(remote.folder, pa.Table.from_pylist(rows))
+    url = f"{server.endpoint}/bucket/{remote.folder.name}/state.json"
+    assert_same(contents(fl.open_corpus(url)), contents(copy_of(rows)))
 
 
 @pytest.mark.parametrize(

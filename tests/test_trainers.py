@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import fastloader as fl
 from helpers import ROOT, assert_same, epoch, start_python
@@ -36,9 +37,25 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def examples(monkeypatch):
+def environment(monkeypatch, tmp_path_factory):
+    """Compiling and spinning threads would cost far more than training. A child shares what it compiles."""
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    options = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: jax.config.values[name] for name in options}
+    for name, value in options.items():
+        monkeypatch.setenv(name.upper(), str(value))
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 def example(trainer):
@@ -67,11 +84,13 @@ def huggingface_logits(model, tokens):
 
 def log_probabilities(logits):
     """Of each learned token of `TOKENS` from the second on, and 0 for the others."""
-    return np.take_along_axis(np.asarray(jax.nn.log_softmax(logits)), TOKENS[:, 1:, None], -1)[..., 0] * LEARNED[:, 1:]
+    logits = np.asarray(logits, np.float64)
+    logits = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    return np.take_along_axis(logits[:, :-1], TOKENS[:, 1:, None], -1)[..., 0] * LEARNED[:, 1:]
 
 
 def unpacked_loss(logits):
-    return -log_probabilities(logits[:, :-1]).sum() / LEARNED.sum()
+    return -log_probabilities(logits).sum() / LEARNED.sum()
 
 
 def loss_in_tunix(tuning, model, rows):
@@ -111,7 +130,7 @@ def test_tuning(data, tmp_path, capsys, monkeypatch, trainer, logits_of, loss_of
     """One test for each trainer, because starting one takes most of the time."""
     tuning, seen, rows = example(trainer), [], packed(data, trainer)
     monkeypatch.chdir(tmp_path)
-    with start_python(KILLED, tuning.__file__, data, "saved", N_STEPS, env={"JAX_NUM_CPU_DEVICES": "1"}) as process:
+    with start_python(KILLED, tuning.__file__, data, "saved", N_STEPS) as process:
         out, errors = process.communicate()
     assert process.returncode == -signal.SIGKILL, errors
 
@@ -139,7 +158,7 @@ def test_tunix_dpo_scores_each_answer_as_it_would_alone(data):
     model, pairs = tuning.make_model(), fl.Preferences(fl.open_corpus(data / "train"), 16)
     trainer = DPOTrainer(model, model, tuning.optax.sgd(0), DPOTrainingConfig(eval_every_n_steps=1))
     scored = trainer._prepare_inputs(epoch(fl.Layout(pairs, "tunix")))
-    alone = log_probabilities(tunix_logits(model, TOKENS)[:, :-1]).sum(1)
+    alone = log_probabilities(tunix_logits(model, TOKENS)).sum(1)
     documents = [[span.document for span in pairs.spans(row)] for row in range(pairs.rows_per_epoch)]
     np.testing.assert_allclose(
         np.stack([scored.ref_chosen_logps, scored.ref_rejected_logps], 1), alone[documents], 1e-4

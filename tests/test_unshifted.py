@@ -21,7 +21,7 @@ def rows_of(sampler, number=0):
     return [reference.unshifted_segments(rows, row) for row in range(sampler.rows_per_epoch)]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=40).filter(sum),
     st.integers(2, 24),

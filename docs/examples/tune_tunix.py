@@ -23,7 +23,7 @@ VOCABULARY, SEQ_LEN, BATCH_SIZE = 257, 64, 8  # for tokenizer="bytes"
 def make_model():
     sizes = {"embed_dim": 32, "hidden_dim": 64, "num_heads": 2, "num_kv_heads": 2, "head_dim": 16}
     config = ModelConfig(num_layers=1, vocab_size=VOCABULARY, rope_theta=10_000, norm_eps=1e-5, **sizes)
-    return Llama3(config, rngs=nnx.Rngs(0))
+    return nnx.jit(lambda: Llama3(config, rngs=nnx.Rngs(0)))()
 
 
 def with_attention_mask(batch):

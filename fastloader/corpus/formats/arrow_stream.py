@@ -120,7 +120,7 @@ def _flattened(field: _Table, found: list[tuple[int, int]], depth: int = 0) -> N
     if depth > _MAX_DEPTH or len(found) > len(field.data):
         raise Damaged("its schema has no end")
     kind = _INT if field.has(4) else field.number(2, "B")  # a dictionary's batches hold only indices
-    found.append((kind, _BUFFERS.get(kind, 2) + (kind == _UNION and field.table(3).number(0, "h"))))
+    found.append((kind, _BUFFERS.get(kind, 2) + (kind == _UNION and field.table(3).number(0, "h") != 0)))
     for child in () if field.has(4) else field.tables(5):
         _flattened(child, found, depth + 1)
 
