@@ -13,6 +13,7 @@ NAMES = (
     "packing",
     "mixing",
     "views",
+    "arrow",
     "steering",
     "checks",
     "buckets",
