@@ -162,6 +162,7 @@ def test_a_second_run_on_the_same_folder_is_refused(tmp_path):
         {"separator": ""},
         {"config": "x"},
         {"executor": 4},
+        {"progress": True},
         {"format": "xml"},
         {"encoding": "latin-99"},
         {"encoding": "base64"},

@@ -210,13 +210,41 @@ def test_an_exclusion_may_be_added_on_resuming_but_not_in_the_past():
     take(batches, 5)
     state, later = through_json(batches.get_state()), fl.Exclude(nested(), {"a": [1]}, from_row=10)
     (resumed := iter(loader_of(later))).set_state(state)
-    with refuses(ValueError, "excluded was None", "from_row=10"):
+    with refuses(ValueError, "excluded was None", "from_row=10."):
         iter(loader_of(fl.Exclude(nested(), {"a": [1]}, from_row=9))).set_state(state)
     next(resumed)
     iter(loader_of(fl.Exclude(later, {"a": [2]}, from_row=12))).set_state(resumed.get_state())
     for other in nested(), fl.Exclude(nested(), {"a": [2]}, from_row=10):
         with refuses(ValueError, "excluded was '1 documents"):
             iter(loader_of(other)).set_state(resumed.get_state())
+
+
+def test_exclude_refuses_a_wrapper_that_it_cannot_reach_through():
+    class Ours(fl.Wrapper):
+        def __init__(self, sampler, fill=None, step=1):
+            super().__init__(sampler)
+            self.own_fill, self.step = fill, step
+
+        def fill(self, row_numbers, out):
+            (self.own_fill or super().fill)(row_numbers * self.step, out)
+
+    rows = fl.Packed(corpus_of(SOME), 8)
+    assert_same(epoch(fl.Exclude(Ours(rows), [3])), blanked(epoch(rows), rows.corpus.document(3), 0))
+    for wrapper in Ours(rows, rows.fill), Ours(rows, step=2):
+        with refuses(TypeError, "Ours", "put Exclude inside"):
+            fl.Exclude(wrapper, [3])
+
+
+def test_advice_within_a_source_counts_that_sources_rows():
+    def loader(from_row=None):
+        rows = fl.Packed(corpus_of(SOME), 8)
+        inner = rows if from_row is None else fl.Exclude(rows, [3], from_row=from_row)
+        return iter(loader_of(fl.Mix({"a.b": inner, "c": rows}, {"a.b": 1, "c": 9})))
+
+    take(batches := loader(), 20)
+    with refuses(ValueError, "from_row=4."):
+        loader(3).set_state(batches.get_state())
+    loader(4).set_state(batches.get_state())
 
 
 def test_exclude_says_why_it_cannot():
@@ -317,17 +345,19 @@ HOST = """
     jax.distributed.initialize(address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate")
     import fastloader as fl
 
-    def check(path="plain", seed=0, later=1, excluded=0, size=4):
+    def check(path="plain", seed=0, later=1, excluded=0, size=4, **share):
         rows = fl.Packed(fl.open_corpus(f"{folder}/{path}"), 8, seed=seed)
         mix = fl.Mix({"a": rows, "b": fl.Packed(rows.corpus, 8)}, {0: {"a": 1}, 400: {"a": 1, "b": later}})
         try:
-            fl.Loader(fl.Exclude(mix, {"a": [excluded]}, from_row=99), size, output="numpy").check_hosts()
+            fl.Loader(fl.Exclude(mix, {"a": [excluded]}, from_row=99), size, output="numpy", **share).check_hosts()
             print(json.dumps(["same"]))
         except fl.FastloaderError as error:
             print(json.dumps([str(error)]))
 
     for changes in {}, {"path": "sharded"}, {"seed": 1}, {"later": 2}, {"excluded": 1}, {"size": 8}, {"path": "edited"}:
         check(**changes if me else {})
+    check(rank=me, world_size=2)
+    check(rank=0, world_size=2)
 """
 
 
@@ -347,6 +377,8 @@ def test_check_hosts_on_two_real_processes(tmp_path):
         "excluded",
         "batch_size",
         "checksums",
+        "same",
+        "rank=1",
     )
     assert first == second and all(word in said for word, said in zip(words, first, strict=True))
 

@@ -1,36 +1,68 @@
 """For a state that is refused: the supported change that would do what the user seems to want."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fastloader.iterators.state import State
 
-_REMAINDER = "make the old loader again, and start a new one on its remaining({step})"
-_NEW_DATA = (
-    "To drop documents, keep the corpus and use fl.Exclude(..., from_row={row}). To add some, make them a new source "
-    "of a Mix, with a phase at row {row}."
+_REMAINDER = (
+    "To change it with nothing repeated, make the old loader again, and start a new one on its remaining({step})."
 )
-# By the name of a setting in the path of a difference. The first that is found applies.
+_NO_STATE = "To change how the same rows are built from here on, pass start_step={step} in place of the state."
+_NEW_DATA = (
+    "To drop documents, keep the corpus and wrap the whole sampler in fl.Exclude(..., from_row={row}). To add some, "
+    "make them a new source of the outermost Mix, with a phase at row {row}. If the corpus comes from remaining(), "
+    "give that the same loader and step as before."
+)
+# By a name in the path of a difference. The first that is found applies. `own_row` counts the rows of the source that
+# the difference is in.
 _ADVICE = {
-    "sampler": (
-        "To mix more data into a run, make its sampler the only source of a Mix until a phase at row {row}, and pass "
-        "start_step={step} in place of the state. For another kind of sampler, " + _REMAINDER + "."
+    **dict.fromkeys(
+        ("first_epoch", "current_epoch"), "What make_sampler gives may change only from its next epoch on."
     ),
-    "seq_len": f"To change the length with nothing repeated, {_REMAINDER}.",
+    "sampler": (
+        f"{_NO_STATE} That also lets you mix in more data: make the old sampler the only source of a Mix until a phase "
+        "at row {row}."
+    ),
+    **dict.fromkeys(("seq_len", "lanes", "stream_len", "shift"), _REMAINDER),
     "corpus": _NEW_DATA,
+    **dict.fromkeys(("name", "pattern", "trainer", "pad_id", "segments"), _NO_STATE),
     "n_documents": _NEW_DATA,
-    "excluded": "Keep the earlier exclusions as they were, and add a new fl.Exclude(..., from_row={row}) around them.",
-    "weights": "To change the weights, keep the earlier phases and add one at row {row}: {{0: ..., {row}: ...}}.",
+    "excluded": "Keep any earlier exclusions as they were, and give a new one in this place from_row={own_row}.",
+    "weights": "To change these weights, keep the earlier phases and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
     "batch_size": "To change it from here on, pass a ramp: {{0: ..., {step}: new_size}}.",
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
-    "seed": f"To reshuffle with nothing repeated, {_REMAINDER}.",
-    **dict.fromkeys(("shuffle", "max_segments", "overflow"), f"To change that with nothing repeated, {_REMAINDER}."),
+    **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad"), _REMAINDER),
 }
+# Where a kind of sampler cannot follow that advice.
+_INSTEAD = {
+    ("RandomWindows", _REMAINDER): "RandomWindows has no order to keep, so pass another seed and start_step={step}.",
+    (
+        "Streams",
+        _NEW_DATA,
+    ): "To add data, start a new loader on it and the old one's remaining({step}).",
+}
+
+
+def _along(settings: Any, path: str, key: str, default: Any) -> Any:
+    """The innermost value of `key` on the way to a path. A source's name may itself hold dots."""
+    while isinstance(settings, Mapping):
+        default = settings.get(key, default)
+        name = max((str(name) for name in settings if path.startswith(f"{name}.")), key=len, default="")
+        settings, path = settings.get(name), path[len(name) + 1 :]
+    return default
 
 
 def advice_for(paths: Sequence[str], state: State) -> str:
     # The run's next row follows from the saved skips, since the new loader's may be the very thing that differs.
     skips = re.findall(r"(\d{1,19}):(\d{1,19})", str(state["settings"].get("skip_rows")))
-    step, next_row = state["step"], state["rows"] + sum(int(stop) - int(start) for start, stop in skips)
-    names = {name for path in paths for name in path.split(".")[-2:]}
-    return next((text for name, text in _ADVICE.items() if name in names), "").format(step=step, row=next_row)
+    row = state["rows"] + sum(int(stop) - int(start) for start, stop in skips)
+    for name, text in _ADVICE.items():
+        for path in paths:
+            if name in re.sub(r"sources\.[^.]*", "", path).split("."):
+                text = _INSTEAD.get((str(_along(state["settings"], path, "sampler", "")), text), text)
+                return text.format(
+                    step=state["step"], row=row, own_row=_along(state["settings"], path, "rows_given", row)
+                )
+    return ""

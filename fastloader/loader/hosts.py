@@ -21,6 +21,8 @@ from fastloader.samplers.exclude import Exclude
 from fastloader.samplers.mix import Mix
 from fastloader.samplers.sources import layers_of, sources_of
 
+Gather = Callable[[bytes], list[bytes]]
+
 _FAILURE = "failure"
 # What follows this in a path says how the corpus is stored. Such entries are compared only if both hosts have them.
 _STORED = " as stored "
@@ -60,7 +62,7 @@ def _gather_with_jax(data: bytes) -> list[bytes]:
     return [own[:size].tobytes() for own, size in zip(padded, sizes, strict=True)]
 
 
-def _collective(world_size: int) -> tuple[int, Callable[[bytes], list[bytes]]]:
+def _collective(world_size: int) -> tuple[int, Gather]:
     """This host's number, and a function that gives what every host passes to it."""
     if jax.distributed.is_initialized():
         return jax.process_index(), _gather_with_jax
@@ -89,8 +91,7 @@ def _differences(first: dict[str, Any], other: dict[str, Any], host: int) -> lis
     ]
 
 
-def check_hosts(sampler: Sampler, loader_settings: dict[str, Any], world_size: int) -> None:
-    me, gather = _collective(world_size)
+def _check_settings(sampler: Sampler, loader_settings: dict[str, Any], me: int, gather: Gather) -> None:
     try:
         settings = {**loader_settings, **_settings_of(sampler)}
     except FastloaderError as error:  # the others are waiting, so it must be raised on all
@@ -110,3 +111,13 @@ def check_hosts(sampler: Sampler, loader_settings: dict[str, Any], world_size: i
                 f"The hosts differ: {'; '.join(found[:5])}{more}. Give every host the same data and settings, the "
                 "same seed too: the loader gives each its own rows."
             )
+
+
+def check_hosts(sampler: Sampler, loader_settings: dict[str, Any], rank: int, world_size: int) -> None:
+    me, gather = _collective(world_size)
+    _check_settings(sampler, {**loader_settings, "world_size": world_size}, me, gather)
+    # Hosts may share a rank, as they do under model parallelism.
+    if missing := sorted(set(range(world_size)) - set(map(int, gather(b"%d" % rank)))):
+        raise BadValueError(
+            f"No host has rank={missing[0]} of world_size={world_size}, so its rows would be lost. Check the ranks."
+        )

@@ -221,9 +221,9 @@ class Loader(grain.IterDataset):
 
     def check_hosts(self) -> None:
         """Raises on every host unless all have the same data and settings. All hosts must call it."""
-        world_size = self._output.world_size if isinstance(self._output, HostOutput) else 1
-        own = {"start_step": self._start, "stop_step": self._stop, "world_size": world_size}
-        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | own, world_size)
+        output, steps = self._output, {"start_step": self._start, "stop_step": self._stop}
+        share = (output.rank, output.world_size) if isinstance(output, HostOutput) else (0, 1)
+        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps, *share)
 
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""

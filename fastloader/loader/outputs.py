@@ -16,7 +16,7 @@ class HostOutput:
     _ids: tuple[str, ...] = "inputs", "targets"
 
     def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
-        self._rank, self.world_size, self._torch = rank, world_size, torch
+        self.rank, self.world_size, self._torch = rank, world_size, torch
         # Users' own fields may have these names too, and must keep their dtype.
         if "labels" in sampler.ignored_values:
             self._ids += "input_ids", "position_ids", "labels"
@@ -30,7 +30,7 @@ class HostOutput:
             raise BadValueError(
                 f"batch_size={batch_size} is not divisible by world_size={self.world_size}. Choose a multiple."
             )
-        return np.arange(share * self._rank, share * (self._rank + 1))
+        return np.arange(share * self.rank, share * (self.rank + 1))
 
     def _dtype(self, name: str, array: Any) -> Any:
         """PyTorch's losses need ids as int64."""

@@ -167,6 +167,10 @@ def prepare(
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
     if executor is not None and not hasattr(executor, "submit"):
         raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
+    if progress is not None and not callable(progress):
+        raise BadTypeError(
+            f"progress must be a function of (bytes_read, total_bytes, documents_done), not {progress!r}."
+        )
     hash_limits = None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
         hash_limits = math.floor(shares[1] * 2**64), math.floor(sum(shares) * 2**64)

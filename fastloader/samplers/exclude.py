@@ -14,7 +14,7 @@ import numpy as np
 from fastloader.corpus.views import checked_ids
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.samplers.assignments import fixed, same_shapes
-from fastloader.samplers.base import Ints, Sampler, check_sampler, copy_with
+from fastloader.samplers.base import Arrays, Ints, Sampler, check_sampler, copy_with
 from fastloader.samplers.exclusions import Exclusions
 from fastloader.samplers.mix import Mix
 from fastloader.samplers.per_epoch import PerEpoch
@@ -37,13 +37,15 @@ def _ranges(name: str | None, source: Source, given: Any) -> Ints:
     """The tokens of the given documents, as `Exclusions` takes them."""
     sampler, what = source.sampler, type(source.sampler).__name__ + ("" if name is None else f" of source {name!r}")
     if isinstance(sampler, PerEpoch):
-        raise BadTypeError(f"The {what} has other documents in each epoch. Use Exclude inside make_sampler.")
+        raise BadTypeError(
+            f"The {what} has other documents in each epoch. Use Exclude inside make_sampler, from the next epoch on."
+        )
     if not isinstance(sampler, PieceSampler):
         raise BadTypeError(f"Exclude cannot tell where the {what} puts its documents. Blank them in its fill().")
     if "loss_mask" not in sampler.fields:
         raise BadValueError(
             f"The {what} has no loss_mask, so padding would be learned. Make it with segments=True or, for Windows, "
-            "pad=True. In a run that has begun, leave out the rows from loader.find() with skip_rows."
+            "pad=True. In a run that has begun, select the good documents of loader.remaining(step) instead."
         )
     documents = sampler.contents.require_documents("Exclude")
     given = sorted(given) if isinstance(given, AbstractSet) else given
@@ -57,10 +59,38 @@ def _ranges(name: str | None, source: Source, given: Any) -> Ints:
     return np.column_stack([edges, np.full(len(edges), source.n_rows)])
 
 
+def _around(wrapper: Wrapper, inner: Sampler) -> Wrapper:
+    return copy_with(wrapper, **{key: inner for key, value in vars(wrapper).items() if value is wrapper.sampler})
+
+
+class _Probe(Wrapper):
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__(sampler)
+        self.asked: set[int] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sampler, name)
+
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        self.asked.update(row_numbers.tolist())
+        super().fill(row_numbers, out)
+
+
+def _check_passes_rows_on(wrapper: Wrapper) -> None:
+    """A user's wrapper that reaches its sampler in some other way would bypass the copy, and blank nothing."""
+    _around(wrapper, probe := _Probe(wrapper.sampler)).rows([1])
+    if probe.asked != {1}:
+        raise BadTypeError(
+            f"Exclude cannot reach through {type(wrapper).__name__}, whose fill() does not pass its row numbers on to "
+            "super().fill() or self.sampler. Make it do that, or put Exclude inside it."
+        )
+
+
 def _excluding(sampler: Sampler, ranges: Mapping[str | None, Ints], name: str | None = None) -> Sampler:
     if isinstance(sampler, Wrapper):
-        inner = _excluding(sampler.sampler, ranges, name)
-        return copy_with(sampler, **{key: inner for key, value in vars(sampler).items() if value is sampler.sampler})
+        if not type(sampler).fill.__module__.startswith("fastloader."):
+            _check_passes_rows_on(sampler)
+        return _around(sampler, _excluding(sampler.sampler, ranges, name))
     if isinstance(sampler, Mix):
         return sampler.with_sources([_excluding(s, ranges, within(name, own)) for own, s, _ in sampler.shares(0)])
     if not isinstance(sampler, PieceSampler) or name not in ranges:
