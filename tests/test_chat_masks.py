@@ -248,3 +248,12 @@ def test_masks_equal_those_from_rendering_each_message_alone(tokenizer, tmp_path
     conversations, out = [[user("q"), *middle, reply("z")] for middle in middles], tmp_path_factory.mktemp("out")
     fl.prepare([{"messages": c} for c in conversations], out, tokenizer=tokenizer, chat=True, val=0, test=0)
     assert shown(fl.open_corpus(out)) == ["".join(map(alone, messages)) for messages in conversations]
+
+
+@pytest.mark.parametrize("before", ["{% if loop.first %}<s>Be kind.<end>{% endif %}", "{{ messages[0].role[:0] }}"])
+def test_a_conversation_that_opens_with_a_reply_learns_only_that(run, before):
+    source = template("<a>bot:{{ m.content }}<end>", prompt="{% if add_generation_prompt %}<a>bot:{% endif %}")
+    source = source.replace("{% for m in messages %}", "{% for m in messages %}" + before)
+    for first in reply("one"), reply("one", weight=1):  # the quick way to the mask, and the general one
+        (text,) = run([first, user("r"), reply("two")], chat_template=source)
+        assert text.removeprefix("<s>Be kind.<end>") == "<a>bot:«one<end>»<u>r<end><a>bot:«two<end>»"

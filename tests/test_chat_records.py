@@ -59,6 +59,15 @@ SHAPES = [
     ({"prompt": "q", "completion": "a"}, QA),
     ({"question": "q", "answer": "a"}, QA),
     ({"prompt": [user("p"), reply("b"), user("q")], "completion": [reply("a")]}, "<u>p<end><a>b<end>" + QA),
+    ({"system_prompt": "s", "query": "q", "response": "a"}, f"system:s<end>{QA}"),
+    ({"conversation": [{"role": "prompter", "content": "q"}], "response": "a"}, QA),
+    ({"messages": [user("q"), reply("no", train=False), user("q"), reply("a")]}, f"<u>q<end><a>no<end>{QA}"),
+    ({"prompt": "\n\nHuman: q\n\nAssistant:", "completion": "a"}, QA),
+    ({"prompt": [user("q")], "completion": [user("q"), reply("a")]}, QA),
+    (
+        {"functions": [{"name": "f"}], "messages": [user("q"), reply("a")]},
+        '[{"type": "function", "function": {"name": "f"}}]' + QA,
+    ),
 ]
 SIDES = {"chosen": [user("q"), reply("a")], "rejected": [user("q"), reply("b")]}
 PAIRS = [
@@ -260,3 +269,24 @@ def test_text_and_ids_do_not_mix(run, tmp_path, padding):
     path = written(tmp_path, [{"text": "a" + " " * padding}, {"input_ids": [1]}], "jsonl")
     with small_tasks(), refuses(ValueError, "records.jsonl, line 2", "separately"):
         run(path, tokenizer="bytes", on_error="skip")
+
+
+def test_records_that_would_teach_the_wrong_thing_are_refused_or_reported(tmp_path, caplog):
+    def prepare(record, **options):
+        caplog.clear()
+        fl.prepare([record] * 2, tmp_path, tokenizer="bytes", val=0, test=0, overwrite=True, **options)
+        return fl.open_corpus(tmp_path)
+
+    with refuses(ValueError, "as Python prints them", "JSON"):
+        prepare({"prompt": "q", "completion": str([reply("a")])}, mask_prompt=True)
+    with refuses(ValueError, "'label'"):
+        prepare({"prompt": "q", "completion": "a", "label": False}, mask_prompt=True)
+    with refuses(ValueError, "preferences=True"):
+        fl.Preferences(prepare({"prompt": "q", "completion": "a"}, mask_prompt=True), 16)
+    sides = {"chosen": "The sky " + "good " * 99, "rejected": "The sky " + "bad " * 99}
+    prepare({"task": "Why so?", **sides}, mask_prompt=True, preferences=True)
+    assert "['task']" in caplog.text
+    packed = {"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}
+    prepare(packed)
+    next(iter(fl.pack_stream([packed], 8, 1)))
+    assert ["seq_lengths" in record.message for record in caplog.records] == [True, True]

@@ -95,7 +95,7 @@ def peer(source, record, eos):
         yield text, ranges and ranges[0]
 
 
-def prepared(name, folder):
+def prepared(name, folder, cases=CASES):
     """The template, its end token, and for each case a refusal or the runs of text: masked and learned, in turn."""
     source = (FOLDER / f"{name}.jinja").read_text()
     controls = sorted({*re.findall(CONTROL, source), "<s>", "</s>"})
@@ -105,7 +105,7 @@ def prepared(name, folder):
     tuning = Tuning.checked(**options, chat_template=source, eos_token=given)
     encoder = Encoder.for_tokenizer(write_tokenizer(folder / name, controls, eos_token=eos), tuning=tuning)
     reader, found = DocumentReader(ReadOptions(), encoder), {}
-    for case, record in CASES.items():
+    for case, record in cases.items():
         try:
             tokens, _, mask, _ = encoder.encode(reader.read_record(record, None, "record", 1).fragments)
         except BadRecord as error:
@@ -177,6 +177,18 @@ def test_text_and_mask(results, name):
                 for turns in (ours, theirs)
             )
         assert ours == theirs, case
+
+
+def test_a_conversation_may_open_with_a_reply(tmp_path):
+    cases = {"greeting": {"messages": [REPLY, AGAIN, LAST]}, "multi-turn": CASES["multi-turn"]}
+    n_accepted = 0
+    for name in NAMES:
+        greeting, usual = prepared(name, tmp_path, cases)[2].values()
+        if isinstance(greeting, list) and isinstance(usual, list):
+            ours, expected = (without_listed_start(name, map(str.strip, runs[1::2])) for runs in (greeting, usual))
+            assert ours == expected, name
+            n_accepted += 1
+    assert n_accepted > len(NAMES) // 2
 
 
 def test_the_published_counts(results):

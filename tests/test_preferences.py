@@ -78,7 +78,7 @@ def test_a_split_never_separates_a_pair(pairs, tmp_path):
         for fraction in np.arange(30, 100, 3) / 100:
             sides = corpus.split(fraction)
             assert sum(fl.Preferences(side, 200).rows_per_epoch for side in sides) == corpus.n_documents // 2
-    with refuses(ValueError, "no preference pair ends"):
+    with refuses(ValueError, "preference pair ends"):
         pairs.split(0.04)
     assert pairs.select(range(1, 20, 2)).split(0.99)[1].n_documents == 1  # there are no pairs left to keep whole
 

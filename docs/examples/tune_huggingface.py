@@ -1,5 +1,7 @@
 """Supervised tuning of a tiny Llama with Hugging Face's Trainer. Run it again to resume.
 
+Records must fit its rows of 64 bytes.
+
 fastloader prepare RECORDS... --tokenizer bytes --mask-prompt --out data
 python tune_huggingface.py data checkpoints 100
 """

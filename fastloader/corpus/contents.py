@@ -63,7 +63,7 @@ class Contents(abc.ABC):
 
     @cached_property
     def preference_numbers(self) -> Ints | None:
-        """None unless some documents were prepared as preference pairs. Otherwise a number for each document.
+        """None unless some documents were prepared from conversations. Otherwise a number for each document.
 
         It is `2i` for the chosen side of a pair, `2i + 1` for its rejected side, and -1 for any other document.
         """

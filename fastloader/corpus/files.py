@@ -124,9 +124,12 @@ class FileContents(Contents):
 
     @cached_property
     def preference_numbers(self) -> Ints | None:
-        if self._indexed is None or not any(flags := [shard.preferences for shard in self.shards]):
+        if self._indexed is None or all(shard.preferences is None for shard in self.shards):
             return None
-        paired = np.repeat(flags, [(s.documents or _equal_lengths(s)).count for s in self.shards])
+        paired = np.repeat(
+            [bool(shard.preferences) for shard in self.shards],
+            [(s.documents or _equal_lengths(s)).count for s in self.shards],
+        )
         return np.where(paired, np.cumsum(paired) - 1, -1)
 
     @cached_property

@@ -12,6 +12,11 @@ from fastloader.errors import BadValueError
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # 1 to learn
 FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
+PACKED = "seq_lengths"  # TRL's field for the documents of a record that it has packed
+PACKED_WARNING = (
+    f"Records have {PACKED}, so each holds several packed documents. Each record is read as one, whose documents will "
+    "attend to each other. Use the records from before packing, or remove that column if this is meant."
+)
 IGNORED_LABEL = -100
 
 

@@ -227,7 +227,7 @@ def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
     if cut == 0:
         raise BadValueError(
             f"split({fraction}) leaves the first part of {whole.name} empty: no "
-            f"{'document' if whole.preference_numbers is None else 'preference pair'} ends within that "
+            f"{'document' if whole.preference_numbers is None else 'conversation or preference pair'} ends within that "
             f"share of its {whole.n_tokens} tokens. Raise the fraction."
         )
     return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)

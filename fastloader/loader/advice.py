@@ -30,7 +30,7 @@ _ADVICE = {
     **dict.fromkeys(("name", "pattern", "trainer", "pad_id", "segments"), _NO_STATE),
     "n_documents": _NEW_DATA,
     "excluded": "Keep any earlier exclusions as they were, and give a new one in this place from_row={own_row}.",
-    "weights": "To change these weights, keep the earlier phases and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
+    "weights": "Keep the earlier phases of these weights, and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
     "batch_size": "To change it from here on, pass a ramp: {{0: ..., {step}: new_size}}.",
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
     **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad"), _REMAINDER),
@@ -41,7 +41,7 @@ _INSTEAD = {
     (
         "Streams",
         _NEW_DATA,
-    ): "To add data, start a new loader on it and the old one's remaining({step}).",
+    ): "To add data, start a new loader on it and the old remaining({step}).",
 }
 
 

@@ -154,9 +154,9 @@ class DocumentReader:
             self._conversations = ConversationReader(encoder.tuning, encoder.load(), named, keep, options.strip)
             self._wanted = self._conversations.wanted
         elif ids and named == (tokenized.IDS,):
-            self._wanted = self._wanted._replace(others=(*tokenized.FIELDS, *keep))
+            self._wanted = self._wanted._replace(others=(*tokenized.FIELDS, tokenized.PACKED, *keep))
         elif ids and not named:
-            self._wanted = self._wanted._replace(instead=tokenized.FIELDS)
+            self._wanted = self._wanted._replace(instead=(*tokenized.FIELDS, tokenized.PACKED))
         self.n_lines = self._just_skipped = self._finished_bytes = 0
         self.abandoned = False
         self._source: Source | None = None
@@ -187,6 +187,8 @@ class DocumentReader:
         if isinstance(record, Fault):
             raise record
         if self._reads_ids and self._fields.is_tokenized(record):
+            if record.get(tokenized.PACKED) is not None:
+                self.findings.hints[tokenized.PACKED] = tokenized.PACKED_WARNING
             return read_ids(record, self._encoder)
         if len(text := self._fields.text(record)) > MAX_RECORD:
             raise too_large()

@@ -47,7 +47,8 @@ def _check_pairs(corpus: Contents) -> None:
             first = 2 * int(broken.argmax())
             raise BadValueError(
                 f"Documents {first} and {first + 1} of {corpus.name} are not the chosen and the rejected side of one "
-                f"preference pair, in that order. Keep the two together, and join only corpora of pairs. {remedy}"
+                f"preference pair, in that order. Prepare them with preferences=True, and keep the two together. "
+                f"{remedy}"
             )
 
 

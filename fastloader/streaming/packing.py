@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.corpus.arrays import Ints, Mask, as_int32, token_array
-from fastloader.corpus.tokenized import IDS, has_inner_padding, real_and_learned
+from fastloader.corpus.tokenized import IDS, PACKED, PACKED_WARNING, has_inner_padding, real_and_learned
 from fastloader.errors import (
     INT32_MAX,
     INT32_MIN,
@@ -122,6 +122,8 @@ class _PackIterator(StreamIterator):
         if IDS not in sample:
             raise BadTypeError(f"{name} must be token ids or a dict with {IDS!r}, but has the keys {list(sample)}.")
         ids = token_array(name, sample[IDS])
+        if number == 0 and PACKED in sample:
+            logging.getLogger("fastloader").warning("%s", PACKED_WARNING)
         try:
             real, learned = real_and_learned(sample, ids)
         except FastloaderError as error:

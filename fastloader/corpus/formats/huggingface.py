@@ -19,7 +19,16 @@ from fastloader.corpus.locations import AnyFile, AnyPath, file_at
 from fastloader.corpus.remote.fetching import in_parallel
 from fastloader.corpus.remote.urls import Url
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.tokenized import ATTENTION, FIELDS, IDS, LABELS, real_and_learned, tokens_and_mask
+from fastloader.corpus.tokenized import (
+    ATTENTION,
+    FIELDS,
+    IDS,
+    LABELS,
+    PACKED,
+    PACKED_WARNING,
+    real_and_learned,
+    tokens_and_mask,
+)
 from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError, file_errors
 
 FORMAT, STATE, _SPLITS = "Arrow", "state.json", "dataset_dict.json"
@@ -153,6 +162,7 @@ def _open_file(path: AnyPath) -> Shard:
         index=file,
         documents=documents,
         runs=found["runs"],
+        doubt=f"{path}: {PACKED_WARNING}" if PACKED in stream.names else None,
         derived_mask=found["mask"] if len(found["mask"]) else None,
     )
 

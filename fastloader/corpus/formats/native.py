@@ -23,13 +23,14 @@ FORMAT = "fastloader"
 
 
 def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
-    name = manifest.tokenizer
+    name, settings = manifest.tokenizer, manifest.settings
+    is_tuning = any(map(settings.get, ("chat", "mask_prompt", "preferences")))
     return {
         "format": FORMAT,
         "dtype": np.dtype(manifest.dtype),
         "eos_id": manifest.eos_id,
         "bos_id": manifest.bos_id,
-        "preferences": bool(manifest.settings.get("preferences")),
+        "preferences": bool(settings.get("preferences")) if is_tuning else None,
         "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, manifest.tokenizer_files, folder),
     }
 

@@ -11,11 +11,12 @@ from fastloader.prepare.readers.base import Fault
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight")
+_FLAGS = {"train": True, "training": True, "loss": True, "masked": False}  # with the value that means "learn this"
 _READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS}
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "tool", "function", "ipython", "environment")},
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "function_call"), "assistant"),
-    "human": "user",
+    **dict.fromkeys(("human", "prompter"), "user"),
     "observation": "tool",
 }
 
@@ -125,7 +126,9 @@ def _is_learned(fields: Object, name: str) -> bool:
     for weight in weights:
         if not isinstance(weight, int | float | np.number) or weight not in (0, 1):
             raise Fault("bad weight", f"{name} has the weight {weight!r}, but a mask can only hold 0 or 1. Use those")
-    return all(weights)
+    return all(weights) and all(
+        fields[key] == value for key, value in _FLAGS.items() if isinstance(fields.get(key), bool)
+    )
 
 
 def _reasoning(fields: Object, name: str) -> str | None:

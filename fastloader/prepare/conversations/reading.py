@@ -65,7 +65,14 @@ class ConversationReader:
             )
         for role in roles.difference(ROLES):
             self.hints["role"] = (
-                f"Messages with the role {role!r} are not learned. Rename it 'assistant' to learn them."
+                f"Messages with the role {role!r} are not learned. Rename it 'assistant' if they are replies, or "
+                "else 'user' or 'system'."
+            )
+        if any(
+            m.learned and not (m.content.strip() or m.calls or m.reasoning or m.extra) for m in conversation.messages
+        ):
+            self.hints["empty"] = (
+                "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
             )
         fragment = (self._chat.render if self._chat else _without_template)(conversation, altered)
         if (clean := replace_surrogates(fragment.text)) is fragment.text:
@@ -74,10 +81,15 @@ class ConversationReader:
         return fragment._replace(text=clean)
 
     def read(self, fields: Any) -> Rendered:
-        record, prompt = Record(fields, self._named), None
+        record, prompt = Record(fields, self._named, has_template=self._tuning.chat), None
         altered: Counter[str] = Counter()
         if self._tuning.preferences:
-            conversations = record.pair(verbatim=not self._strip, has_template=self._tuning.chat)
+            conversations = record.pair(verbatim=not self._strip)
+            if others := record.guessed_prompt_beside:
+                self.hints["prompt"] = (
+                    f"Some pairs have no prompt, so the common start of their sides was taken for it. If it is in one "
+                    f"of {others}, name that with text_field= (--text-field)."
+                )
             pairs = zip(*(side.messages for side in conversations), strict=False)
             messages = conversations[0].messages[: next(i for i, (a, b) in enumerate(pairs) if a != b)]
             prompt = replace_surrogates("\n\n".join(m.content.strip() for m in messages if m.role != "system"))

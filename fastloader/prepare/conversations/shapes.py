@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastloader.corpus.tokenized import IDS
@@ -23,14 +23,16 @@ from fastloader.prepare.conversations.messages import (
 from fastloader.prepare.fields import as_string
 from fastloader.prepare.readers.base import Fault, TableRow
 
-_LISTS = ("messages", "conversations")
-_QUESTIONS, _CONTEXTS = ("prompt", "question", "instruction"), ("input", "context")
+_LISTS = ("messages", "conversations", "conversation")
+_QUESTIONS, _CONTEXTS = ("prompt", "question", "instruction", "query"), ("input", "context")
 _ANSWERS = ("completion", "answer", "response", "output")
 _SIDES = ("chosen", "rejected")
 MAIN_FIELDS = (*_LISTS, *_QUESTIONS, "input", *_ANSWERS, *_SIDES)
-OTHER_FIELDS = ("context", "system", "history", "tools", "chat_template_kwargs", *MEDIA)
+_SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
+OTHER_FIELDS = ("context", *_SYSTEMS, "history", *_TOOLS, "label", "chat_template_kwargs", *MEDIA)
 
 _JSON_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PYTHON_MESSAGES = re.compile(r"\s*(\[\s*)?\{'(role|content|from|value)': ")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in the transcripts of Anthropic's preference data
 
 
@@ -63,13 +65,29 @@ def _transcript(text: str) -> list[Message]:
     return [said(ROLES[speaker.lower()], words) for speaker, words in zip(parts[::2], parts[1::2], strict=True)]
 
 
-class Record:
-    """`named` is `text_field`. `unread` has the fields that have not been used so far."""
+def _refuse_printed_messages(value: object, name: str) -> None:
+    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+        detail = f"{name!r} holds messages as Python prints them, {value!r:.40}. Write them as JSON, or use Parquet"
+        raise Fault("bad messages", detail)
 
-    def __init__(self, record: Any, named: tuple[str, ...]) -> None:
+
+def _is_transcript(prompt: str) -> bool:
+    """Whether it is a transcript that ends where a reply is due."""
+    return bool(_SPEAKER.match(prompt)) and prompt.rstrip().endswith("\n\nAssistant:")
+
+
+class Record:
+    """`named` is `text_field`. `unread` has the fields that have not been used so far.
+
+    `guessed_prompt_beside` has the fields of prose that went unread although a pair's prompt had to be inferred.
+    """
+
+    guessed_prompt_beside: Sequence[str] = ()
+
+    def __init__(self, record: Any, named: tuple[str, ...], *, has_template: bool) -> None:
         if not isinstance(record, dict | Mapping):
             raise Fault("unknown schema", f"expected a record with fields, not {record!r:.60}. Fix the record")
-        self._record, self._named = record, named
+        self._record, self._named, self._has_template = record, named, has_template
         self._fields = _without_nulls(record) if isinstance(record, TableRow) else record
         self.unread = {name: value for name, value in self._fields.items() if value is not None}
         if not all(name in record for name in named):
@@ -95,6 +113,7 @@ class Record:
             with contextlib.suppress(ValueError, RecursionError):
                 parsed = json.loads(value)
                 value = parsed if all(map(_is_message, parsed if isinstance(parsed, list) else [parsed])) else value
+        _refuse_printed_messages(value, name)
         if isinstance(value, str | int | float):
             return as_string(value, repr(name))
         return read_messages([value] if isinstance(value, Mapping) else value, name)
@@ -111,6 +130,8 @@ class Record:
         """The messages before the answer, and whether they were given as messages."""
         names = named or tuple(filter(None, (self._first(_QUESTIONS), *(self._first((c,)) for c in _CONTEXTS))))
         first = self._text_or_messages(names[0]) if names else ""
+        if isinstance(first, str) and self._has_template and len(names) == 1 and _is_transcript(first):
+            first = _transcript(first)[:-1]
         if isinstance(first, list):
             return _given(self._history() + first), True
         parts = [part for part in (first, *map(self._string, names[1:])) if part.strip()]
@@ -120,17 +141,24 @@ class Record:
     def _complete(self, *sides: list[Message], continues: bool = False) -> list[Conversation]:
         """Adds what the record holds beside its messages."""
         unread = self.unread
-        if (system := self._string("system")).strip() and sides[0][0][:2] != ("system", system):
+        if (system := self._string(self._first(_SYSTEMS))).strip() and sides[0][0][:2] != ("system", system):
             sides = tuple([said("system", system), *side] for side in sides)
-        tools = read_tools(unread.pop("tools")) if "tools" in unread else ()
+        tools = read_tools(unread.pop(name)) if (name := self._first(_TOOLS)) else ()
+        if name == "functions":  # OpenAI's older form of the same
+            tools = tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
         options = as_object(unread.pop("chat_template_kwargs", None), "'chat_template_kwargs'")
         return [Conversation(side, tools, options, continues) for side in sides]
 
     def conversation(self, *, verbatim: bool) -> list[Conversation]:
         """One conversation, or none if the record is blank. With `verbatim`, a completion continues its prompt."""
         named, fields = self._named, self._fields
+        if fields.get("label") in ("False", "false") or fields.get("label") is False:
+            raise Fault("labelled false", "'label' marks this answer as a bad one, as in KTO data. Remove the record")
         if name := named[0] if len(named) == 1 else None if named else self._first(_LISTS):
             messages = read_messages(self.unread.pop(name, None), name)
+            if not named and messages and messages[-1].role == "user" and (last := self._first(_ANSWERS)):
+                final = self._text_or_messages(last)
+                messages += [said("assistant", final)] if isinstance(final, str) else final
             return self._complete(messages) if messages else []
         answer = named[-1] if named else self._first(_ANSWERS)
         if answer is None and self._first(_SIDES):
@@ -147,14 +175,20 @@ class Record:
         prompt, is_list = self._prompt(named[:-1])
         is_text = not is_list and isinstance(fields.get(answer), str | None)
         reply = self._string(answer) if is_text else self._text_or_messages(answer)
+        _refuse_printed_messages(reply, answer)
         if not (reply.strip() if isinstance(reply, str) else reply):
             raise Fault("no assistant turn", f"{answer!r} is empty, so there is nothing to train on. Fill it in")
         if not prompt and isinstance(reply, str):
-            raise self._unknown(f"no prompt in {list(_QUESTIONS)}. Name the prompt and the answer with text_field=")
+            raise self._unknown(
+                f"no text in any of {list(_QUESTIONS)}. Fill in the prompt, or name the prompt and the answer with "
+                "text_field="
+            )
         replies = [said("assistant", reply)] if isinstance(reply, str) else reply
+        if isinstance(reply, list) and prompt and _given(replies[: len(prompt)]) == _given(prompt):
+            replies = replies[len(prompt) :]  # the answer's messages repeat the prompt
         return self._complete(prompt + replies, continues=verbatim and bool(named or "prompt" in fields))
 
-    def pair(self, *, verbatim: bool, has_template: bool) -> list[Conversation]:
+    def pair(self, *, verbatim: bool) -> list[Conversation]:
         """Chosen, then rejected. Nothing in their common start is learned."""
         if not all(name in self._record for name in _SIDES):
             raise self._unknown(f"preferences=True needs {list(_SIDES)}. Rename the columns, or remove that option")
@@ -171,9 +205,14 @@ class Record:
             self.unread[listed] = as_list(self.unread[listed], repr(listed))
         if not prompt and isinstance(values[0], str) and isinstance(values[1], str):
             texts = values[0], values[1]
-            if has_template and all(map(_SPEAKER.match, texts)):
+            if self._has_template and all(map(_SPEAKER.match, texts)):
                 values = [_transcript(text) for text in texts]
             elif start := _common_start(*texts):
+                self.guessed_prompt_beside = [
+                    name
+                    for name, value in self.unread.items()
+                    if isinstance(value, str) and len(value.split()) > 1 and name not in _SYSTEMS
+                ]
                 prompt, values, continues = [said("user", start)], [text[len(start) :] for text in texts], True
         sides = [[said("assistant", value)] if isinstance(value, str) else value for value in values]
         prompt = self._not_repeated(_given(prompt), _given(sides[0]))

@@ -106,11 +106,33 @@ class TurnFinder:
     def _prompt(self, i: int, anchor: _Anchor) -> str | None:
         """What the model is given between the anchor and reply `i`."""
         prompt = self._after(anchor, self.prefix(i, prompt=True))
+        if i == 0 and (first := self._first_prompt(anchor)):
+            return first
         if prompt and "add_generation_prompt" in self._template.words:
             return prompt
         # With no generation prompt, the model is given whatever comes before the text of a plain reply.
         head, found, _ = (self._after(anchor, self.prefix(i, then_reply=True)) or "").partition(_PLACEHOLDER)
         return prompt if not found or (prompt and head.rstrip(" ") == prompt) else head
+
+    def _first_prompt(self, anchor: _Anchor) -> str | None:
+        """For a conversation that opens with a reply. None if the template has no generation prompt.
+
+        With no messages, a template may fail, or leave out a default system prompt. So the generation prompt is taken
+        from after a user's message, and is looked for in the rendering of a first reply.
+        """
+        sample = self._marked.conversation._replace(messages=[said("user", "Sample")])
+        try:
+            bare, prompted = (Rendering.of(self._template.render(sample, prompt=p)).text for p in (False, True))
+        except Fault:
+            return None
+        opening = prompted[self._controls.common(bare, prompted) :]
+        head = (self._after(anchor, self.prefix(0, then_reply=True)) or "").partition(_PLACEHOLDER)[0]
+        # The longest start of it that is there: its end may open reasoning that the reply is shown without.
+        length, at = max(
+            ((self._controls.common(opening, head[at:]), at) for at in range(max(0, len(head) - 256), len(head))),
+            default=(0, 0),
+        )
+        return head[:at] + opening if opening[:length].strip() else head if opening else None
 
     def _closing(self, i: int, anchor: _Anchor) -> str | None:
         """What follows the anchor if reply `i` is the last message."""
