@@ -1,9 +1,8 @@
 """What the checks on token files cost: opening and throughput, side by side with an earlier commit.
 
-Run `python -m benchmarks.checks [COMMIT]`. Each version runs in a process of its own, and they take turns.
+Each version runs in a process of its own, and they take turns.
 """
 
-import argparse
 import contextlib
 import functools
 import json
@@ -17,9 +16,10 @@ from pathlib import Path
 import numpy as np
 
 import fastloader as fl
-from benchmarks.harness import Table, Target, at_least, at_most, interleave, per_call
+from benchmarks.harness import Table, at_least, at_most, interleave, per_call
 
 ROOT = Path(__file__).parent.parent
+UNCHECKED = "e1d09df"  # the last commit without the checks
 N_TOKENS, FORMATS, SHARDS = 1 << 24, ("bare", "llm.c", "Megatron"), (1, 100, 1000)
 BATCHES = (12, 1024), (256, 2048)
 
@@ -70,9 +70,9 @@ def version(tree, cache):
         yield measure
 
 
-def run(commit, folder, rounds):
+def _compare(folder):
     (old := folder / "old").mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "fastloader", "kernels"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", UNCHECKED, "fastloader", "kernels"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
     corpora = {(kind, n): folder / f"{kind}-{n}" for kind in FORMATS for n in SHARDS}
     for (kind, n), path in corpora.items():
@@ -81,41 +81,31 @@ def run(commit, folder, rounds):
     with version(old, folder / "old-cache") as before, version(ROOT, folder / "cache") as now:
 
         def compare(title, cases):
-            table, ratios = Table(title, ["case", commit, "now", "time, now / then"]), []
+            table, ratios = Table(title, ["case", "without", "with", "ratio"]), []
             for name, case in cases.items():
                 before(0, *case), now(0, *case)  # compiles the kernels, and fills the caches
-                then, ours = interleave({0: before, 1: now}, lambda f, case=case: f(0.4, *case), rounds).values()
+                then, ours = interleave({0: before, 1: now}, lambda f, case=case: f(0.4, *case), 7).values()
                 ratios.append(ours.median / then.median)
                 table.rows.append([name, str(then), str(ours), f"{ratios[-1]:.2f}"])
             return table, max(ratios)
 
-        table, worst = compare("Time to open", {f"{kind}, {n:,}": [path] for (kind, n), path in corpora.items()})
+        table, worst = compare(
+            "The checks on token files: time to open",
+            {f"{kind}, {n:,} files": [path] for (kind, n), path in corpora.items()},
+        )
         yield table
-        yield at_most("Added opening time, worst case", 0.2, worst - 1, "%")
+        yield at_most("The checks on token files, added opening time at worst", 0.2, worst - 1, "%")
         cases = {
             f"{sampler} {size} x {length:,}, {n:,} files": [corpora["Megatron", n], sampler, size, length]
             for n in (1, 1000)
             for sampler in ("Windows", "Packed")
             for size, length in BATCHES
         }
-        table, worst = compare("Loader: time a batch", cases)
+        table, worst = compare("The checks on token files: time a batch", cases)
         yield table
-        yield at_least("Throughput kept, worst case", 0.95, 1 / worst, "%")
+        yield at_least("The checks on token files, throughput kept at worst", 0.95, 1 / worst, "%")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit", nargs="?", default="e1d09df", help="the commit to compare with")
-    parser.add_argument("--rounds", type=int, default=5, help="at least 2")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for result in run(arguments.commit, Path(folder), arguments.rounds):
-            if isinstance(result, Target):
-                print(f"{result.what}: {result.measured} (goal: {result.goal}), {'met' if result.met else 'MISSED'}\n")
-            else:
-                rows = ("".join(f"{cell:<36}" for cell in row).rstrip() for row in [result.header, *result.rows])
-                print(result.title, *rows, sep="\n", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def run(data):
+    with tempfile.TemporaryDirectory(dir=data.folder) as folder:
+        yield from _compare(Path(folder))
