@@ -6,10 +6,7 @@ peer's is that of `map` alone, on a data set and a tokenizer that are already lo
 
 import itertools
 import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 
 import numpy as np
@@ -20,8 +17,6 @@ from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.tokenizers import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# transformers holds tokenizers below 1.0, so they go in a folder that only the peer's process sees.
-PEER_PACKAGES = ["transformers==5.27.1", "tokenizers==0.23.3", "safetensors==0.8.0"]
 CHARACTERS = 24_000_000
 QUESTION, ANSWER = 200, 800  # characters, on average
 
@@ -38,16 +33,6 @@ def _write(path, text, turns, n_characters):
             if at > min(n_characters, len(text)):
                 return path
             file.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
-
-
-def _peer_environment(folder):
-    target = folder / "environments" / "-".join(PEER_PACKAGES).replace("==", "-")
-    if not (target / "installed").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
-        subprocess.run([*pip, "--upgrade", "--target", target, *PEER_PACKAGES], check=True)
-        (target / "installed").touch()
-    paths = os.pathsep.join(filter(None, [str(target), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"PYTHONPATH": paths, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
 def ours(source, out, processes):
@@ -97,7 +82,7 @@ def run(data):
     shutil.rmtree(out := folder / "out", ignore_errors=True)
     source = _write(folder / "chats.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS)
     sample = _write(folder / "sample.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS // 4)
-    environment, size = _peer_environment(data.folder), source.stat().st_size
+    environment, size = data.transformers_env, source.stat().st_size
 
     def peer_on(path, setting):
         return lambda: in_new_process(peer, path, folder, *setting, env=environment)

@@ -3,10 +3,12 @@
 import functools
 import gzip
 import json
+import os
 import re
 import shutil
 import struct
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import pyarrow.parquet
 import fastloader as fl
 
 CORPUS_TOKENS = 1 << 29  # 1 GiB
+TRANSFORMERS = ["transformers==5.27.1", "tokenizers==0.23.3", "safetensors==0.8.0"]
 LARGE_TEXT_BYTES = 500_000_000
 
 
@@ -120,6 +123,17 @@ class Data:
             np.tile(self.real.tokens(0, self.real.n_tokens), repeats).tofile(self.folder / "corpus.bin")
             write_megatron_index(self.folder / "corpus.idx", np.tile(self.real.document_lengths, repeats))
         return self.folder / "corpus.bin"
+
+    @functools.cached_property
+    def transformers_env(self):
+        """Variables for a peer's process that needs `tokenizers` below 1.0, as transformers and datatrove do."""
+        target = self.folder / "environments" / "-".join(TRANSFORMERS).replace("==", "-")
+        if not (target / "installed").exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+            subprocess.run([*pip, "--upgrade", "--target", target, *TRANSFORMERS], check=True)
+            (target / "installed").touch()
+        paths = os.pathsep.join(filter(None, [str(target), os.environ.get("PYTHONPATH")]))
+        return os.environ | {"PYTHONPATH": paths, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_OFFLINE": "1"}
 
     def tokens(self):
         return np.asarray(np.memmap(self.path, np.uint16, "r"))

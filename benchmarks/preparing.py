@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import fastloader as fl
-from benchmarks.harness import Table, at_least, in_new_process, interleave, once
+from benchmarks.harness import Table, at_least, duration, in_new_process, interleave, once
 from fastloader.prepare.processes import usable_cores
 from fastloader.tokenizers import hub
 
@@ -94,7 +94,6 @@ def run(data):
     inputs, one, many = data.large_inputs, "one JSON Lines file", "8 JSON Lines files"
     contenders = {
         ("json.loads, tiktoken and tofile", one): "loop",
-        ("datatrove", many): "datatrove",  # it gives each file to one worker
         ("fl.prepare", one): "ours",
         ("fastloader prepare --sharded, from its start", one): "command",
         **{("fl.prepare, sharded", kind): "sharded" for kind in inputs if kind != many},
@@ -104,17 +103,20 @@ def run(data):
     out, digests, size = data.folder / "prepared", set(), sum(len(text.encode()) for text in _texts(inputs[one]))
     shutil.rmtree(out, ignore_errors=True)
 
-    def measure(key):
-        seconds, digest = in_new_process(timed, contenders[key], inputs[key[1]], out)
+    def measure(key, env=None):
+        seconds, digest = in_new_process(timed, contenders.get(key, key[0]), inputs[key[1]], out, env=env)
         digests.add(digest)
         assert len(digests) == 1, f"{key} gives other tokens"
         return seconds
 
     timings = interleave({key: key for key in contenders}, measure, rounds=3)
     rows = [[*key, str(timing), f"{size / timing.median / 1e6:.1f}"] for key, timing in timings.items()]
+    # It gives each file to one worker, and takes so long that it runs once.
+    peer_time = measure(("datatrove", many), data.transformers_env | {"TOKENIZERS_PARALLELISM": "false"})
+    rows.insert(1, ["datatrove", many, duration(peer_time), f"{size / peer_time / 1e6:.1f}"])
     title = f"Preparing {size / 1e6:.0f} MB of real text with GPT-2's tokenizer"
     yield Table(title, ["", "input", "time", "MB a second"], rows)
-    loop_time, peer_time, *_ = (timing.median for timing in timings.values())
+    loop_time = next(iter(timings.values())).median
     for name in "fl.prepare", "fl.prepare, sharded":
         yield at_least(f"{name}, against a tiktoken loop", 12, loop_time / timings[name, one].median)
         yield at_least(f"{name}, against datatrove", 4, peer_time / timings[name, one].median)
