@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ from fastloader_kernels.packing import OVERFLOWS, Plan, list_marked_pieces, loca
 from fastloader_kernels.pieces import make_recipe
 
 POLICIES = (*OVERFLOWS, "error")
+_MARKING_THREADS = 4  # the permutations are half of the work of a remainder, so more would gain little
 _QUICK_DOCUMENTS = 1 << 26  # reading the offsets of more counts as a scan
 
 
@@ -210,8 +212,12 @@ class Packed(PieceSampler):
             return super().pairs_in(row_numbers)
         settings, marks = self._plan.settings(), np.zeros(self._plan.classes[-1], bool)
         numbering = self._kernel_locator(locate_packed, **settings, numbers_only=True)
-        for numbers in row_numbers:
+
+        def mark(numbers: Ints) -> None:
             marks[numbering.locate(np.zeros(len(numbers), np.int64), numbers)["start"]] = True
+
+        with ThreadPoolExecutor(_MARKING_THREADS) as pool:
+            list(pool.map(mark, row_numbers))
         starts, stops = np.empty((2, np.count_nonzero(marks)), np.int64)
         list_marked_pieces(make_recipe(settings), marks, starts, stops)
         return starts, stops
