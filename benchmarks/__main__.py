@@ -19,7 +19,7 @@ parser.add_argument(
     metavar="DIR",
     default=Path(tempfile.gettempdir(), "fastloader-benchmarks"),
     type=Path,
-    help="for 20 GB of data, on a real disk",
+    help="for 30 GB of data, on a real disk",
 )
 parser.add_argument("--publish", action="store_true", help="write the latest results of all to the docs and the README")
 options = parser.parse_args()

@@ -70,6 +70,10 @@ def version(tree, cache):
         yield measure
 
 
+def _files(n):
+    return "one file" if n == 1 else f"{n:,} files"
+
+
 def _compare(folder):
     (old := folder / "old").mkdir()
     archive = subprocess.check_output(["git", "archive", UNCHECKED, "fastloader", "kernels"], cwd=ROOT)
@@ -84,19 +88,19 @@ def _compare(folder):
             table, ratios = Table(title, ["case", "without", "with", "ratio"]), []
             for name, case in cases.items():
                 before(0, *case), now(0, *case)  # compiles the kernels, and fills the caches
-                then, ours = interleave({0: before, 1: now}, lambda f, case=case: f(0.4, *case), 7).values()
+                then, ours = interleave({0: before, 1: now}, lambda f, case=case: f(0.15, *case), 21).values()
                 ratios.append(ours.median / then.median)
                 table.rows.append([name, str(then), str(ours), f"{ratios[-1]:.2f}"])
             return table, max(ratios)
 
         table, worst = compare(
             "The checks on token files: time to open",
-            {f"{kind}, {n:,} files": [path] for (kind, n), path in corpora.items()},
+            {f"{kind}, {_files(n)}": [path] for (kind, n), path in corpora.items()},
         )
         yield table
         yield at_most("The checks on token files, added opening time at worst", 0.2, worst - 1, "%")
         cases = {
-            f"{sampler} {size} x {length:,}, {n:,} files": [corpora["Megatron", n], sampler, size, length]
+            f"{sampler} {size} x {length:,}, {_files(n)}": [corpora["Megatron", n], sampler, size, length]
             for n in (1, 1000)
             for sampler in ("Windows", "Packed")
             for size, length in BATCHES
