@@ -22,6 +22,14 @@ def cache_dir(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def tasks_of_3_kb():
+    from helpers import small_tasks  # not at the top, since it imports JAX before the variables above are set
+
+    with small_tasks():
+        yield
+
+
 @pytest.fixture(scope="session")
 def running_server(tmp_path_factory):
     root = tmp_path_factory.mktemp("objects")

@@ -32,13 +32,9 @@ from helpers import (
 )
 from test_buckets import endpoint, remote  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("tasks_of_3_kb")
+
 TEXTS = [f"document {i} " + "wörd " * (i % 7) + "end" for i in range(150)]
-
-
-@pytest.fixture(autouse=True)
-def tasks_of_3_kb():
-    with small_tasks():
-        yield
 
 
 @pytest.fixture

@@ -41,14 +41,10 @@ from helpers import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.usefixtures("tasks_of_3_kb")
+
 TEXTS = [f"document {i} " + "wörd " * (i % 7) + "end" for i in range(250)]
 RECORDS = [{"text": text, "n": i} for i, text in enumerate(TEXTS)]
-
-
-@pytest.fixture(autouse=True)
-def tasks_of_3_kb():
-    with small_tasks():
-        yield
 
 
 def described(corpora):

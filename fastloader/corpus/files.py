@@ -47,6 +47,10 @@ def _equal_lengths(shard: Shard) -> Documents:
     return EqualLengths(shard.n_tokens, shard.doc_len or shard.n_tokens)
 
 
+def _document_counts(shards: Sequence[Shard]) -> list[int]:
+    return [(shard.documents or _equal_lengths(shard)).count for shard in shards]
+
+
 class FileContents(Contents):
     """Many shards as one sequence. `doubts` holds warnings for `open_corpus` to log, so that unpickling logs none."""
 
@@ -120,16 +124,13 @@ class FileContents(Contents):
         if self._indexed is None or not any(shard.records for shard in shards):
             return super().records
         parts = [shard.records or Records(str(shard.file.path)) for shard in shards]
-        return JoinedRecords(parts, lambda: [(s.documents or _equal_lengths(s)).count for s in shards])
+        return JoinedRecords(parts, lambda: _document_counts(shards))
 
     @cached_property
     def preference_numbers(self) -> Ints | None:
         if self._indexed is None or all(shard.preferences is None for shard in self.shards):
             return None
-        paired = np.repeat(
-            [bool(shard.preferences) for shard in self.shards],
-            [(s.documents or _equal_lengths(s)).count for s in self.shards],
-        )
+        paired = np.repeat([bool(shard.preferences) for shard in self.shards], _document_counts(self.shards))
         return np.where(paired, np.cumsum(paired) - 1, -1)
 
     @cached_property

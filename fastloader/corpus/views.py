@@ -3,6 +3,7 @@
 A view copies no tokens, and never reads any but its own. Its documents are numbered from 0.
 """
 
+import abc
 import copy
 import hashlib
 import logging
@@ -93,7 +94,23 @@ class _Range(_PartOf):
         return None if numbers is None else numbers[own.start : own.stop]
 
 
-class _Selection(_PartOf):
+class _Gathered(_PartOf):
+    """Any ranges of the whole, end to end."""
+
+    @abc.abstractmethod
+    def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
+        """Their starts and lengths, some at a time."""
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        return self._key(self.selection)
+
+    @cached_property
+    def extents(self) -> Extents:
+        return self._whole.extents.take(self._ranges)
+
+
+class _Selection(_Gathered):
     """Documents by id. It takes 36 bytes for each: 4 for the id, 8 for the offset and 24 for the extent."""
 
     def __init__(self, whole: Contents, ids: NDArray[Any]) -> None:
@@ -110,14 +127,6 @@ class _Selection(_PartOf):
     @cached_property
     def selection(self) -> str | None:
         return digest_of([self._whole.selection, hashlib.sha256(self._ids.data).hexdigest()])
-
-    @property
-    def cache_key(self) -> CacheKey | None:
-        return self._key(self.selection)
-
-    @cached_property
-    def extents(self) -> Extents:
-        return self._whole.extents.take(self._ranges)
 
     @cached_property
     def documents(self) -> Documents | None:
@@ -136,7 +145,7 @@ class _Selection(_PartOf):
         return None if (numbers := self._whole.preference_numbers) is None else numbers[self._ids]
 
 
-class Stretches(_PartOf):
+class Stretches(_Gathered):
     """Ranges of tokens, each a document of its own. `ids` has the document in which each starts.
 
     With `cut`, some are not just that document.
@@ -161,14 +170,6 @@ class Stretches(_PartOf):
     def selection(self) -> str | None:
         digests = [hashlib.sha256(array.data).hexdigest() for array in (self._starts, self._offsets)]
         return digest_of([self._whole.selection, *digests])
-
-    @property
-    def cache_key(self) -> CacheKey | None:
-        return self._key(self.selection)
-
-    @cached_property
-    def extents(self) -> Extents:
-        return self._whole.extents.take(self._ranges)
 
     @cached_property
     def documents(self) -> Documents | None:

@@ -38,10 +38,7 @@ _ADVICE = {
 # Where a kind of sampler cannot follow that advice.
 _INSTEAD = {
     ("RandomWindows", _REMAINDER): "RandomWindows has no order to keep, so pass another seed and start_step={step}.",
-    (
-        "Streams",
-        _NEW_DATA,
-    ): "To add data, start a new loader on it and the old remaining({step}).",
+    ("Streams", _NEW_DATA): "To add data, start a new loader on it and the old remaining({step}).",
 }
 
 

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import hashlib
 import os
 import tempfile
 import uuid
@@ -17,6 +16,7 @@ from fastloader.corpus.paths import as_path
 from fastloader.corpus.remote.client import Client, check_process, connect
 from fastloader.corpus.remote.urls import Url, parse_url
 from fastloader.errors import BadValueError, ExistsError, MissingFileError, file_errors
+from fastloader.prepare.token_files import sha256_of
 
 DISK_REMEDY = "Free some space or check the permissions, then run it again: finished work is kept."
 DRAFTS = "drafts"
@@ -99,8 +99,8 @@ class LocalFolder(Folder):
             source.replace(target)
 
     def holds(self, name: str, size: int, checksum: str) -> bool:
-        with contextlib.suppress(OSError), (self.path / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == checksum
+        with contextlib.suppress(OSError):
+            return sha256_of(self.path / name) == checksum
         return False
 
     def delete(self, names: Sequence[str]) -> None:

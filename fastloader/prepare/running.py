@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -40,7 +39,6 @@ class _Entry:
     task: Task
     key: str
     future: "Future[Outcome] | None" = None  # None for a pipe, which is read here when its turn comes
-    started: float = dataclasses.field(default_factory=time.monotonic)
 
 
 class Runner:

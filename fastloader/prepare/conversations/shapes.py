@@ -50,6 +50,10 @@ def _given(messages: list[Message]) -> list[Message]:
     return [message._replace(learned=False) for message in messages]
 
 
+def _replies(answer: str | list[Message]) -> list[Message]:
+    return [said("assistant", answer)] if isinstance(answer, str) else answer
+
+
 def _common_start(chosen: str, rejected: str) -> str:
     """Up to the last speaker's label or else the last whole word, since two replies often begin alike."""
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
@@ -157,8 +161,7 @@ class Record:
         if name := named[0] if len(named) == 1 else None if named else self._first(_LISTS):
             messages = read_messages(self.unread.pop(name, None), name)
             if not named and messages and messages[-1].role == "user" and (last := self._first(_ANSWERS)):
-                final = self._text_or_messages(last)
-                messages += [said("assistant", final)] if isinstance(final, str) else final
+                messages += _replies(self._text_or_messages(last))
             return self._complete(messages) if messages else []
         answer = named[-1] if named else self._first(_ANSWERS)
         if answer is None and self._first(_SIDES):
@@ -183,7 +186,7 @@ class Record:
                 f"no text in any of {list(_QUESTIONS)}. Fill in the prompt, or name the prompt and the answer with "
                 "text_field="
             )
-        replies = [said("assistant", reply)] if isinstance(reply, str) else reply
+        replies = _replies(reply)
         if isinstance(reply, list) and prompt and _given(replies[: len(prompt)]) == _given(prompt):
             replies = replies[len(prompt) :]  # the answer's messages repeat the prompt
         return self._complete(prompt + replies, continues=verbatim and bool(named or "prompt" in fields))
@@ -214,7 +217,7 @@ class Record:
                     if isinstance(value, str) and len(value.split()) > 1 and name not in _SYSTEMS
                 ]
                 prompt, values, continues = [said("user", start)], [text[len(start) :] for text in texts], True
-        sides = [[said("assistant", value)] if isinstance(value, str) else value for value in values]
+        sides = [_replies(value) for value in values]
         prompt = self._not_repeated(_given(prompt), _given(sides[0]))
         chosen, rejected = (prompt + side for side in sides)
         n = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)

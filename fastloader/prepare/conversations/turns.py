@@ -105,9 +105,9 @@ class TurnFinder:
 
     def _prompt(self, i: int, anchor: _Anchor) -> str | None:
         """What the model is given between the anchor and reply `i`."""
-        prompt = self._after(anchor, self.prefix(i, prompt=True))
         if i == 0 and (first := self._first_prompt(anchor)):
             return first
+        prompt = self._after(anchor, self.prefix(i, prompt=True))
         if prompt and "add_generation_prompt" in self._template.words:
             return prompt
         # With no generation prompt, the model is given whatever comes before the text of a plain reply.
