@@ -33,6 +33,7 @@ from fastloader.streaming.atomizer import SpanAtomizer
 from fastloader.streaming.buffer import PackBuffer
 
 if TYPE_CHECKING:
+    from fastloader.loader.compact import expand
     from fastloader.loader.device import to_device
     from fastloader.loader.loader import Loader
     from fastloader.loader.pooling import mean_pool
@@ -49,6 +50,7 @@ _LAZY = {
     "PacketPairs": "streaming.pairs",
     "TextChunks": "streaming.chunks",
     "TokenizedDocuments": "streaming.documents",
+    "expand": "loader.compact",
     "mean_pool": "loader.pooling",
     "pack_stream": "streaming.packing",
     "to_device": "loader.device",
@@ -84,6 +86,7 @@ __all__ = [
     "Windows",
     "Wrapper",
     "concatenate",
+    "expand",
     "first_row",
     "load_codes",
     "mean_pool",

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 MAX_COUNT = 2**62
 
@@ -74,6 +76,12 @@ def check_int(name: str, value: Any, low: int = 1, high: int = MAX_COUNT) -> int
 
 def check_optional_int(name: str, value: Any, low: int = 1, high: int = MAX_COUNT) -> int | None:
     return None if value is None else check_int(name, value, low, high)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise BadTypeError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
 
 
 def check_seed(seed: Any) -> int:

@@ -190,3 +190,14 @@ def sorted_step(rows, turns):
     return sorted(
         rows, key=lambda row: (int(f"{turns[row]:064b}"[::-1], 2) if row in turns else key_of(0x6D6978, row), row)
     )
+
+
+def balanced(costs, n_shares, microbatches):
+    """Which of a step's rows goes to each place."""
+    ranked, quantile = sorted(range(len(costs)), key=lambda row: -costs[row]), len(costs) // microbatches
+    dealt = [[[] for _ in range(microbatches)] for _ in range(n_shares)]
+    for rank, row in enumerate(ranked):
+        hands = [share[rank // quantile] for share in dealt]
+        with_room = [hand for hand in hands if len(hand) < quantile // n_shares]
+        min(with_room, key=lambda hand: sum(costs[held] for held in hand)).append(row)
+    return [row for share in dealt for rows in zip(*share, strict=True) for row in rows]

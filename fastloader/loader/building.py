@@ -1,5 +1,6 @@
 """Builds this process's rows of any steps, in host memory."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,68 +9,58 @@ import numpy as np
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.memory import Pool
 from fastloader.loader.ordering import StepOrder
-from fastloader.loader.schedule import Schedule
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler
+from fastloader.samplers.base import Arrays, Field, Ints, Sampler, fill_scattered
 
 Transform = Callable[[Arrays, Ints], Mapping[str, Any]]
 
 _SPARE_BUFFERS = 8
+_OTHER_TOKEN_FIELDS = "tokens", "input_ids", "input_tokens", "chosen_ids", "rejected_ids"  # unshifted rows and layouts
 
 
 class Builder:
-    """`slots` gives, for each batch size, the sorted places in the global batch that this process fills."""
+    """`slots` gives, for each batch size, the sorted places in the global batch that this process fills.
+
+    `rows` is what fills them: the sampler of `order`, or its compact rows.
+    """
 
     def __init__(
-        self,
-        sampler: Sampler,
-        schedule: Schedule,
-        slots: dict[int, Ints],
-        with_valid: bool,
-        transform: Transform | None,
+        self, order: StepOrder, slots: dict[int, Ints], rows: Sampler, with_valid: bool, transform: Transform | None
     ) -> None:
-        self.sampler, self.schedule, self.slots, self.transform = sampler, schedule, slots, transform
-        self.footprints = sampler.footprints()
-        self.order, self.fields = StepOrder(sampler, schedule, self.footprints), dict(sampler.fields)
-        if with_valid:
-            if "valid" in self.fields:
-                raise BadValueError("The sampler has a field 'valid', which epochs= adds itself. Rename it.")
-            self.fields["valid"] = Field((), bool, axes=())
+        self.order, self.slots, self.transform, self._rows = order, slots, transform, rows
+        self.sampler, self.schedule, self.shapes = order.sampler, order.schedule, order.shapes
+        self.fields = dict(rows.fields) | ({"valid": Field((), bool, axes=())} if with_valid else {})
         self._with_valid = with_valid
         self._pool: Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None}
 
-    def _own_by_step(self, step: int, n_steps: int) -> Ints:
-        return self.order.row_numbers(step, n_steps, self.slots[self.schedule.batch_size_at(step)[0]])
-
     def own_rows(self, step: int, stop: int) -> Ints:
-        """The row numbers that this process builds in steps `[step, stop)`, in order."""
+        """The row numbers that this process builds in steps `[step, stop)`, step by step."""
         found = []
         while step < stop:
-            end = min(stop, self.schedule.batch_size_at(step)[1])
-            found.append(self._own_by_step(step, end - step).reshape(-1))
+            shape, change = self.shapes.at(step)
+            end = min(stop, change)
+            found.append(self.order.rows_of_process(step, end - step, self.slots[shape.size]).reshape(-1))
             step = end
         rows = np.concatenate(found)
         return rows[rows >= 0]
 
+    def n_tokens(self, batch: Arrays) -> int:
+        """In a batch that `build` gave, with padding."""
+        if self.transform is None:
+            n_rows = len(next(iter(batch.values())))
+            sizes = {name: n_rows * math.prod(field.shape) for name, field in self.sampler.fields.items()}
+        else:
+            sizes = {name: array.size for name, array in batch.items()}
+        return sizes["inputs"] if "inputs" in sizes else sum(sizes.get(name, 0) for name in _OTHER_TOKEN_FIELDS)
+
     def build(self, step: int, n_steps: int) -> list[Arrays]:
-        """The batches of consecutive steps of one size, from one call to the sampler."""
-        by_step = self._own_by_step(step, n_steps)
-        numbers, pool = by_step.reshape(-1), self._pool
-        if pool is None or pool.n_rows < len(numbers):
-            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BUFFERS)
-        elif pool.n_rows > 2 * len(numbers):  # a short run of steps must not hold a large buffer
-            pool = Pool(self.fields, len(numbers), 0)
-        arrays = out = pool.take(len(numbers))
-        if self._with_valid:
-            n_real = np.count_nonzero(np.greater_equal(numbers, 0, out=arrays["valid"]))
-            numbers, out = numbers[:n_real], {name: arrays[name][:n_real] for name in self.sampler.fields}
-            for name, array in arrays.items():
-                array[n_real:] = self.sampler.ignored_values.get(name, 0)
-        if len(numbers):
-            self.sampler.announce(numbers)
-            self.sampler.fill(numbers, out)
+        """The batches of consecutive steps of one shape, from one call to the sampler. Rows are flat, in host order."""
+        shape = self.shapes.at(step)[0]
+        slots = self.slots[shape.size]
+        by_step = self.order.row_numbers(step, n_steps, slots if self.transform else shape.in_host_order(slots))
+        arrays = self._filled(by_step.reshape(-1))
         if n_steps == 1:
             batches = [arrays]
         else:
@@ -77,7 +68,30 @@ class Builder:
             batches = [dict(zip(arrays, values, strict=True)) for values in zip(*stacks, strict=True)]
         if self.transform is None:
             return batches
-        return [_checked(self.transform(batch, rows), len(rows)) for batch, rows in zip(batches, by_step, strict=True)]
+        batches = [
+            _checked(self.transform(batch, rows), len(rows)) for batch, rows in zip(batches, by_step, strict=True)
+        ]
+        return [{name: shape.in_host_order(array) for name, array in batch.items()} for batch in batches]
+
+    def _filled(self, numbers: Ints) -> Arrays:
+        pool = self._pool
+        if pool is None or pool.n_rows < len(numbers):
+            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BUFFERS)
+        elif pool.n_rows > 2 * len(numbers):  # a short run of steps must not hold a large buffer
+            pool = Pool(self.fields, len(numbers), 0)
+        arrays, real = pool.take(len(numbers)), numbers >= 0
+        if real.all():
+            self._rows.announce(numbers)
+            self._rows.fill(numbers, {name: arrays[name] for name in self._rows.fields})
+        else:
+            for name, array in arrays.items():
+                array[~real] = self._rows.ignored_values.get(name, 0)
+            if real.any():
+                self._rows.announce(numbers[real])
+                fill_scattered(self._rows, numbers, np.flatnonzero(real), arrays)
+        if self._with_valid:
+            arrays["valid"][:] = real
+        return arrays
 
 
 def _checked(result: Any, n_rows: int) -> Arrays:

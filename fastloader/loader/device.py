@@ -13,7 +13,9 @@ from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
 from fastloader.iterators.state import Snapshot, State
 from fastloader.iterators.stream import StreamIterator
+from fastloader.loader.loader import has_microbatches
 from fastloader.loader.placement import Placement
+from fastloader.loader.shapes import Shape
 from fastloader.samplers.assignments import fixed
 
 
@@ -22,7 +24,7 @@ class _Producer:
 
     def __init__(self, cursor: Cursor, placement: Placement) -> None:
         self.cursor, self._placement, self.failed = cursor, placement, False
-        self._global_sizes: dict[int, int] = {}
+        self._shapes: dict[int, Shape] = {}
 
     def _place(self, batch: Any) -> Any:
         paths, tree = jax.tree.flatten_with_path(dict(batch) if isinstance(batch, Mapping) else batch)
@@ -33,9 +35,9 @@ class _Producer:
             found = {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
             raise BadValueError(f"A batch must hold numeric arrays with equally many rows, but holds {found}.")
         ((n_local,),) = sizes
-        if n_local not in self._global_sizes:
-            self._global_sizes[n_local] = self._placement.global_size(n_local)
-        (placed,) = self._placement.place([arrays], self._global_sizes[n_local])
+        if n_local not in self._shapes:
+            self._shapes[n_local] = self._placement.global_shape(n_local)
+        (placed,) = self._placement.place([arrays], self._shapes[n_local])
         return jax.tree.unflatten(tree, placed.values())
 
     def __call__(self) -> tuple[Any, Snapshot]:
@@ -102,4 +104,10 @@ def to_device(batches: Any, sharding: Any = None, *, prefetch: int = 2) -> Any:
     `batches` is an iterable or Grain dataset of dicts, or other trees, of host arrays. With several
     processes, each gives the rows of its own devices, and gets global arrays. `sharding` is as for `Loader`.
     """
-    return _OnDevice(check_iterable("batches", batches), Placement(sharding), check_int("prefetch", prefetch, 0))
+    placement = Placement(sharding)
+    if has_microbatches(batches) and len(placement.holders()) > 1:
+        raise BadValueError(
+            "to_device splits the first axis, but in a Loader with microbatches the rows are on the second. Pass "
+            "sharding to the Loader itself, and leave out to_device."
+        )
+    return _OnDevice(check_iterable("batches", batches), placement, check_int("prefetch", prefetch, 0))

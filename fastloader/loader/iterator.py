@@ -19,8 +19,7 @@ from fastloader.iterators.state import Snapshot, State
 from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder
 from fastloader.loader.datasets import Indexed
-from fastloader.loader.outputs import HostOutput
-from fastloader.loader.placement import Placement
+from fastloader.loader.outputs import Output
 from fastloader.loader.readahead import ReadAhead
 from fastloader.loader.resuming import state_at, step_of
 from fastloader.loader.tasks import Result, Tasks, Workers, run_steps
@@ -43,14 +42,12 @@ class LoaderStats:
 
 
 class LoaderIterator(ClosingIterator):
-    def __init__(
-        self, builder: Builder, output: Placement | HostOutput, workers: Workers, budget: Budget, steps: range
-    ) -> None:
+    def __init__(self, builder: Builder, output: Output, workers: Workers, budget: Budget, steps: range) -> None:
         self._builder, self._output, self._workers, self._budget = builder, output, workers, budget
         self._step, self._stop, self._totals, self._traffic = steps.start, steps.stop, LoaderStats(), Traffic()
         self._results: Any = None  # Grain's iterator over the tasks' results, once it has started
         self._read_ahead: ReadAhead | None = None
-        self._ready: deque[tuple[dict[str, Any], int, int]] = deque()
+        self._ready: deque[tuple[Any, int, int]] = deque()
         self._error: BaseException | None = None
         super().__init__()
 
@@ -105,7 +102,7 @@ class LoaderIterator(ClosingIterator):
         self._check_open()
         self._totals.wait_seconds += time.monotonic() - started
 
-    def __next__(self) -> dict[str, Any]:
+    def __next__(self) -> Any:
         self._lock.acquire()  # a third of the cost of `with`, which shows in a step of microseconds
         step, totals = self._step, self._totals
         try:

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import grain
-import jax
 import numpy as np
 
 from fastloader.corpus.base import BuiltInCorpus, Corpus
@@ -15,23 +14,28 @@ from fastloader.errors import (
     BadValueError,
     OutOfRangeError,
     check_choice,
+    check_flag,
     check_int,
     check_optional_int,
     require,
 )
 from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder, Transform
+from fastloader.loader.compact import CompactBatch, CompactOutput
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
 from fastloader.loader.iterator import LoaderIterator
-from fastloader.loader.outputs import HostOutput
+from fastloader.loader.ordering import StepOrder
+from fastloader.loader.outputs import HostOutput, Output
 from fastloader.loader.placement import Placement
-from fastloader.loader.schedule import BatchSize, Ranges, Schedule
+from fastloader.loader.schedule import Ramp, Ranges, Schedule
+from fastloader.loader.shapes import Shape, Shapes
 from fastloader.loader.showing import show_rows
 from fastloader.loader.tasks import Workers
 from fastloader.loader.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
 from fastloader.samplers.assignments import fixed
-from fastloader.samplers.base import Arrays, Ints, Sampler, Span, allocate, check_sampler
+from fastloader.samplers.base import Ints, Sampler, Span, allocate, check_sampler
+from fastloader.samplers.compact import FIELD, CompactRows, RowFormat
 
 
 def _make_output(
@@ -51,8 +55,20 @@ def _make_output(
     return HostOutput(check_int("rank", rank or 0, 0, world_size - 1), world_size, sampler, torch=output == "torch")
 
 
-def _host_batch(builder: Builder, start: int, index: int) -> Arrays:
-    return builder.build(start + index, 1)[0]
+def _check_compact(output: str, transform: Transform | None) -> None:
+    if transform is not None:
+        raise BadValueError(
+            "compact=True builds no fields on the host, but transform needs them there. Leave out compact, or do the "
+            "transform's work after fl.expand, in the training step."
+        )
+    if output == "torch":
+        raise BadValueError("compact=True is for fl.expand, which runs in JAX. With output='torch', leave it out.")
+
+
+def _host_batch(builder: Builder, form: RowFormat | None, start: int, index: int) -> Any:
+    shape = builder.shapes.at(start + index)[0]
+    batch = {name: shape.stacked(array) for name, array in builder.build(start + index, 1)[0].items()}
+    return batch if form is None else CompactBatch(batch[FIELD], form)
 
 
 @fixed()
@@ -75,12 +91,17 @@ class Loader(grain.IterDataset):
         prefetch: batches built ahead. With 0, each is built when it is asked for.
         read_ahead_bytes: the most that an iterator holds of corpora in object stores, all sources together.
             It never changes the batches.
+        microbatches: `m`, or `{first_step: m}`. Fields are then `[m, batch_size // m, ...]`, with the sharding moved
+            one axis right. Place `j` of the batch is row `j // m` of micro-batch `j % m`.
+        balance: reorder the rows within each step, so that all devices or ranks have about the same attention cost in
+            each micro-batch. Divide the loss by the learned tokens of the whole step, and the gradient is unchanged.
+        compact: give each batch as one small array, which `fl.expand` turns into the fields inside the jitted step.
     """
 
     def __init__(
         self,
         sampler: Sampler,
-        batch_size: BatchSize,
+        batch_size: Ramp,
         *,
         sharding: Any = None,
         start_step: int = 0,
@@ -95,25 +116,40 @@ class Loader(grain.IterDataset):
         workers: int | None = None,
         prefetch: int | None = None,
         read_ahead_bytes: int = 1 << 30,
+        microbatches: Ramp | None = None,
+        balance: bool = False,
+        compact: bool = False,
     ) -> None:
         super().__init__()
         self.sampler = check_sampler("sampler", sampler)
         self._plan_steps(batch_size, skip_rows, start_step, stop_step, epochs, drop_remainder)
         warn_of_phases_within_steps(sampler, self._schedule)
-        self._output = _make_output(sampler, output, sharding, rank, world_size)
-        slots = {size: self._output.slots(size) for size in self._schedule.sizes}
+        self._plain = plain = _make_output(sampler, output, sharding, rank, world_size)
+        slots, holders = {size: plain.slots(size) for size in self._schedule.sizes}, plain.holders()
+        shapes = Shapes(self._schedule, len(holders), microbatches)
+        self._balance, with_valid = check_flag("balance", balance), epochs is not None and not drop_remainder
+        order = StepOrder(sampler, self._schedule, shapes, holders, self._balance)
+        if with_valid and "valid" in sampler.fields:
+            raise BadValueError("The sampler has a field 'valid', which epochs= adds itself. Rename it.")
         if transform is not None and not callable(transform):
             raise BadTypeError(f"transform must be a function of (batch, row_numbers), but is {transform!r}.")
-        self._builder = Builder(sampler, self._schedule, slots, epochs is not None and not drop_remainder, transform)
         if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
-            self._output.spec(allocate(self._builder.fields, 0), self._schedule.sizes[0])
+            plain.spec(allocate(sampler.fields, 0), shapes.all[0])
+        self._output: Output = plain
+        self._form: RowFormat | None = None
+        if check_flag("compact", compact):
+            _check_compact(output, transform)
+            split = plain.sequence_split() if isinstance(plain, Placement) else None
+            sampler = CompactRows(sampler, with_valid=with_valid, multiple=split.n_parts if split else 1)
+            self._output, self._form, with_valid = CompactOutput(plain, sampler.format, split), sampler.format, False
+        self._builder = Builder(order, slots, sampler, with_valid, transform)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)
         hosts = min(size / len(own) for size, own in slots.items())
-        self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), self._builder.footprints, hosts)
+        self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), order.footprints, hosts)
 
     def _plan_steps(
-        self, batch_size: BatchSize, skip_rows: Ranges, start: int, stop: int | None, epochs: int | None, drop: bool
+        self, batch_size: Ramp, skip_rows: Ranges, start: int, stop: int | None, epochs: int | None, drop: bool
     ) -> None:
         n_rows, lanes, end_row = self.sampler.rows_per_epoch, self.sampler.lanes, None
         if epochs is not None:
@@ -155,34 +191,34 @@ class Loader(grain.IterDataset):
         n_rows, sizes = self.sampler.rows_per_epoch, self._schedule.sizes
         return None if n_rows is None or len(sizes) > 1 else -(-int(n_rows) // sizes[0])
 
-    def _checked(self, step: int) -> tuple[int, int]:
-        """A step that has rows, and its batch size."""
+    def _checked(self, step: int) -> tuple[int, Shape]:
+        """A step that has rows, and its shape."""
         if (step := check_int("step", step, 0)) >= self._end:
             raise OutOfRangeError(f"The rows end after {self._end} steps, so there is no step {step}.")
-        return step, self._schedule.batch_size_at(step)[0]
+        return step, self._builder.shapes.at(step)[0]
 
-    def batch_at(self, step: int) -> dict[str, Any]:
+    def batch_at(self, step: int) -> Any:
         """What iteration gives at a step."""
-        step, size = self._checked(step)
-        return self._output.place(self._builder.build(step, 1), size)[0]
+        step, shape = self._checked(step)
+        return self._output.place(self._builder.build(step, 1), shape)[0]
 
-    def spec(self, step: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shape, dtype and sharding of each field, for compiling ahead of time."""
-        step, size = self._checked(step)
+    def spec(self, step: int = 0) -> Any:
+        """A step's batch with a sharded `jax.ShapeDtypeStruct` for each array, for compiling ahead of time."""
+        step, shape = self._checked(step)
         batch = self._builder.build(step, 1)[0] if self._builder.transform else allocate(self._builder.fields, 0)
-        return self._output.spec(batch, size)
+        return self._output.spec(batch, shape)
 
     def row_numbers(self, step: int) -> Ints:
-        """The sampler's rows in a step's global batch, with -1 for the zero rows that fill the last."""
-        step, size = self._checked(step)
-        return np.asarray(self._builder.order.row_numbers(step, 1, np.arange(size))[0])
+        """The sampler's row at each place of a step's global batch, with -1 for the zero rows that fill the last."""
+        step, shape = self._checked(step)
+        return np.asarray(self._builder.order.row_numbers(step, 1, np.arange(shape.size))[0])
 
     def explain(self, step: int) -> list[list[Span]]:
         """For each row of a step's global batch, the spans of documents that it holds."""
         return [self.sampler.spans(row) if row >= 0 else [] for row in self.row_numbers(step).tolist()]
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[tuple[int, int]]:
-        """The sorted `(step, row in batch)` pairs that hold a document, in one epoch of its source."""
+        """The sorted `(step, place)` pairs that hold a document, in one epoch of its source."""
         rows = self.sampler.find(document, epoch=epoch, source=source)
         positions = (self._schedule.position_of(int(row)) for row in rows)
         steps = {self._schedule.place(position)[0] for position in positions if position is not None}
@@ -221,11 +257,20 @@ class Loader(grain.IterDataset):
 
     def check_hosts(self) -> None:
         """Raises on every host unless all have the same data and settings. All hosts must call it."""
-        output, steps = self._output, {"start_step": self._start, "stop_step": self._stop}
+        output, steps = self._plain, {"start_step": self._start, "stop_step": self._stop}
+        options = {
+            "microbatches": self._builder.shapes.description,
+            "balance": self._balance,
+            "compact": bool(self._form),
+        }
         share = (output.rank, output.world_size) if isinstance(output, HostOutput) else (0, 1)
-        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps, *share)
+        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps | options, *share)
 
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""
         length = len(self) if self._finite else sys.maxsize
-        return Indexed(functools.partial(_host_batch, self._builder, self._start), length)
+        return Indexed(functools.partial(_host_batch, self._builder, self._form, self._start), length)
+
+
+def has_microbatches(batches: object) -> bool:
+    return isinstance(batches, Loader) and bool(batches._builder.shapes.description)

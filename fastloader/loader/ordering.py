@@ -3,7 +3,9 @@
 import numpy as np
 
 from fastloader.corpus.arrays import Mask
+from fastloader.loader.balancing import Balancer
 from fastloader.loader.schedule import Schedule
+from fastloader.loader.shapes import Shapes
 from fastloader.samplers.base import Ints, Sampler
 from fastloader.samplers.routes import Footprint
 from fastloader_kernels.order import STEP_SEED, derive_keys, permute_steps
@@ -14,23 +16,38 @@ def _has_blocks(footprint: Footprint) -> bool:
 
 
 class StepOrder:
-    def __init__(self, sampler: Sampler, schedule: Schedule, footprints: list[Footprint]) -> None:
-        self._sampler, self._schedule = sampler, schedule
-        self._by_block = any(map(_has_blocks, footprints))
+    """With `balance`, `holders` has a number for each share, the same for those that the same processes hold."""
+
+    def __init__(self, sampler: Sampler, schedule: Schedule, shapes: Shapes, holders: Ints, balance: bool) -> None:
+        self.sampler, self.schedule, self.shapes, self.footprints = sampler, schedule, shapes, sampler.footprints()
+        self._by_block = any(map(_has_blocks, self.footprints))
+        # Under BlockShuffle a process fetches only its own blocks, so rows must not leave it.
+        self._balancer = Balancer(sampler, holders if self._by_block else 0 * holders) if balance else None
 
     def row_numbers(self, step: int, n_steps: int, slots: Ints) -> Ints:
-        """The rows at these places of consecutive steps of one size, as `[n_steps, len(slots)]`.
+        """The rows at these places of consecutive steps of one shape, as `[n_steps, len(slots)]`.
 
-        The zero rows that fill the last step of a finite pass are -1, and come last.
+        The zero rows that fill the last step of a finite pass are -1.
         """
-        size, first = self._schedule.batch_size_at(step)[0], self._schedule.position(step)
+        if self._balancer is None:
+            return self._unbalanced(step, n_steps, slots)
+        shape = self.shapes.at(step)[0]
+        return self._balancer.arrange(self._unbalanced(step, n_steps, np.arange(shape.size)), shape, slots)
+
+    def rows_of_process(self, step: int, n_steps: int, slots: Ints) -> Ints:
+        """`row_numbers` for all the places of a process, in any order within a step. It reads no block."""
+        return (self._unbalanced if self._by_block else self.row_numbers)(step, n_steps, slots)
+
+    def _unbalanced(self, step: int, n_steps: int, slots: Ints) -> Ints:
+        """Zero rows come last."""
+        size, first = self.schedule.batch_size_at(step)[0], self.schedule.position(step)
         firsts = np.arange(first, first + n_steps * size, size)[:, None]
-        is_full = first + n_steps * size <= self._schedule.n_positions
+        is_full = first + n_steps * size <= self.schedule.n_positions
         if is_full and not self._by_block:
-            return self._schedule.rows(firsts + self._permuted(step, n_steps, size, slots))
+            return self.schedule.rows(firsts + self._permuted(step, n_steps, size, slots))
         everywhere = np.arange(size)
         positions = firsts + everywhere
-        exists, rows = positions < self._schedule.n_positions, self._schedule.rows(positions)
+        exists, rows = positions < self.schedule.n_positions, self.schedule.rows(positions)
         order, by_block = self._block_order(rows, exists)
         if not by_block.all():
             plain = np.broadcast_to(self._permuted(step, n_steps, size, everywhere), rows.shape)
@@ -39,7 +56,7 @@ class StepOrder:
         return np.take_along_axis(np.where(exists, rows, -1), order[:, slots], 1)
 
     def _permuted(self, step: int, n_steps: int, size: int, slots: Ints) -> Ints:
-        if not self._sampler.shuffle_within_step:
+        if not self.sampler.shuffle_within_step:
             return slots
         permute_steps(step, size, slots, permuted := np.empty((n_steps, len(slots)), np.int64))
         return permuted
@@ -50,7 +67,7 @@ class StepOrder:
         flat, n_real = rows.reshape(-1), np.count_nonzero(exists)
         keys, in_block = np.full(len(flat), 2**64 - 1, np.uint64), np.zeros(len(flat), bool)
         derive_keys(np.uint64(STEP_SEED), flat[:n_real], keys)
-        for route in self._sampler.route_rows(flat[:n_real], _has_blocks) if self._by_block else ():
+        for route in self.sampler.route_rows(flat[:n_real], _has_blocks) if self._by_block else ():
             if (blocks := route.sampler.blocks) is not None:
                 keys[route.where], in_block[route.where] = blocks.sort_keys(route.numbers), True
         return np.argsort(keys.reshape(rows.shape), kind="stable"), np.asarray(in_block.reshape(rows.shape).any(1))

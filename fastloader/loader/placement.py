@@ -1,16 +1,19 @@
 """Turns this process's rows into global JAX arrays, with no communication."""
 
 import logging
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader import device_pickles
+from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays, Field, Ints
 
 Put = Callable[[NDArray[Any]], jax.Array]
@@ -52,6 +55,18 @@ def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any], *, 
         return put if facts(put(host)) == facts(model) else None
     except Exception:
         return None
+
+
+class SequenceSplit(NamedTuple):
+    """A sharding that splits the sequence: the entry of its spec for rows, and the mesh axes for the sequence."""
+
+    mesh: AbstractMesh
+    rows: Any
+    axes: tuple[str, ...]
+
+    @property
+    def n_parts(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
 
 class Placement:
@@ -107,13 +122,27 @@ class Placement:
         indices = self._indices(self._by_rows, (batch_size,), f"batch_size={batch_size}").values()
         return np.unique(np.concatenate([np.arange(*index[0].indices(batch_size)) for index in indices]))
 
-    def global_size(self, n_local: int) -> int:
-        """The size of the batch of which this process holds `n_local` rows."""
+    def holders(self) -> Ints:
+        """A number for each share of a batch, the same for those that the same processes hold."""
+        n_devices, processes = len(self._by_rows.device_set), defaultdict(set)
+        indices: Mapping[Any, Any] = self._by_rows.devices_indices_map((n_devices,))
+        for device, index in indices.items():
+            processes[index[0].start or 0].add(device.process_index)
+        numbers: dict[frozenset[int], int] = {}
+        return np.array([numbers.setdefault(frozenset(processes[first]), len(numbers)) for first in sorted(processes)])
+
+    def sequence_split(self) -> SequenceSplit | None:
+        if not isinstance(self._whole, NamedSharding) or len(spec := self._whole.spec) < 2 or not spec[1]:
+            return None
+        return SequenceSplit(self._whole.mesh.abstract_mesh, spec[0], tuple(jax.tree.leaves(spec[1])))
+
+    def global_shape(self, n_local: int) -> Shape:
+        """The shape of the batch of which this process holds `n_local` rows."""
         n_devices = len(self._by_rows.device_set)
         size, extra = divmod(n_local * n_devices, len(self.slots(n_devices)))
         if extra:
             raise BadValueError(f"{n_local} rows are not divisible among this process's devices in {self._by_rows}.")
-        return size
+        return Shape(size, len(self.holders()))
 
     def _axes(self, batch: Mapping[str, Any]) -> dict[str, tuple[str | None, ...]]:
         """Each field's declared axes. Any other field, such as one that a transform added, is judged by its shape."""
@@ -151,23 +180,27 @@ class Placement:
         rows, sequence = (*self._whole.spec, None, None)[:2]
         return self._whole.update(spec=PartitionSpec(rows, *(sequence if axis else None for axis in axes)))
 
-    def spec(self, batch: Mapping[str, Any], batch_size: int) -> dict[str, jax.ShapeDtypeStruct]:
+    def spec(self, batch: Mapping[str, Any], shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
         specs, axes = {}, self._axes(batch)
         for name, array in batch.items():
-            sharding = self._sharding(axes[name])
-            shape = (batch_size, *array.shape[1:])
-            self._indices(sharding, shape, f"Field {name!r} of shape {shape}")
+            sharding, sizes = self._sharding(axes[name]), (*shape.leading(shape.size), *array.shape[1:])
+            if shape.microbatches is not None and isinstance(sharding, NamedSharding):
+                sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+            self._indices(sharding, sizes, f"Field {name!r} of shape {sizes}")
             with jax.enable_x64(self._x64):
-                specs[name] = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype), sharding=sharding)
+                specs[name] = jax.ShapeDtypeStruct(sizes, jax.dtypes.canonicalize_dtype(array.dtype), sharding=sharding)
         return specs
 
-    def _make_put(self, name: str, batch: Arrays, batch_size: int) -> Put:
-        spec, slots = self.spec(batch, batch_size)[name], self.slots(batch_size)
+    def _make_put(self, name: str, batch: Arrays, shape: Shape) -> Put:
+        spec, slots, count = self.spec(batch, shape)[name], self.slots(shape.size), shape.microbatches
+        share, axis = shape.size // shape.n_shares, int(count is not None)
+        # The host's rows are viewed in units, of one row or of one device's part of a micro-batch.
+        unit = 1 if count is None else share // count
+        viewed = (len(slots) // unit, *[unit] * axis, *batch[name].shape[1:])
         parts: dict[Any, Any] = {}
         for device, index in self._indices(spec.sharding, spec.shape, name).items():
-            start, stop, _ = index[0].indices(batch_size)
-            first = int(np.searchsorted(slots, start))
-            parts[device] = (slice(first, first + stop - start), *index[1:])
+            first = int(np.searchsorted(slots, (index[axis].start or 0) * (count or 1))) // unit
+            parts[device] = (slice(first, first + share // unit), *[slice(None)] * axis, *index[axis + 1 :])
 
         memory = spec.sharding.memory_kind
         targets = [(SingleDeviceSharding(device, memory_kind=memory), part) for device, part in parts.items()]
@@ -182,16 +215,19 @@ class Placement:
                 shards = [jax.device_put(host[part], target) for target, part in targets]
                 return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
 
-        host = _narrowed(name, batch[name], spec.dtype)
+        def converted(array: NDArray[Any]) -> NDArray[Any]:
+            return _narrowed(name, array, spec.dtype).reshape(viewed)
+
+        host = converted(batch[name])
         with jax.transfer_guard("allow"):  # the check reads the arrays back
             put = _direct_put(public(host), parts, host, x64=self._x64) or public
-        return put if spec.dtype == batch[name].dtype else lambda array: put(_narrowed(name, array, spec.dtype))
+        return put if spec.dtype == batch[name].dtype and count is None else lambda array: put(converted(array))
 
-    def place(self, batches: list[Arrays], batch_size: int) -> list[dict[str, Any]]:
-        """All `batches` have the same fields and shapes."""
-        key = batch_size, *((name, array.shape, array.dtype) for name, array in batches[0].items())
+    def place(self, batches: list[Arrays], shape: Shape) -> list[dict[str, Any]]:
+        """All `batches` have the same fields and shapes, with their rows in host order."""
+        key = shape, *((name, array.shape, array.dtype) for name, array in batches[0].items())
         if (puts := self._puts.get(key)) is None:
-            puts = self._puts[key] = [(name, self._make_put(name, batches[0], batch_size)) for name in batches[0]]
+            puts = self._puts[key] = [(name, self._make_put(name, batches[0], shape)) for name in batches[0]]
         with jax.transfer_guard_host_to_device("allow"):  # guards are for transfers that the user did not ask for
             return [{name: put(batch[name]) for name, put in puts} for batch in batches]
 

@@ -9,7 +9,8 @@ from fastloader.iterators.state import STATE_VERSION, State, check_layout, check
 from fastloader.loader.advice import advice_for
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.evidence import SOURCE_INDEX, Evidence, corpora_behind, evidence_of
+from fastloader.samplers.composite import Evidence
+from fastloader.samplers.evidence import SOURCE_INDEX, corpora_behind, evidence_of
 
 # By the last part of a path in the evidence, for entries of the form "condition:digest".
 _CHANGES = {

@@ -12,17 +12,17 @@ import numpy as np
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
 
-BatchSize = int | Mapping[int, int]
+Ramp = int | Mapping[int, int]
 Ranges = Iterable[tuple[int, int]]
 
 
-def _ramp(batch_size: BatchSize) -> tuple[list[int], list[int]]:
-    """The steps at which the size changes, and the sizes."""
-    if not isinstance(batch_size, Mapping):
-        return [0], [check_int("batch_size", batch_size)]
-    given = {check_int("A step in batch_size", s, 0): check_int("batch_size", n) for s, n in batch_size.items()}
+def ramp_of(name: str, ramp: Ramp) -> tuple[list[int], list[int]]:
+    """The steps at which the value of the argument `name` changes, and the values."""
+    if not isinstance(ramp, Mapping):
+        return [0], [check_int(name, ramp)]
+    given = {check_int(f"A step in {name}", step, 0): check_int(name, n) for step, n in ramp.items()}
     if 0 not in given:
-        raise BadValueError(f"batch_size must give a size from step 0, but is {batch_size}.")
+        raise BadValueError(f"{name} must give a value from step 0, but is {ramp}.")
     steps = [0]
     for step in sorted(given):
         if given[step] != given[steps[-1]]:
@@ -48,10 +48,10 @@ def _merged(skip_rows: Ranges) -> list[tuple[int, int]]:
 class Schedule:
     """`end_row` is where a finite pass ends."""
 
-    def __init__(self, batch_size: BatchSize, skip_rows: Ranges, end_row: int | None = None) -> None:
-        self._steps, self.sizes = _ramp(batch_size)
+    def __init__(self, batch_size: Ramp, skip_rows: Ranges, end_row: int | None = None) -> None:
+        self.first_steps, self.sizes = ramp_of("batch_size", batch_size)
         self._positions = [0]
-        for step, following, size in zip(self._steps, self._steps[1:], self.sizes, strict=False):
+        for step, following, size in zip(self.first_steps, self.first_steps[1:], self.sizes, strict=False):
             self._positions.append(self._positions[-1] + (following - step) * size)
         self.skips = _merged(skip_rows)
         self._skipped = np.cumsum([0] + [stop - start for start, stop in self.skips])
@@ -63,18 +63,18 @@ class Schedule:
 
     def batch_size_at(self, step: int) -> tuple[int, int]:
         """The size of a step's batch, and the next step at which that changes."""
-        i = bisect.bisect_right(self._steps, step)
-        return self.sizes[i - 1], self._steps[i] if i < len(self._steps) else sys.maxsize
+        i = bisect.bisect_right(self.first_steps, step)
+        return self.sizes[i - 1], self.first_steps[i] if i < len(self.first_steps) else sys.maxsize
 
     def position(self, step: int) -> int:
-        i = bisect.bisect_right(self._steps, step) - 1
-        return self._positions[i] + (step - self._steps[i]) * self.sizes[i]
+        i = bisect.bisect_right(self.first_steps, step) - 1
+        return self._positions[i] + (step - self.first_steps[i]) * self.sizes[i]
 
     def place(self, position: int) -> tuple[int, int]:
         """The step that takes a position, and the position's index within that step."""
         i = bisect.bisect_right(self._positions, position) - 1
         steps, index = divmod(position - self._positions[i], self.sizes[i])
-        return self._steps[i] + steps, index
+        return self.first_steps[i] + steps, index
 
     def rows(self, positions: Ints) -> Ints:
         return positions + self._skipped[np.searchsorted(self._gaps, positions, "right")] if self.skips else positions
@@ -105,13 +105,15 @@ class Schedule:
     def past(self, step: int, next_row: int) -> dict[str, str]:
         """The batch sizes and skips that applied before `step`. `next_row` is the first row not yet taken."""
         sizes = (
-            f"{size} from step {first}" for first, size in zip(self._steps, self.sizes, strict=True) if first < step
+            f"{size} from step {first}"
+            for first, size in zip(self.first_steps, self.sizes, strict=True)
+            if first < step
         )
         skips = (f"{start}:{stop}" for start, stop in self.skips if start < next_row)
         return {"batch_size": ", ".join(sizes), "skip_rows": ", ".join(skips)}
 
 
-def first_row(step: int, batch_size: BatchSize, *, skip_rows: Ranges = ()) -> int:
+def first_row(step: int, batch_size: Ramp, *, skip_rows: Ranges = ()) -> int:
     """The number of the first row of a step, as the phases of a `Mix` and `skip_rows` take it."""
     schedule = Schedule(batch_size, skip_rows)
     return schedule.row(schedule.position(check_int("step", step, 0)))

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastloader.corpus import Contents
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.ranges import packed_starts
 from fastloader.corpus.storage import DiskWatch
-from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError
+from fastloader.errors import BadValueError
 from fastloader.samplers.base import Arrays, Field
+from fastloader_kernels.compact import copy_narrow
 from fastloader_kernels.extents import addresses_of, find_extents, whole_store
 from fastloader_kernels.files import prefetch_pieces
 from fastloader_kernels.pieces import Pieces
@@ -27,6 +30,14 @@ def token_fields(
         if not masked:
             del fields["loss_mask"]
     return {name: Field(*field, axes=(None if name == "cu_seqlens" else "sequence",)) for name, field in fields.items()}
+
+
+class Narrow(NamedTuple):
+    """Compact rows, as `copy_narrow` takes them."""
+
+    ids: NDArray[Any]
+    seq_len: int
+    targets_at: int
 
 
 class Assembler:
@@ -60,8 +71,11 @@ class Assembler:
         else:
             self._extents.prefetch(pieces["start"], pieces["length"] + 1)
 
-    def fill(self, pieces: Pieces, out: Arrays) -> None:
-        """Writes each row that has a piece, whole. `out` must have passed `check_fill`."""
+    def fill(self, pieces: Pieces, out: Arrays, narrow: Narrow | None = None) -> None:
+        """Writes each row that has a piece, whole, with its tokens in `narrow` if that is given.
+
+        `out` must have passed `check_fill`.
+        """
         if len(pieces) == 0:
             return
         self._extents.check_if_due()
@@ -74,22 +88,26 @@ class Assembler:
             located["start"], passes = packed_starts(counts), [(tokens, addresses)]
         found = find_extents(table, located)
         for like, own in passes:
-            if self.shift:
+            if narrow is not None:
+                failed = copy_narrow(like, table, own, located, found, narrow.seq_len, narrow.targets_at, narrow.ids)
+            elif self.shift:
                 failed = copy_pieces(like, table, own, located, found, out["inputs"], out["targets"])
             else:
                 failed = copy_unshifted(like, table, own, located, found, out["tokens"])
             if failed >= 0:
-                raise self._overflow(int(pieces[failed]["start"]), int(pieces[failed]["length"]))
+                raise self._overflow(pieces[failed], np.iinfo(np.int32 if narrow is None else narrow.ids.dtype))
         if not self._masked and table.shape[1] > 2:  # there is no mask to look up, and a large table misses the cache
             table, found = whole_store(self._extents.n_tokens), np.zeros_like(found)
         describe_rows(table, addresses, located, found, out, self.shift)
 
-    def _overflow(self, start: int, length: int) -> BadValueError:
-        which = int(np.searchsorted(self.bases, start, "right")) - 1
-        corpus, start = self._corpora[which], start - int(self.bases[which])
-        tokens = corpus.tokens(start, start + length + 1)
-        at = int(np.argmax((tokens > INT32_MAX) | (tokens < INT32_MIN)))
+    def _overflow(self, piece: Any, held: np.iinfo[Any]) -> BadValueError:
+        which = int(np.searchsorted(self.bases, piece["start"], "right")) - 1
+        corpus, start = self._corpora[which], int(piece["start"] - self.bases[which])
+        tokens = corpus.tokens(start, start + int(piece["length"]) + 1)
+        at = int(np.argmax((tokens > held.max) | (tokens < held.min)))
+        remedy = f"Check that dtype={tokens.dtype} is right for this data."
+        if held.bits < 32:
+            remedy = "compact=True took that dtype from epoch 0. Store every epoch in one dtype, or leave out compact."
         return BadValueError(
-            f"Token {start + at} of {corpus.name} is {tokens[at]}, which does not fit int32. "
-            f"Check that dtype={tokens.dtype} is right for this data."
+            f"Token {start + at} of {corpus.name} is {tokens[at]}, which does not fit {held.dtype}. {remedy}"
         )

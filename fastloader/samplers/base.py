@@ -133,6 +133,11 @@ class Sampler(abc.ABC):
         return iter(())
 
 
+def has_built_in_fill(sampler: Sampler) -> bool:
+    """False for a user's sampler, and for a subclass of ours that overrides `fill`."""
+    return type(sampler).fill.__module__.startswith("fastloader.")
+
+
 def allocate(fields: Mapping[str, Field], n_rows: int) -> Arrays:
     return {name: np.empty((n_rows, *field.shape), field.dtype) for name, field in fields.items()}
 

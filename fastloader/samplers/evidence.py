@@ -4,30 +4,17 @@ A state must match an identity exactly. Evidence is compared only where both sid
 refusing older states. It is a flat dict, whose keys are paths such as "sources.web.corpus.shard_order".
 """
 
-import abc
 from typing import Any
 
 from fastloader.corpus import Contents
 from fastloader.corpus.evidence import INDEX_CHECKSUMS
 from fastloader.samplers.base import Sampler
+from fastloader.samplers.composite import Composite, Evidence
 from fastloader.samplers.latents import LatentWindows
 from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.wrappers import Wrapper
 
-Evidence = dict[str, Any]
-
 SOURCE_INDEX = "source_index"
-
-
-class Composite(Sampler):
-    """A sampler that takes its rows from several others."""
-
-    @abc.abstractmethod
-    def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
-        """By name, those in use after `n_rows` rows, each with its own number of rows. It builds none."""
-
-    @abc.abstractmethod
-    def inner_evidence(self, n_rows: int) -> Evidence: ...
 
 
 def under(path: str, entries: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from fastloader.corpus.views import checked_ids
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.samplers.assignments import fixed, same_shapes
-from fastloader.samplers.base import Arrays, Ints, Sampler, check_sampler, copy_with
+from fastloader.samplers.base import Arrays, Ints, Sampler, check_sampler, copy_with, has_built_in_fill
 from fastloader.samplers.exclusions import Exclusions
 from fastloader.samplers.mix import Mix
 from fastloader.samplers.per_epoch import PerEpoch
@@ -88,7 +88,7 @@ def _check_passes_rows_on(wrapper: Wrapper) -> None:
 
 def _excluding(sampler: Sampler, ranges: Mapping[str | None, Ints], name: str | None = None) -> Sampler:
     if isinstance(sampler, Wrapper):
-        if not type(sampler).fill.__module__.startswith("fastloader."):
+        if not has_built_in_fill(sampler):
             _check_passes_rows_on(sampler)
         return _around(sampler, _excluding(sampler.sampler, ranges, name))
     if isinstance(sampler, Mix):

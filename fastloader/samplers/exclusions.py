@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from fastloader.errors import MAX_COUNT
+from fastloader.samplers.assembler import Narrow
 from fastloader.samplers.base import Arrays, Ints
-from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_pieces
+from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_narrow, blank_pieces
 from fastloader_kernels.pieces import Pieces
 
 
@@ -30,8 +31,11 @@ class Exclusions:
         ranges = np.append(self.ranges, [[MAX_COUNT] * 3], axis=0)
         return ranges, np.searchsorted(ranges[:, STOP], np.arange((self._n_tokens >> bits) + 2) << bits, "right"), bits
 
-    def apply(self, pieces: Pieces, numbers: Ints, out: Arrays, *, shift: bool) -> None:
+    def apply(self, pieces: Pieces, numbers: Ints, out: Arrays, narrow: Narrow | None, *, shift: bool) -> None:
         """To rows that were just filled from `pieces`."""
+        if narrow is not None:
+            blank_narrow(*self._index, pieces, numbers, narrow.targets_at, narrow.ids, out["loss_mask"])
+            return
         ids = (out["inputs"], out["targets"]) if shift else (out["tokens"], out["tokens"])
         blank_pieces(*self._index, pieces, numbers, int(shift), *ids, out["loss_mask"])
 

@@ -1,6 +1,6 @@
 """`Layout`: rows under the keys and conventions of another project's trainer. It imports no trainer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from fastloader.corpus.tokenized import IGNORED_LABEL
 from fastloader.errors import BadValueError, check_choice
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, allocate, check_fill
-from fastloader.samplers.evidence import Composite, token_samplers_behind
+from fastloader.samplers.composite import Composite
+from fastloader.samplers.evidence import token_samplers_behind
 from fastloader.samplers.preferences import Preferences
 from fastloader.samplers.wrappers import Wrapper
 
@@ -41,6 +42,19 @@ _ONE_PROMPT = (
     "Tunix's DPO takes one prompt for both sides, and then answers that are learned whole. Leave out such pairs with "
     "corpus.select, or train on the fields of Preferences, which allow any mask."
 )
+
+
+def _computed(trainer: str, rows: Mapping[str, Any]) -> dict[str, Any]:
+    """The computed keys of a layout of single rows. The arrays may be NumPy's or JAX's."""
+    if trainer == "maxtext":
+        return {"targets_position": rows["positions"], "targets_segmentation": rows["segment_ids"] * rows["loss_mask"]}
+    if trainer == "huggingface":
+        return {"labels": rows["tokens"].__array_namespace__().where(rows["loss_mask"], rows["tokens"], IGNORED_LABEL)}
+    return {}
+
+
+def under_keys_of(trainer: str, rows: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: rows[ours] for key, ours in _RENAMED[trainer].items()} | _computed(trainer, rows)
 
 
 def _dtype_of(name: str) -> Any:
@@ -120,17 +134,18 @@ class Layout(Wrapper):
     def runs_user_code(self) -> bool:  # type: ignore[override]
         return self.sampler.runs_user_code
 
+    @property
+    def divides_pairs(self) -> bool:
+        return self._layout == "dpo"
+
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         rows = {ours: out[key] for key, ours in _RENAMED[self._layout].items()} | {n: out[n] for n in self._passed}
         rows |= allocate({name: field for name, field in self.sampler.fields.items() if name not in rows}, len(numbers))
         self.sampler.fill(numbers, rows)
-        if self._layout == "maxtext":
-            out["targets_position"][:] = rows["positions"]
-            np.multiply(rows["segment_ids"], rows["loss_mask"], out=out["targets_segmentation"])
-        elif self._layout == "huggingface":
-            out["labels"][:] = np.where(rows["loss_mask"], rows["tokens"], IGNORED_LABEL)
-        elif self._layout == "dpo":
+        for key, array in _computed(self._layout, rows).items():
+            out[key][:] = array
+        if self.divides_pairs:
             for i, number in enumerate(numbers.tolist()):
                 self._divide_pair(number, {n: rows[n][i] for n in rows}, {n: out[n][i] for n in _COMPUTED["dpo"]})
 

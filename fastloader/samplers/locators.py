@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastloader.samplers.base import Ints
+from fastloader_kernels.packing import locate_packed, sum_squared_lengths
 from fastloader_kernels.pieces import PIECE, Pieces, locate, make_recipe
 
 
@@ -24,6 +25,12 @@ class Locator(abc.ABC):
 
         A row whose source is negative is left out. The pieces of a row are adjacent and in order.
         """
+
+    def costs(self, sources: Ints, numbers: Ints, lead: int) -> Ints:
+        """For each row, the sum over its pieces of `(lead + length) ** 2`. No source may be negative."""
+        pieces, costs = self.locate(sources, numbers), np.zeros_like(numbers)
+        np.add.at(costs, pieces["row"], (lead + pieces["length"]) ** 2)
+        return costs
 
     @classmethod
     def join(cls, locators: Sequence[Self], bases: Ints) -> "Locator":
@@ -63,6 +70,12 @@ class KernelLocator(Locator):
         if len(pieces) > len(numbers) * self._pieces_per_row:  # only a hint, so a race between threads is harmless
             self._pieces_per_row = 1.5 * len(pieces) / len(numbers)
         return pieces
+
+    def costs(self, sources: Ints, numbers: Ints, lead: int) -> Ints:
+        if self._kernel is not locate_packed:
+            return super().costs(sources, numbers, lead)
+        sum_squared_lengths(self._recipes, sources, numbers, lead, costs := np.zeros_like(numbers))
+        return costs
 
     @classmethod
     def join(cls, locators: Sequence[Self], bases: Ints) -> Locator:

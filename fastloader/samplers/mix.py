@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -25,8 +25,9 @@ from fastloader.samplers.base import (
     fill_scattered,
     scattered_lengths,
 )
+from fastloader.samplers.composite import Composite, Evidence, Part
 from fastloader.samplers.dealing import Dealer
-from fastloader.samplers.evidence import SOURCE_INDEX, Composite, Evidence, corpora_behind, evidence_of, under
+from fastloader.samplers.evidence import SOURCE_INDEX, corpora_behind, evidence_of, under
 from fastloader.samplers.pieces import PieceReader, PieceSampler
 from fastloader.samplers.routes import Filter, Footprint, Route
 from fastloader.samplers.totals import rows_per_token
@@ -79,17 +80,17 @@ class _OtherSources:
     """Like a `PieceReader`, for sources that must be called one at a time, through their own methods."""
 
     def __init__(self, samplers: Sequence[Sampler]) -> None:
-        self._samplers = samplers
+        self.samplers = samplers
 
     def wants_announce(self) -> bool:
         return True
 
     def announce(self, sources: Ints, numbers: Ints) -> None:
-        for sampler, where in _each(self._samplers, sources):
+        for sampler, where in _each(self.samplers, sources):
             sampler.announce(numbers[where])
 
     def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
-        for sampler, where in _each(self._samplers, sources):
+        for sampler, where in _each(self.samplers, sources):
             fill_scattered(sampler, numbers, where, out)
             if "loss_mask" in out and "loss_mask" not in sampler.fields:
                 out["loss_mask"][where] = True
@@ -161,6 +162,19 @@ class Mix(Composite):
             sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))
             for reader, own in readers:
                 reader.announce(own[sources], numbers)
+
+    def divide(self, row_numbers: Ints) -> Iterator[Part]:
+        sources, numbers = self._dealer.deal(row_numbers)
+        for reader, own in self._readers:
+            members = own[sources]
+            shares: Iterable[tuple[Sampler | PieceReader, Ints]] = (
+                [(reader, np.flatnonzero(members >= 0))]
+                if isinstance(reader, PieceReader)
+                else _each(reader.samplers, members)
+            )
+            for filler, where in shares:
+                if len(where):
+                    yield Part(filler, where, numbers[where], sources[where], members[where])
 
     def lengths(self, row_numbers: Ints) -> Ints:
         sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.corpus.arrays import SCAN_TOKENS
-from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_choice, check_optional_int
+from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_flag, check_optional_int
 from fastloader.samplers.assembler import token_fields
 from fastloader.samplers.assignments import fixed_packed
 from fastloader.samplers.base import Ints, Span
@@ -85,9 +85,7 @@ class Packed(PieceSampler):
         default = "error" if corpus.has_loss_mask else "split"
         self.overflow = check_choice("overflow", default if overflow is None else overflow, POLICIES)
         self.max_segments = check_optional_int("max_segments", max_segments, 1, INT32_MAX)
-        if not isinstance(shift, bool | np.bool_):
-            raise BadTypeError(f"shift must be True or False, but is {shift!r}.")
-        self.shift = bool(shift)
+        self.shift = check_flag("shift", shift)
         if self._max_pairs == 0:
             raise BadValueError("seq_len=1 leaves no slot for a token to predict with shift=False. Raise seq_len.")
         self.fields = token_fields(

@@ -23,7 +23,8 @@ from fastloader.samplers.base import (
     fill_scattered,
     scattered_lengths,
 )
-from fastloader.samplers.evidence import Composite, Evidence, evidence_of, under
+from fastloader.samplers.composite import Composite, Evidence, Part
+from fastloader.samplers.evidence import evidence_of, under
 from fastloader.samplers.routes import Filter, Footprint, Route
 
 _HELD = 3  # a batch may straddle two epochs while the next is built
@@ -134,6 +135,10 @@ class PerEpoch(Composite):
     def announce(self, row_numbers: Ints) -> None:
         for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist()[: _HELD - 1]:
             self._get(epoch).announce(row_numbers[epochs == epoch])
+
+    def divide(self, row_numbers: Ints) -> Iterator[Part]:
+        for sampler, where in self._each(row_numbers):
+            yield Part(sampler, where, row_numbers[where], 0 * where, 0 * where)
 
     def lengths(self, row_numbers: Ints) -> Ints:
         return scattered_lengths(self._each(row_numbers), row_numbers)

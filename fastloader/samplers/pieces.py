@@ -11,7 +11,7 @@ from fastloader.corpus import Contents, Corpus, contents_of
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.errors import INT32_MAX, INT32_MIN, check_int, check_seed
 from fastloader.pickling import without_cached
-from fastloader.samplers.assembler import Assembler
+from fastloader.samplers.assembler import Assembler, Narrow
 from fastloader.samplers.base import Arrays, Ints, Sampler, Span, as_row_numbers, check_fill, check_find, copy_with
 from fastloader.samplers.blocks import BlockOrder
 from fastloader.samplers.exclusions import Exclusions
@@ -49,10 +49,14 @@ class PieceReader(NamedTuple):
     def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
         self.assemble(self.locator.locate(sources, numbers), numbers, out)
 
-    def assemble(self, pieces: Pieces, numbers: Ints, out: Arrays) -> None:
-        self.assembler.fill(pieces, out)
+    def assemble(self, pieces: Pieces, numbers: Ints, out: Arrays, narrow: Narrow | None = None) -> None:
+        self.assembler.fill(pieces, out, narrow)
         if self.exclusions is not None:
-            self.exclusions.apply(pieces, numbers, out, shift=self.assembler.shift)
+            self.exclusions.apply(pieces, numbers, out, narrow, shift=self.assembler.shift)
+
+    def costs(self, sources: Ints, numbers: Ints) -> Ints:
+        """The sum of each row's squared segment lengths."""
+        return self.locator.costs(sources, numbers, int(not self.assembler.shift))
 
 
 class PieceSampler(Sampler):
@@ -80,7 +84,7 @@ class PieceSampler(Sampler):
         return None
 
     def with_exclusions(self, exclusions: Exclusions | None) -> Self:
-        return copy_with(self, "_reader", exclusions=exclusions)
+        return copy_with(self, "piece_reader", exclusions=exclusions)
 
     def _kernel_locator(self, kernel: Any, **settings: Any) -> KernelLocator:
         common = {name: getattr(self, name) for name in ("seed", "pad_id", "seq_len", "rows_per_epoch")}
@@ -100,7 +104,7 @@ class PieceSampler(Sampler):
         return None
 
     @cached_property
-    def _reader(self) -> PieceReader:
+    def piece_reader(self) -> PieceReader:
         return PieceReader.of([self])
 
     @property
@@ -129,11 +133,11 @@ class PieceSampler(Sampler):
 
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
-        self._reader.fill(np.zeros(len(numbers), np.int64), numbers, out)
+        self.piece_reader.fill(np.zeros(len(numbers), np.int64), numbers, out)
 
     def announce(self, row_numbers: Ints) -> None:
-        if self._reader.wants_announce():
-            self._reader.assembler.prefetch(self._pieces(row_numbers))
+        if self.piece_reader.wants_announce():
+            self.piece_reader.assembler.prefetch(self._pieces(row_numbers))
 
     def lengths(self, row_numbers: Ints) -> Ints:
         pieces = self._pieces(row_numbers)

@@ -142,7 +142,7 @@ class Preferences(PieceSampler):
         numbers, out = check_fill(self.fields, row_numbers, out)
         pieces = self._pieces(numbers)
         pieces["row"] = np.arange(len(pieces))  # to the assembler, each side is a row
-        self._reader.assemble(
+        self.piece_reader.assemble(
             pieces, numbers.repeat(2), {name: out[name].reshape(-1, self.seq_len) for name in out if name in _DTYPES}
         )
 

@@ -43,9 +43,11 @@ BytesOut = Annotated[NDArray[np.uint8], array(np.uint8, writable=True)]
 Rows = Annotated[NDArray[np.int32], array(np.int32, 2)]
 RowsOut = Annotated[NDArray[np.int32], array(np.int32, 2, writable=True)]
 MasksOut = Annotated[NDArray[np.bool_], array(np.bool_, 2, writable=True)]
-# A kernel may have one argument that accepts any integer dtype. It is compiled once per dtype.
+ByteRowsOut = Annotated[NDArray[np.uint8], array(np.uint8, 2, writable=True)]
+# These accept any integer dtype. A kernel is compiled once for each combination.
 AnyInts = Annotated[NDArray[Any], array]
 AnyIntsOut = Annotated[NDArray[Any], functools.partial(array, writable=True)]
+AnyRowsOut = Annotated[NDArray[Any], functools.partial(array, ndim=2, writable=True)]
 
 _SCALARS = {int: numba.types.int64, bool: numba.types.boolean}
 
@@ -83,16 +85,16 @@ class _Kernel:
             _SCALARS.get(p.annotation) or p.annotation.__metadata__[0]
             for p in inspect.signature(function).parameters.values()
         ]
-        self._varying = next((i for i, t in enumerate(self._types) if not isinstance(t, numba.types.Type)), None)
+        self._varying = [i for i, t in enumerate(self._types) if not isinstance(t, numba.types.Type)]
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, *args: Any) -> Any:
-        dtype = None if self._varying is None else args[self._varying].dtype
-        compiled = self._compiled.get(dtype)
+        dtypes = tuple([args[i].dtype for i in self._varying]) if self._varying else ()
+        compiled = self._compiled.get(dtypes)
         if compiled is None:
-            signature = tuple(t(dtype) if i == self._varying else t for i, t in enumerate(self._types))
+            signature = tuple(t(args[i].dtype) if i in self._varying else t for i, t in enumerate(self._types))
             compiled = compile_cached(numba.njit, self._function, [signature], no_cfunc_wrapper=True, **OPTIONS)
-            self._compiled[dtype] = compiled
+            self._compiled[dtypes] = compiled
         return compiled(*args)
 
     def __reduce__(self) -> str:

@@ -52,25 +52,27 @@ def _prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-def _widen_line(streaming: bool) -> Any:
-    def widen(_: Any, out: Any, _i: Any, tokens: Any, _j: Any) -> Any:
+def _copy_line(streaming: bool) -> Any:
+    def copy(_: Any, out: Any, _i: Any, tokens: Any, _j: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             def line_at(kind: Any, array: Any, at: Any) -> Any:
                 first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
                 return builder.bitcast(first, ir.VectorType(ir.IntType(kind.dtype.bitwidth), LINE).as_pointer())
 
-            narrow = tokens.dtype.bitwidth <= 32
+            narrow = tokens.dtype.bitwidth <= out.dtype.bitwidth
             convert = builder.trunc if not narrow else builder.sext if tokens.dtype.signed else builder.zext
             ids = builder.load(line_at(tokens, args[2], args[3]), align=tokens.dtype.bitwidth // 8)
-            ids = convert(ids, ir.VectorType(ir.IntType(32), LINE))
-            store = builder.store(ids, line_at(out, args[0], args[1]), align=4 * LINE if streaming else 4)
+            ids = convert(ids, ir.VectorType(ir.IntType(out.dtype.bitwidth), LINE))
+            store = builder.store(
+                ids, line_at(out, args[0], args[1]), align=out.dtype.bitwidth // 8 * (LINE if streaming else 1)
+            )
             if streaming:
                 store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
             return context.get_dummy_value()
 
         return types.void(out, types.int64, tokens, types.int64), generate
 
-    return intrinsic(widen)
+    return intrinsic(copy)
 
 
 def _fence(_: Any) -> Any:
@@ -89,7 +91,7 @@ leading_zeros = intrinsic(_leading_zeros)
 reverse_bits = intrinsic(_reverse_bits)
 pointer = intrinsic(_pointer)  # casts an integer address to `void *`, for `numba.carray`
 prefetch = intrinsic(_prefetch)  # prefetches the cache line at an address; safe for invalid addresses
-widen_line = _widen_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions
+copy_line = _copy_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions
 # The same with a non-temporal store, which bypasses the cache; `out[i]` must be cache-line aligned.
-stream_line = _widen_line(True)
+stream_line = _copy_line(True)
 fence = intrinsic(_fence)  # makes the stores of `stream_line` visible to other threads

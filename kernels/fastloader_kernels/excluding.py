@@ -7,7 +7,7 @@ tokens. So a piece costs about two reads from memory, where a search of a millio
 
 import numpy as np
 
-from fastloader_kernels._compile import Ints, MasksOut, RowsOut, Table, kernel
+from fastloader_kernels._compile import AnyRowsOut, Ints, MasksOut, RowsOut, Table, kernel
 from fastloader_kernels.pieces import Pieces
 
 START, STOP, FROM_ROW = range(3)  # the columns of `ranges`
@@ -59,3 +59,18 @@ def blank_pieces(
                     unlearned[j] = False
             k += 1
         at += length + 1 - shift
+
+
+@kernel
+def blank_narrow(
+    ranges: Table,
+    firsts: Ints,
+    bits: int,
+    pieces: Pieces,
+    numbers: Ints,
+    targets_at: int,
+    ids: AnyRowsOut,
+    loss_mask: MasksOut,
+) -> None:
+    """`blank_pieces` for rows that `copy_narrow` wrote. Needs `pad_id` to fit their dtype."""
+    blank_pieces(ranges, firsts, bits, pieces, numbers, int(targets_at > 0), ids, ids[:, targets_at:], loss_mask)

@@ -58,3 +58,11 @@ def run_at(extents: Table, extent: int, start: int, stop: int) -> tuple[int, int
     """The store, offset and length of the part of tokens `[start, stop)` that lies in `extent`, which holds `start`."""
     offset = extents[OFFSET, extent] + start - extents[FIRST, extent]
     return extents[STORE, extent], offset, min(stop, extents[FIRST, extent + 1]) - start
+
+
+@helper
+def address_of_piece(extents: Table, addresses: Table, pieces: Pieces, found: Ints, i: int, itemsize: int) -> Any:
+    """For prefetching: where the tokens of piece `i` start, or those of the last piece if there is no such piece."""
+    i = i if i < len(pieces) else len(pieces) - 1
+    offset = extents[OFFSET, found[i]] + pieces[i]["start"] - extents[FIRST, found[i]]
+    return addresses[extents[STORE, found[i]], TOKENS] + offset * itemsize

@@ -265,6 +265,31 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
         rank, owner = rank - full, owner + 1
 
 
+@helper
+def _pattern_of(recipe: Any, number: int) -> tuple[Any, int, Any]:
+    """The runs of a row's pattern, which of the pattern's rows it is, and the key of its epoch."""
+    patterns = numba.carray(pointer(recipe["patterns_at"]), (recipe["n_patterns"], 2), np.int64)
+    runs = numba.carray(pointer(recipe["runs_at"]), (recipe["n_runs"], 3), np.int64)
+    epoch = number // recipe["rows_per_epoch"]
+    key = derive_key(recipe["seed"], epoch)
+    row = permute_index(number - epoch * recipe["rows_per_epoch"], recipe["rows_per_epoch"], key)
+    pattern = last_at_most(patterns[:, FIRST_ROW], row)
+    return (
+        runs[patterns[pattern, FIRST_RUN] : patterns[pattern + 1, FIRST_RUN]],
+        row - patterns[pattern, FIRST_ROW],
+        key,
+    )
+
+
+@kernel
+def sum_squared_lengths(recipes: Recipes, sources: Ints, rows: Ints, lead: int, out: IntsOut) -> None:
+    """Adds `(lead + length) ** 2` of each piece of row `i` to `out[i]`, without finding which pieces those are."""
+    for i in range(len(rows)):
+        runs, _, _ = _pattern_of(recipes[sources[i]], rows[i])
+        for run in range(len(runs)):
+            out[i] += runs[run, COUNT] * (lead + runs[run, LENGTH]) * (lead + runs[run, LENGTH])
+
+
 @kernel
 def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
     """The pieces of packed rows, longest first. Returns their count.
@@ -276,15 +301,9 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
         if sources[i] < 0:
             continue
         recipe = recipes[sources[i]]
-        patterns = numba.carray(pointer(recipe["patterns_at"]), (recipe["n_patterns"], 2), np.int64)
-        runs = numba.carray(pointer(recipe["runs_at"]), (recipe["n_runs"], 3), np.int64)
         classes = ints_at(recipe["classes_at"], recipe["seq_len"] + 2)
-        epoch = rows[i] // recipe["rows_per_epoch"]
-        key = derive_key(recipe["seed"], epoch)
-        row = permute_index(rows[i] - epoch * recipe["rows_per_epoch"], recipe["rows_per_epoch"], key)
-        pattern = last_at_most(patterns[:, FIRST_ROW], row)
-        row -= patterns[pattern, FIRST_ROW]
-        for run in range(patterns[pattern, FIRST_RUN], patterns[pattern + 1, FIRST_RUN]):
+        runs, row, key = _pattern_of(recipe, rows[i])
+        for run in range(len(runs)):
             length, count = runs[run, LENGTH], runs[run, COUNT]
             size, class_key = classes[length + 1] - classes[length], derive_key(key, length)
             first = runs[run, FIRST_RANK] + row * count

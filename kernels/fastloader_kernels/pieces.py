@@ -89,3 +89,8 @@ def emit(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: i
         piece["flags"] = flags
         piece["pad_id"] = recipe["pad_id"]
     return n + 1
+
+
+@helper
+def closes_row(pieces: Pieces, i: int) -> bool:
+    return i + 1 == len(pieces) or pieces[i + 1]["row"] != pieces[i]["row"]

@@ -10,18 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, kernel
-from fastloader_kernels._machine import LINE, fence, pointer, prefetch, stream_line, widen_line
+from fastloader_kernels._machine import LINE, copy_line, fence, pointer, prefetch, stream_line
 from fastloader_kernels.extents import (
-    FIRST,
     MASK,
-    OFFSET,
-    STORE,
     TOKENS,
+    address_of_piece,
     addresses_of,
     run_at,
     whole_store,
 )
-from fastloader_kernels.pieces import CUT, RESET, Pieces
+from fastloader_kernels.pieces import CUT, RESET, Pieces, closes_row
 
 _STREAM_BYTES = 8 << 20  # targets this large will not stay in the cache anyway
 
@@ -41,13 +39,13 @@ def _copy_pairs(tokens: Any, inputs: Any, targets: Any, upcoming: int, stream: b
     if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
         for j in range(head, tail, LINE):
             prefetch(upcoming + j * tokens.itemsize)
-            widen_line(inputs, j, tokens, j)
+            copy_line(inputs, j, tokens, j)
             stream_line(targets, j, tokens, j + 1)
     else:
         for j in range(head, tail, LINE):
             prefetch(upcoming + j * tokens.itemsize)
-            widen_line(inputs, j, tokens, j)
-            widen_line(targets, j, tokens, j + 1)
+            copy_line(inputs, j, tokens, j)
+            copy_line(targets, j, tokens, j + 1)
     for j in range(head + n - tail):
         at = j if j < head else j - head + tail
         inputs[at], targets[at] = tokens[at], tokens[at + 1]
@@ -72,12 +70,7 @@ def gather_windows_into(tokens: AnyInts, starts: Ints, inputs: RowsOut, targets:
 
 
 @helper
-def _closes_row(pieces: Pieces, i: int) -> bool:
-    return i + 1 == len(pieces) or pieces[i + 1]["row"] != pieces[i]["row"]
-
-
-@helper
-def _set(values: Any, value: Any) -> None:
+def set_all(values: Any, value: Any) -> None:
     for j in range(len(values)):
         values[j] = value
 
@@ -96,9 +89,7 @@ def copy_pieces(
     stream = targets.nbytes >= _STREAM_BYTES
     at = 0
     for i in range(len(pieces)):
-        later = min(i + 1, len(pieces) - 1)
-        offset = extents[OFFSET, found[later]] + pieces[later]["start"] - extents[FIRST, found[later]]
-        upcoming = addresses[extents[STORE, found[later]], TOKENS] + offset * like.itemsize
+        upcoming = address_of_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
         row, start, length = pieces[i]["row"], pieces[i]["start"], pieces[i]["length"]
         extent, done = found[i], 0
         while length and done <= length:
@@ -115,9 +106,9 @@ def copy_pieces(
                     inputs[row, last] = tokens[n - 1]
             extent, done = extent + 1, done + n
         at += length
-        if _closes_row(pieces, i):
-            _set(inputs[row, at:], pieces[i]["pad_id"])
-            _set(targets[row, at:], pieces[i]["pad_id"])
+        if closes_row(pieces, i):
+            set_all(inputs[row, at:], pieces[i]["pad_id"])
+            set_all(targets[row, at:], pieces[i]["pad_id"])
             at = 0
     fence()
     return -1
@@ -141,8 +132,8 @@ def copy_unshifted(like: AnyInts, extents: Table, addresses: Table, pieces: Piec
                 if lost:
                     return i
             extent, start, at = extent + 1, start + n, at + n
-        if _closes_row(pieces, i):
-            _set(out[row, at:], pieces[i]["pad_id"])
+        if closes_row(pieces, i):
+            set_all(out[row, at:], pieces[i]["pad_id"])
             at = 0
     return -1
 
@@ -157,7 +148,7 @@ def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: A
             for j in range(n):
                 out[j] = mask[j] != 0
         else:
-            _set(out[:n], True)
+            set_all(out[:n], True)
         out, start, extent = out[n:], start + n, extent + 1
 
 
@@ -184,7 +175,7 @@ def describe_pieces(
         piece = pieces[i]
         row, end = piece["row"], at + lead + piece["length"]
         if len(reset) and at == 0:
-            _set(reset[row], False)
+            set_all(reset[row], False)
         if end > at:
             segment += 1
             if len(loss_mask):
@@ -203,15 +194,15 @@ def describe_pieces(
             if len(cu_seqlens):
                 cu_seqlens[row, segment] = end
         at = end
-        if _closes_row(pieces, i):
+        if closes_row(pieces, i):
             if len(loss_mask):
-                _set(loss_mask[row, at:], False)
+                set_all(loss_mask[row, at:], False)
             if len(segment_ids):
-                _set(segment_ids[row, at:], 0)
-                _set(positions[row, at:], 0)
+                set_all(segment_ids[row, at:], 0)
+                set_all(positions[row, at:], 0)
             if len(cu_seqlens):
                 cu_seqlens[row, 0] = 0
-                _set(cu_seqlens[row, segment + 1 :], at)
+                set_all(cu_seqlens[row, segment + 1 :], at)
             at = segment = 0
 
 
