@@ -92,11 +92,13 @@ def tuned(make, settings, measure=per_call):
 
 def ready(batches):
     """A function that takes the next batch, and waits until all its arrays are on the device."""
+    from jax.tree_util import tree_leaves
+
     batches = iter(batches)
 
     def take():
         batch = next(batches)
-        for array in batch.values():
+        for array in tree_leaves(batch):
             array.block_until_ready()
         return batch
 

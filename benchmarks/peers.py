@@ -100,10 +100,14 @@ def nanogpt(data, batch_size, seq_len, _):
         yield jax.device_put({"inputs": inputs, "targets": targets})
 
 
-def tuned_numpy(data, batch_size, seq_len, _):
+def random_windows(data, batch_size, seq_len):
     view, random = np.lib.stride_tricks.sliding_window_view(data.tokens(), seq_len + 1), np.random.default_rng(0)
     while True:
-        yield place(view[random.integers(len(view), size=batch_size)])
+        yield view[random.integers(len(view), size=batch_size)]
+
+
+def tuned_numpy(data, batch_size, seq_len, _):
+    return map(place, random_windows(data, batch_size, seq_len))
 
 
 def megatron_dataset(data, seq_len, n_samples=None):

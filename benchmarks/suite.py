@@ -8,6 +8,9 @@ from benchmarks.data import Data
 NAMES = (
     "windows",
     "training",
+    "compact",
+    "balance",
+    "steps",
     "kernel",
     "startup",
     "packing",

@@ -9,7 +9,7 @@ import fastloader as fl
 from benchmarks import peers
 from benchmarks.harness import Table, at_least, interleave, ready, tuned
 
-SIZES = {(12, 1024): 5, (64, 1024): 6, (256, 2048): 15}
+SIZES = {(12, 1024): 5, (64, 1024): 6, (256, 2048): 12}
 
 
 def check_same_work(name, take, data, shape):

@@ -23,7 +23,15 @@ LAYERS = {
     "fastloader_kernels": {"numba", "llvmlite"},
 }
 BOTH = {"fastloader.loader", "fastloader.streaming"}
-LIBRARY_INTERNALS = {"_replace", "_asdict", "_register_atexit", "_pat_str", "_mergeable_ranks", "_special_tokens"}
+LIBRARY_INTERNALS = {
+    "_replace",
+    "_asdict",
+    "_register_atexit",
+    "_getvalue",
+    "_pat_str",
+    "_mergeable_ranks",
+    "_special_tokens",
+}
 SOURCES = [path for folder in ("fastloader", "kernels") for path in sorted((ROOT / folder).rglob("*.py"))]
 
 

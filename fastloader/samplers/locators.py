@@ -9,6 +9,7 @@ import numpy as np
 from fastloader.samplers.base import Ints
 from fastloader_kernels.packing import locate_packed, sum_squared_lengths
 from fastloader_kernels.pieces import PIECE, Pieces, locate, make_recipe
+from fastloader_kernels.windows import cut_at_documents
 
 
 class Locator(abc.ABC):
@@ -59,14 +60,17 @@ class KernelLocator(Locator):
         # Recipes hold the addresses of the settings' arrays, so the settings are kept too.
         self._kernel, self._settings = kernel, settings
         self._recipes = np.concatenate([make_recipe(own) for own in settings])
-        self._pieces_per_row = 1.0
+        self._pieces_per_row, self._cuts = 1.0, any(own.get("boundary_flags", -1) >= 0 for own in settings)
 
     @property
     def kind(self) -> Hashable:
         return id(self._kernel)
 
     def locate(self, sources: Ints, numbers: Ints) -> Pieces:
-        pieces = locate(self._kernel, self._recipes, sources, numbers, int(len(numbers) * self._pieces_per_row))
+        capacity = int(len(numbers) * self._pieces_per_row)
+        pieces = locate(self._kernel, self._recipes, sources, numbers, len(numbers) if self._cuts else capacity)
+        if self._cuts:
+            pieces = locate(cut_at_documents, self._recipes, sources, pieces, capacity)
         if len(pieces) > len(numbers) * self._pieces_per_row:  # only a hint, so a race between threads is harmless
             self._pieces_per_row = 1.5 * len(pieces) / len(numbers)
         return pieces

@@ -17,7 +17,7 @@ from fastloader.samplers.pieces import PieceSampler
 from fastloader_kernels import unpermute
 from fastloader_kernels.blocks import locate_block_windows
 from fastloader_kernels.pieces import CUT
-from fastloader_kernels.windows import locate_windows
+from fastloader_kernels.windows import locate_random_windows, locate_windows
 
 _FIND_ROWS = 1 << 18
 
@@ -102,7 +102,7 @@ class RandomWindows(_Windows):
         settings = {**self._segment_settings(), "choices": self.contents.n_tokens - self.seq_len}
         if self.within_documents:
             settings.update(self._inside)
-        return self._kernel_locator(locate_windows, **settings)
+        return self._kernel_locator(locate_random_windows, **settings)
 
     def _settings(self) -> dict[str, Any]:
         documents = self.contents.document_identity() if self.segments or self.within_documents else {}

@@ -9,6 +9,7 @@ Processes that compile at the same time then write identical files, and stale fi
 """
 
 import functools
+import gc
 import hashlib
 import inspect
 import types
@@ -67,18 +68,24 @@ def compile_cached(decorator: Any, function: Any, signature: Any, **options: Any
     digest = hashlib.sha256(f"{_build_digest()}{signature}".encode()).hexdigest()[:16]
     renamed = types.FunctionType(function.__code__, function.__globals__)
     renamed.__qualname__ = f"{function.__name__}_{digest}"
+    # Numba makes so many objects that Python would go through its whole heap, with JAX's modules, several times.
+    if collecting := gc.isenabled():
+        gc.disable()
     try:
         return decorator(signature, cache=True, **options)(renamed)
     except Exception:
         # An unwritable folder, a full disk and a damaged cache entry all raise different exceptions, so catch
         # everything and compile without the cache. An error in the kernel itself is raised again here.
         return decorator(signature, **options)(renamed)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class _Kernel:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, allocates: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function = function
+        self._function, self._options = function, {**OPTIONS, "_nrt": allocates}
         self._generic = helper(function)
         self._numba_type_ = numba.typeof(self._generic)  # what Numba sees when compiled code calls this
         self._types = [
@@ -93,7 +100,7 @@ class _Kernel:
         compiled = self._compiled.get(dtypes)
         if compiled is None:
             signature = tuple(t(args[i].dtype) if i in self._varying else t for i, t in enumerate(self._types))
-            compiled = compile_cached(numba.njit, self._function, [signature], no_cfunc_wrapper=True, **OPTIONS)
+            compiled = compile_cached(numba.njit, self._function, [signature], no_cfunc_wrapper=True, **self._options)
             self._compiled[dtypes] = compiled
         return compiled(*args)
 
@@ -103,7 +110,15 @@ class _Kernel:
 
 def kernel(function: Function) -> Function:
     """Decorates a function that can be called from both Python and compiled code."""
-    return cast(Function, _Kernel(function))
+    return cast(Function, _Kernel(function, allocates=True))
+
+
+def lean_kernel(function: Function) -> Function:
+    """A `kernel` that allocates no array, and so is compiled without reference counts.
+
+    Those make every slice an atomic operation, which waits for the stores before it. They also slow compilation.
+    """
+    return cast(Function, _Kernel(function, allocates=False))
 
 
 def helper(function: Function) -> Function:

@@ -7,7 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LINE = 16  # int32 values in a cache line
+LINE = 64  # bytes in a cache line
+STACK_WORDS = 384
 
 
 def _multiply_high(_: Any, a: Any, b: Any) -> Any:
@@ -40,6 +41,25 @@ def _pointer(_: Any, address: Any) -> Any:
     return types.voidptr(types.int64), generate
 
 
+def _array_at(_: Any, address: Any, size: Any, like: Any) -> Any:
+    kind = types.Array(like.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, itemsize = context.make_array(kind)(context, builder), args[1].type(like.dtype.bitwidth // 8)
+        array.data, array.nitems, array.itemsize = builder.inttoptr(args[0], array.data.type), args[1], itemsize
+        array.shape, array.strides = (cgutils.pack_array(builder, [value]) for value in (args[1], itemsize))
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, like), generate
+
+
+def _stack_space(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.IntType(64), STACK_WORDS), ir.IntType(64))
+
+    return types.int64(), generate
+
+
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = ir.IntType(32)
@@ -55,16 +75,18 @@ def _prefetch(_: Any, address: Any) -> Any:
 def _copy_line(streaming: bool) -> Any:
     def copy(_: Any, out: Any, _i: Any, tokens: Any, _j: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            size = LINE * 8 // out.dtype.bitwidth
+
             def line_at(kind: Any, array: Any, at: Any) -> Any:
                 first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
-                return builder.bitcast(first, ir.VectorType(ir.IntType(kind.dtype.bitwidth), LINE).as_pointer())
+                return builder.bitcast(first, ir.VectorType(ir.IntType(kind.dtype.bitwidth), size).as_pointer())
 
             narrow = tokens.dtype.bitwidth <= out.dtype.bitwidth
             convert = builder.trunc if not narrow else builder.sext if tokens.dtype.signed else builder.zext
             ids = builder.load(line_at(tokens, args[2], args[3]), align=tokens.dtype.bitwidth // 8)
-            ids = convert(ids, ir.VectorType(ir.IntType(out.dtype.bitwidth), LINE))
+            ids = convert(ids, ir.VectorType(ir.IntType(out.dtype.bitwidth), size))
             store = builder.store(
-                ids, line_at(out, args[0], args[1]), align=out.dtype.bitwidth // 8 * (LINE if streaming else 1)
+                ids, line_at(out, args[0], args[1]), align=LINE if streaming else out.dtype.bitwidth // 8
             )
             if streaming:
                 store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
@@ -90,8 +112,10 @@ multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 12
 leading_zeros = intrinsic(_leading_zeros)
 reverse_bits = intrinsic(_reverse_bits)
 pointer = intrinsic(_pointer)  # casts an integer address to `void *`, for `numba.carray`
+array_at = intrinsic(_array_at)  # `size` items at an address, with the dtype of `like`, an array or a scalar type
+stack_space = intrinsic(_stack_space)  # the address of `STACK_WORDS` 64-bit words, valid until the function returns
 prefetch = intrinsic(_prefetch)  # prefetches the cache line at an address; safe for invalid addresses
-copy_line = _copy_line(False)  # `out[i : i + LINE] = tokens[j : j + LINE]`, as vector instructions
+copy_line = _copy_line(False)  # fills `LINE` bytes from `out[i]` with the ids from `tokens[j]`, as vector instructions
 # The same with a non-temporal store, which bypasses the cache; `out[i]` must be cache-line aligned.
 stream_line = _copy_line(True)
 fence = intrinsic(_fence)  # makes the stores of `stream_line` visible to other threads

@@ -14,7 +14,6 @@ from fastloader_kernels._compile import Ints, Table, TableOut, Word, array, help
 from fastloader_kernels._machine import leading_zeros, pointer, reverse_bits
 from fastloader_kernels.order import derive_key, permute_each, unpermute_index
 from fastloader_kernels.pieces import PiecesOut, Recipes, emit
-from fastloader_kernels.windows import emit_stretch
 
 # What `place_rows` gives for a row. Groups are numbered on through the epochs, and `GROUP_END` is the first row
 # number after the group. `SORT_KEY` is the turn with its 64 bits reversed.
@@ -122,7 +121,7 @@ def locate_block_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: Pi
         if sources[i] >= 0:
             recipe = recipes[sources[i]]
             start = (places[BLOCK, i] * recipe["block_rows"] + places[ROW_IN_BLOCK, i]) * recipe["seq_len"]
-            n = emit_stretch(pieces, n, recipe, i, start, min(recipe["seq_len"], recipe["n_tokens"] - 1 - start), 0)
+            n = emit(pieces, n, recipe, i, start, min(recipe["seq_len"], recipe["n_tokens"] - 1 - start), 0)
     return n
 
 

@@ -2,28 +2,39 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
-from fastloader_kernels._compile import AnyInts, AnyRowsOut, ByteRowsOut, Ints, Table, helper, kernel
-from fastloader_kernels._machine import LINE, copy_line, pointer, prefetch
-from fastloader_kernels.extents import TOKENS, address_of_piece, run_at
+from fastloader_kernels._compile import AnyInts, AnyRowsOut, ByteRowsOut, Ints, Table, helper, lean_kernel
+from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
+from fastloader_kernels.extents import PAGES_AHEAD, TOKENS, run_at, touch_piece
 from fastloader_kernels.pieces import Pieces, closes_row
-from fastloader_kernels.rows import set_all
+from fastloader_kernels.rows import STREAM_BYTES, set_all
 
 
 @helper
-def _copy(tokens: Any, out: Any, upcoming: int) -> None:
-    """Copies to the start of `out`, and meanwhile fetches as many tokens from the address `upcoming`."""
-    whole = len(tokens) - len(tokens) % LINE
-    for j in range(0, whole, LINE):
-        prefetch(upcoming + j * tokens.itemsize)
-        copy_line(out, j, tokens, j)
-    for j in range(whole, len(tokens)):
+def _copy(tokens: Any, out: Any, upcoming: int, stream: bool) -> None:
+    """Copies to the start of `out`. `upcoming` and `stream` are as for `_copy_pairs`."""
+    n, step = len(tokens), LINE // out.itemsize
+    out_at: Any = np.int64(out.ctypes.data)
+    head = -out_at % LINE // out.itemsize
+    head = head if head < n else n
+    tail = n - (n - head) % step
+    for j in range(head):
+        out[j] = tokens[j]
+    if stream:
+        for j in range(head, tail, step):
+            prefetch(upcoming + j * tokens.itemsize)
+            stream_line(out, j, tokens, j)
+    else:
+        for j in range(head, tail, step):
+            prefetch(upcoming + j * tokens.itemsize)
+            copy_line(out, j, tokens, j)
+    out, tokens = out[tail:], tokens[tail:]
+    for j in range(len(tokens)):
         out[j] = tokens[j]
 
 
-@kernel
+@lean_kernel
 def copy_narrow(
     like: AnyInts,
     extents: Table,
@@ -39,19 +50,20 @@ def copy_narrow(
     A row's inputs start at column 0, and its targets at `targets_at`. That is 1 if the pieces of each row follow each
     other in the corpus, `seq_len + 1` if they do not, and 0 for unshifted rows.
     """
-    shift, at = int(targets_at > 0), 0
+    shift, stream, at = int(targets_at > 0), out.nbytes >= STREAM_BYTES, 0
     for i in range(len(pieces)):
-        upcoming = address_of_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
+        touch_piece(extents, addresses, pieces, found, i + PAGES_AHEAD, like.itemsize)
+        upcoming = touch_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
         row, start, length = out[pieces[i]["row"]], pieces[i]["start"], pieces[i]["length"]
         extent, done = found[i], 0
         while length and done <= length:
             store, offset, n = run_at(extents, extent, start + done, start + length + 1)
             if addresses[store, TOKENS]:
-                tokens = numba.carray(pointer(addresses[store, TOKENS] + offset * like.itemsize), n, like.dtype)
-                _copy(tokens, row[at + done :], upcoming)
+                tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
+                _copy(tokens, row[at + done :], upcoming, stream)
                 if targets_at > 1:
                     skipped = int(done == 0)
-                    _copy(tokens[skipped:], row[targets_at + at + done + skipped - 1 :], upcoming)
+                    _copy(tokens[skipped:], row[targets_at + at + done + skipped - 1 :], upcoming, stream)
                 lost = False
                 for j in range(n):  # compiled away where nothing can be lost
                     lost |= tokens[j] != out.dtype.type(tokens[j])
@@ -64,10 +76,11 @@ def copy_narrow(
             if targets_at > 1:
                 set_all(row[targets_at + at : targets_at + seq_len], 0)
             at = 0
+    fence()
     return -1
 
 
-@kernel
+@lean_kernel
 def describe_compact(pieces: Pieces, lead: int, starts_at: int, length_at: int, pad_at: int, out: ByteRowsOut) -> None:
     """Writes each row's length and `pad_id`, and sets a bit where each piece starts, unless `starts_at` is negative.
 

@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
+from fastloader_kernels._machine import prefetch
 from fastloader_kernels.pieces import Pieces
 
 FIRST, STORE, OFFSET = range(3)
 TOKENS, MASK, ITEMSIZE = range(3)
+PAGES_AHEAD = 4
 
 
 def whole_store(n_tokens: int) -> Table:
@@ -57,12 +59,20 @@ def find_extents(extents: Table, pieces: Pieces) -> Ints:
 def run_at(extents: Table, extent: int, start: int, stop: int) -> tuple[int, int, int]:
     """The store, offset and length of the part of tokens `[start, stop)` that lies in `extent`, which holds `start`."""
     offset = extents[OFFSET, extent] + start - extents[FIRST, extent]
-    return extents[STORE, extent], offset, min(stop, extents[FIRST, extent + 1]) - start
+    end = extents[FIRST, extent + 1]
+    return extents[STORE, extent], offset, (stop if stop < end else end) - start
 
 
 @helper
-def address_of_piece(extents: Table, addresses: Table, pieces: Pieces, found: Ints, i: int, itemsize: int) -> Any:
-    """For prefetching: where the tokens of piece `i` start, or those of the last piece if there is no such piece."""
-    i = i if i < len(pieces) else len(pieces) - 1
-    offset = extents[OFFSET, found[i]] + pieces[i]["start"] - extents[FIRST, found[i]]
-    return addresses[extents[STORE, found[i]], TOKENS] + offset * itemsize
+def touch_piece(extents: Table, addresses: Table, pieces: Pieces, found: Ints, i: int, itemsize: int) -> Any:
+    """Prefetches both ends of piece `i`, or of the first if there is no such piece, and returns its address.
+
+    Looking up a page takes longer than copying it, so that is started `PAGES_AHEAD` pieces early.
+    """
+    at = np.uint64(i * (i < len(pieces)))
+    piece, extent = pieces[at], np.uint64(found[at])
+    offset = extents[OFFSET, extent] + piece["start"] - extents[FIRST, extent]
+    address = addresses[extents[STORE, extent], TOKENS] + offset * itemsize
+    prefetch(address)
+    prefetch(address + piece["length"] * itemsize)
+    return address

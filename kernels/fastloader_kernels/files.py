@@ -5,7 +5,7 @@ import mmap
 import numba
 import numpy as np
 
-from fastloader_kernels._compile import Bytes, BytesOut, Ints, IntsOut, Table, helper, kernel
+from fastloader_kernels._compile import Bytes, BytesOut, Ints, IntsOut, Table, helper, kernel, lean_kernel
 from fastloader_kernels._machine import pointer, prefetch
 from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, run_at
 from fastloader_kernels.pieces import Pieces
@@ -22,7 +22,7 @@ def _will_need(address: int, n_bytes: int) -> None:
     _madvise(address - address % _PAGE, n_bytes + address % _PAGE, np.int32(_WILLNEED))
 
 
-@kernel
+@lean_kernel
 def prefetch_pieces(extents: Table, addresses: Table, pieces: Pieces, found: Ints) -> None:
     """Asks the system to start reading the mapped pages that hold the pieces. Does not wait for them."""
     for i in range(len(pieces)):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, IntsOut, TableOut, Word, array, helper, kernel
-from fastloader_kernels._machine import leading_zeros, multiply_high
+from fastloader_kernels._machine import STACK_WORDS, array_at, leading_zeros, multiply_high, stack_space
 
 MAX_SIZE = 1 << 62
 
@@ -21,25 +21,24 @@ _ONE = np.uint64(1)
 # Fewer rounds, or narrower halves, fail tests of position and pair frequencies at small sizes.
 _ROUNDS = 12
 _MIN_BITS = 6
-
-
-@helper
-def _mix(x: Word) -> Word:
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+# `permute_each` works on this many indices at once, and has an array of that size at each of these offsets.
+_TOGETHER = STACK_WORDS // 6
+_AT, _KEY, _HIGH, _LOW, _HIGH_MASK, _LOW_MASK = range(0, STACK_WORDS, _TOGETHER)
 
 
 @helper
 def _hash(key: Word, counter: Word) -> Word:
     """Output number `counter` of the splitmix64 generator that starts at `key`."""
-    return _mix(np.uint64(key) + (np.uint64(counter) + _ONE) * _GOLDEN)
+    x = np.uint64(key) + (np.uint64(counter) + _ONE) * _GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
 
 
 @kernel
 def derive_key(seed: Word, number: int) -> Word:
     """The 64-bit key of one epoch of a seed, or one sub-key of a key."""
-    return _hash(_mix(np.uint64(seed) + _GOLDEN), np.uint64(number))
+    return _hash(_hash(np.uint64(seed), np.uint64(0)), np.uint64(number))
 
 
 @kernel
@@ -52,7 +51,7 @@ def derive_keys(seed: Word, numbers: Ints, out: WordsOut) -> None:
 @helper
 def _halves(n: int) -> tuple[Word, Word, Word]:
     """The low half's width, and the masks of both halves, of the smallest domain that holds `n`."""
-    bits = max(_MIN_BITS, 64 - leading_zeros(n - 1))
+    bits = 64 - leading_zeros((n - 1) | (1 << _MIN_BITS - 1))
     low_bits = np.uint64(bits // 2)
     return low_bits, (_ONE << low_bits) - _ONE, (_ONE << np.uint64(bits - bits // 2)) - _ONE
 
@@ -96,7 +95,7 @@ def draw_below(bound: int, counter: int, key: Word) -> int:
     x = _hash(key, np.uint64(counter))
     # Lemire's rejection. The first test spares nearly every draw the division.
     while x * limit < limit and x * limit < (np.uint64(0) - limit) % limit:
-        x = _mix(x + _GOLDEN)
+        x = _hash(x, np.uint64(0))
     return np.int64(multiply_high(x, limit))  # type: ignore[return-value]
 
 
@@ -104,28 +103,30 @@ def draw_below(bound: int, counter: int, key: Word) -> int:
 def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
     """`permute_index` of each index whose size is above 1, in place.
 
-    One index is a long chain of dependent multiplications. Taking all through each round together lets the
+    One index is a long chain of dependent multiplications. Taking many through each round together lets the
     processor overlap them.
     """
-    work = np.empty((6, len(indices)), np.uint64)
-    waiting, high, low, high_mask, low_mask, key = work[0], work[1], work[2], work[3], work[4], work[5]
-    n = 0
-    for i in range(len(indices)):
-        waiting[n] = i
-        n += sizes[i] > 1
-    while n:
-        for j in range(n):
-            low_bits, low_mask[j], high_mask[j] = _halves(sizes[waiting[j]])
-            x, key[j] = np.uint64(indices[waiting[j]]), keys[waiting[j]]
-            high[j], low[j] = x >> low_bits, x & low_mask[j]
+    work, n, taken = array_at(stack_space(), STACK_WORDS, np.uint64), 0, 0
+    while True:
+        while n < _TOGETHER and taken < len(indices):
+            low_bits, work[_LOW_MASK + n], work[_HIGH_MASK + n] = _halves(sizes[taken])
+            x = np.uint64(indices[taken])
+            work[_AT + n], work[_KEY + n] = taken, keys[taken]
+            work[_HIGH + n], work[_LOW + n] = x >> low_bits, x & work[_LOW_MASK + n]
+            n, taken = n + (sizes[taken] > 1), taken + 1
+        if n == 0:
+            return
         for r in range(_ROUNDS):
-            changed, mask, other = (low, low_mask, high) if r & 1 else (high, high_mask, low)
+            changed, other = _HIGH + (r & 1) * _TOGETHER, _LOW - (r & 1) * _TOGETHER
             for j in range(n):
-                changed[j] = (changed[j] + _hash(key[j], np.uint64(r << 32) + other[j])) & mask[j]
+                step = _hash(work[_KEY + j], np.uint64(r << 32) + work[other + j])
+                work[changed + j] = (work[changed + j] + step) & work[changed + _HIGH_MASK - _HIGH + j]
         n, count = 0, n
-        for j in range(count):
-            waiting[n] = at = waiting[j]
-            indices[at] = high[j] * (low_mask[j] + _ONE) + low[j]
+        for j in range(count):  # keeps those that are not yet in range
+            at = work[_AT + j]
+            indices[at] = work[_HIGH + j] * (work[_LOW_MASK + j] + _ONE) + work[_LOW + j]
+            for column in range(0, STACK_WORDS, _TOGETHER):
+                work[column + n] = work[column + j]
             n += indices[at] >= sizes[at]
 
 

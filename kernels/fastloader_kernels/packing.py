@@ -23,10 +23,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import AnyIntsOut, Flags, Ints, IntsOut, helper, kernel
-from fastloader_kernels._machine import pointer
+from fastloader_kernels._machine import array_at, pointer
 from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH, pack_histogram
-from fastloader_kernels.order import derive_key, permute_index
-from fastloader_kernels.pieces import PiecesOut, Recipes, emit, ints_at, last_at_most, make_recipe
+from fastloader_kernels.order import derive_key, permute_each
+from fastloader_kernels.pieces import NO_PIECES, PiecesOut, Recipes, emit, last_at_most, make_recipe
 
 OVERFLOWS = ("split", "truncate", "drop")
 _SPLIT, _TRUNCATE, _DROP = range(3)
@@ -244,18 +244,18 @@ def _equal_piece_start(recipe: Any, offsets: Ints, length: int, rank: int) -> An
 @helper
 def _piece_start(recipe: Any, length: int, rank: int) -> Any:
     """Where the piece with this rank in the class of this length starts."""
-    offsets, seq_len = ints_at(recipe["offsets_at"], recipe["n_offsets"]), recipe["seq_len"]
+    offsets, seq_len = array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64), recipe["seq_len"]
     if recipe["doc_len"]:
         return _equal_piece_start(recipe, offsets, length, rank)
     if length < seq_len:
-        at = ints_at(recipe["classes_at"], seq_len + 2)[length] + rank
+        at = array_at(recipe["classes_at"], seq_len + 2, np.int64)[length] + rank
         if recipe["order_width"] == 4:
             document: Any = np.int64(numba.carray(pointer(recipe["order_at"]), at + 1, np.uint32)[at])
         else:
-            document = ints_at(recipe["order_at"], at + 1)[at]
+            document = array_at(recipe["order_at"], at + 1, np.int64)[at]
         return offsets[document] + pairs_of(offsets, document, recipe["separator_starts_document"]) - length
-    rank += last_at_most(ints_at(recipe["kept_before_masked_at"], recipe["n_kept_before_masked"]), rank) + 1
-    full_before = ints_at(recipe["full_before_at"], recipe["n_full_before"])
+    rank += last_at_most(array_at(recipe["kept_before_masked_at"], recipe["n_kept_before_masked"], np.int64), rank) + 1
+    full_before = array_at(recipe["full_before_at"], recipe["n_full_before"], np.int64)
     entry = last_at_most(full_before, rank)
     rank, owner = rank - full_before[entry], entry * STRIDE
     while True:
@@ -266,26 +266,33 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
 
 
 @helper
-def _pattern_of(recipe: Any, number: int) -> tuple[Any, int, Any]:
-    """The runs of a row's pattern, which of the pattern's rows it is, and the key of its epoch."""
+def _shuffled(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
+    """For row `i`, `[0, i]` is which of its plan's rows it is, and `[1, i]` the key of its epoch."""
+    work = np.empty((3, len(rows)), np.int64)
+    for i in range(len(rows)):
+        work[2, i] = 1
+        if sources[i] >= 0:
+            work[2, i] = size = recipes[sources[i]]["rows_per_epoch"]
+            work[0, i], work[1, i] = rows[i] % size, derive_key(recipes[sources[i]]["seed"], rows[i] // size)
+    permute_each(work[0], work[2], work[1])
+    return work
+
+
+@helper
+def _pattern_of(recipe: Any, row: int) -> tuple[Any, int]:
+    """The runs of the pattern of one of a plan's rows, and which of the pattern's rows it is."""
     patterns = numba.carray(pointer(recipe["patterns_at"]), (recipe["n_patterns"], 2), np.int64)
     runs = numba.carray(pointer(recipe["runs_at"]), (recipe["n_runs"], 3), np.int64)
-    epoch = number // recipe["rows_per_epoch"]
-    key = derive_key(recipe["seed"], epoch)
-    row = permute_index(number - epoch * recipe["rows_per_epoch"], recipe["rows_per_epoch"], key)
     pattern = last_at_most(patterns[:, FIRST_ROW], row)
-    return (
-        runs[patterns[pattern, FIRST_RUN] : patterns[pattern + 1, FIRST_RUN]],
-        row - patterns[pattern, FIRST_ROW],
-        key,
-    )
+    return runs[patterns[pattern, FIRST_RUN] : patterns[pattern + 1, FIRST_RUN]], row - patterns[pattern, FIRST_ROW]
 
 
 @kernel
 def sum_squared_lengths(recipes: Recipes, sources: Ints, rows: Ints, lead: int, out: IntsOut) -> None:
     """Adds `(lead + length) ** 2` of each piece of row `i` to `out[i]`, without finding which pieces those are."""
+    shuffled = _shuffled(recipes, sources, rows)
     for i in range(len(rows)):
-        runs, _, _ = _pattern_of(recipes[sources[i]], rows[i])
+        runs, _ = _pattern_of(recipes[sources[i]], shuffled[0, i])
         for run in range(len(runs)):
             out[i] += runs[run, COUNT] * (lead + runs[run, LENGTH]) * (lead + runs[run, LENGTH])
 
@@ -296,21 +303,30 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
 
     With `numbers_only`, a piece has its number in place of its start, which is much quicker to find.
     """
-    n = 0
+    shuffled, n = _shuffled(recipes, sources, rows), NO_PIECES
+    work = np.empty((3, len(pieces)), np.int64)  # for each piece: its slot and then its rank, its class's size and key
     for i in range(len(rows)):
         if sources[i] < 0:
             continue
         recipe = recipes[sources[i]]
-        classes = ints_at(recipe["classes_at"], recipe["seq_len"] + 2)
-        runs, row, key = _pattern_of(recipe, rows[i])
+        classes = array_at(recipe["classes_at"], recipe["seq_len"] + 2, np.int64)
+        runs, row = _pattern_of(recipe, shuffled[0, i])
         for run in range(len(runs)):
             length, count = runs[run, LENGTH], runs[run, COUNT]
-            size, class_key = classes[length + 1] - classes[length], derive_key(key, length)
+            size, class_key = classes[length + 1] - classes[length], derive_key(np.uint64(shuffled[1, i]), length)
             first = runs[run, FIRST_RANK] + row * count
             for slot in range(first, first + count):
-                rank = permute_index(slot, size, class_key)
-                start = classes[length] + rank if recipe["numbers_only"] else _piece_start(recipe, length, rank)
-                n = emit(pieces, n, recipe, i, start, length, 0)
+                if n < len(pieces):
+                    work[0, n], work[1, n], work[2, n] = slot, size, class_key
+                n = emit(pieces, n, recipe, i, classes[length], length, 0)
+    written = min(n, len(pieces))
+    permute_each(work[0, :written], work[1], work[2])
+    for j in range(written):
+        recipe = recipes[sources[pieces[j]["row"]]]
+        if recipe["numbers_only"]:
+            pieces[j]["start"] += work[0, j]
+        else:
+            pieces[j]["start"] = recipe["base"] + _piece_start(recipe, pieces[j]["length"], work[0, j])
     return n
 
 
@@ -321,7 +337,7 @@ def list_marked_pieces(recipes: Recipes, marks: Flags, starts: IntsOut, stops: I
     In this order, finding a piece reads memory that the last one just read.
     """
     recipe, n = recipes[0], 0
-    classes = ints_at(recipe["classes_at"], recipe["seq_len"] + 2)
+    classes = array_at(recipe["classes_at"], recipe["seq_len"] + 2, np.int64)
     for length in range(1, recipe["seq_len"] + 1):
         for number in range(classes[length], classes[length + 1]):
             if marks[number]:

@@ -5,19 +5,19 @@ A row is built in two stages. A locating kernel turns row numbers into *pieces*,
 settings, with its arrays as addresses, so that one call can locate the rows of a thousand samplers.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import array, helper
-from fastloader_kernels._machine import pointer
 
 # The pieces of a row are adjacent and in order. A row of nothing but padding has one piece of length 0.
 PIECE = np.dtype([(name, np.int64) for name in ("row", "start", "length", "flags", "pad_id")])
 CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
+# A count to start from. Numba gives a plain 0 a type of its own, for which it would compile `emit` a second time.
+NO_PIECES = cast(int, np.int64(0))
 
 _COMMON = ("base", "rows_per_epoch", "seq_len", "pad_id")  # `base`: where the corpus lies in a table of several
 _WINDOWS = ("n_tokens", "shuffle", "boundary_flags", "choices", "lanes", "stream_len")
@@ -61,21 +61,14 @@ def locate(
 
 
 @helper
-def ints_at(address: int, size: int) -> Any:
-    return numba.carray(pointer(address), size, np.int64)
-
-
-@helper
 def last_at_most(values: Any, value: int) -> int:
     """The last index of sorted `values` whose entry is at most `value`, or -1."""
-    low, high = 0, len(values)
-    while low < high:
-        middle = (low + high) >> 1
-        if values[middle] <= value:
-            low = middle + 1
-        else:
-            high = middle
-    return low - 1
+    low, size = -1, len(values) + 1
+    while size > 1:  # with no branch on the values, which the processor could not predict
+        half = size >> 1
+        low += half * (values[np.uint64(low + half)] <= value)
+        size -= half
+    return low
 
 
 @helper

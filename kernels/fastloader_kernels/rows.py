@@ -1,61 +1,63 @@
 """Copies pieces out of token memory into the fields of rows. `extents` describes the tables that these take.
 
-Loops run over slices from index 0, because Numba does not vectorise `tokens[start + j]`.
+Loops run over slices from index 0, or over unsigned indices, because Numba does not vectorise `tokens[start + j]`.
 """
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, kernel
-from fastloader_kernels._machine import LINE, copy_line, fence, pointer, prefetch, stream_line
+from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, lean_kernel
+from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
 from fastloader_kernels.extents import (
     MASK,
+    PAGES_AHEAD,
     TOKENS,
-    address_of_piece,
     addresses_of,
     run_at,
+    touch_piece,
     whole_store,
 )
 from fastloader_kernels.pieces import CUT, RESET, Pieces, closes_row
 
-_STREAM_BYTES = 8 << 20  # targets this large will not stay in the cache anyway
+STREAM_BYTES = 8 << 20  # an output this large will not stay in the cache anyway
+_PAIRS = LINE // 4
 
 
 @helper
-def _copy_pairs(tokens: Any, inputs: Any, targets: Any, upcoming: int, stream: bool) -> bool:
-    """Widens `tokens[:-1]` and `tokens[1:]`, and says whether every id fitted int32.
+def _copy_pairs(tokens: Any, inputs: Any, targets: Any, at: int, upcoming: int, stream: bool) -> bool:
+    """Widens `tokens[:-1]` and `tokens[1:]` into slots from `at` on, and says whether every id fitted int32.
 
     The processor cannot guess where the next piece lies, so that memory, at address `upcoming`, is fetched
     meanwhile. With `stream`, targets are written with non-temporal stores, which skip reading the old contents
     into the cache. Doing so for the inputs too is slower.
     """
-    n = len(inputs)
+    n = len(tokens) - 1
     y_at: Any = np.int64(targets.ctypes.data)
-    head = min(n, -y_at // 4 % LINE)
-    tail = n - (n - head) % LINE
+    head = (-y_at // 4 - at) % _PAIRS
+    head = head if head < n else n
+    tail = n - (n - head) % _PAIRS
     if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
-        for j in range(head, tail, LINE):
+        for j in range(head, tail, _PAIRS):
             prefetch(upcoming + j * tokens.itemsize)
-            copy_line(inputs, j, tokens, j)
-            stream_line(targets, j, tokens, j + 1)
+            copy_line(inputs, at + j, tokens, j)
+            stream_line(targets, at + j, tokens, j + 1)
     else:
-        for j in range(head, tail, LINE):
+        for j in range(head, tail, _PAIRS):
             prefetch(upcoming + j * tokens.itemsize)
-            copy_line(inputs, j, tokens, j)
-            copy_line(targets, j, tokens, j + 1)
+            copy_line(inputs, at + j, tokens, j)
+            copy_line(targets, at + j, tokens, j + 1)
     for j in range(head + n - tail):
-        at = j if j < head else j - head + tail
-        inputs[at], targets[at] = tokens[at], tokens[at + 1]
+        k = j if j < head else j - head + tail
+        inputs[at + k], targets[at + k] = tokens[k], tokens[k + 1]
     lost = False
     for j in range(n + 1):  # compiled away for narrow dtypes
         lost |= tokens[j] != np.int32(tokens[j])
     return not lost
 
 
-@kernel
+@lean_kernel
 def gather_windows_into(tokens: AnyInts, starts: Ints, inputs: RowsOut, targets: RowsOut) -> int:
     """Fills row `i` of `inputs` from `starts[i]` and of `targets` from one token later.
 
@@ -64,7 +66,9 @@ def gather_windows_into(tokens: AnyInts, starts: Ints, inputs: RowsOut, targets:
     """
     for i in range(len(starts)):
         upcoming = np.int64(tokens.ctypes.data) + starts[min(i + 1, len(starts) - 1)] * tokens.itemsize
-        if not _copy_pairs(tokens[starts[i] :], inputs[i], targets[i], upcoming, False):
+        if not _copy_pairs(
+            tokens[starts[i] : starts[i] + inputs.shape[1] + 1], inputs[i], targets[i], 0, upcoming, False
+        ):
             return i
     return -1
 
@@ -75,7 +79,7 @@ def set_all(values: Any, value: Any) -> None:
         values[j] = value
 
 
-@kernel
+@lean_kernel
 def copy_pieces(
     like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, inputs: RowsOut, targets: RowsOut
 ) -> int:
@@ -86,35 +90,38 @@ def copy_pieces(
     Needs `start + length` below the table's total, and the pieces of a row to fit it.
     Returns the first piece with an id beyond int32, or -1.
     """
-    stream = targets.nbytes >= _STREAM_BYTES
+    stream = targets.nbytes >= STREAM_BYTES
     at = 0
     for i in range(len(pieces)):
-        upcoming = address_of_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
-        row, start, length = pieces[i]["row"], pieces[i]["start"], pieces[i]["length"]
+        touch_piece(extents, addresses, pieces, found, i + PAGES_AHEAD, like.itemsize)
+        upcoming = touch_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
+        start, length = pieces[i]["start"], pieces[i]["length"]
+        x, y = inputs[pieces[i]["row"]], targets[pieces[i]["row"]]
         extent, done = found[i], 0
         while length and done <= length:
             store, offset, n = run_at(extents, extent, start + done, start + length + 1)
             if addresses[store, TOKENS]:
-                tokens = numba.carray(pointer(addresses[store, TOKENS] + offset * like.itemsize), n, like.dtype)
-                first, last = at + done, at + done + n - 1
-                if not _copy_pairs(tokens, inputs[row, first:last], targets[row, first:last], upcoming, stream):
+                tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
+                first = at + done
+                if not _copy_pairs(tokens, x, y, first, upcoming, stream):
                     return i
                 # Where a piece crosses extents, one pair has its input in one and its target in the next.
                 if done:
-                    targets[row, first - 1] = tokens[0]
+                    y[first - 1] = tokens[0]
                 if done + n <= length:
-                    inputs[row, last] = tokens[n - 1]
+                    x[first + n - 1] = tokens[n - 1]
             extent, done = extent + 1, done + n
         at += length
         if closes_row(pieces, i):
-            set_all(inputs[row, at:], pieces[i]["pad_id"])
-            set_all(targets[row, at:], pieces[i]["pad_id"])
+            pad_id = pieces[i]["pad_id"]
+            for j in range(np.uint64(at), np.uint64(len(x))):
+                x[j] = y[j] = pad_id
             at = 0
     fence()
     return -1
 
 
-@kernel
+@lean_kernel
 def copy_unshifted(like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: RowsOut) -> int:
     """`copy_pieces` for rows that hold all `length + 1` tokens of each piece, once. No piece may be empty."""
     at = 0
@@ -124,7 +131,7 @@ def copy_unshifted(like: AnyInts, extents: Table, addresses: Table, pieces: Piec
         while start < stop:
             store, offset, n = run_at(extents, extent, start, stop)
             if addresses[store, TOKENS]:
-                tokens = numba.carray(pointer(addresses[store, TOKENS] + offset * like.itemsize), n, like.dtype)
+                tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
                 slots, lost = out[row, at : at + n], False
                 for j in range(n):
                     slots[j] = tokens[j]
@@ -144,7 +151,7 @@ def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: A
     while len(out):
         store, offset, n = run_at(extents, extent, start, start + len(out))
         if addresses[store, MASK]:
-            mask = numba.carray(pointer(addresses[store, MASK] + offset), n, np.uint8)
+            mask = array_at(addresses[store, MASK] + offset, n, np.uint8)
             for j in range(n):
                 out[j] = mask[j] != 0
         else:
@@ -152,7 +159,7 @@ def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: A
         out, start, extent = out[n:], start + n, extent + 1
 
 
-@kernel
+@lean_kernel
 def describe_pieces(
     extents: Table,
     addresses: Table,

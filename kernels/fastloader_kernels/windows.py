@@ -1,73 +1,100 @@
-"""Locates rows that are one stretch of the corpus: windows, and the rows of recurrent streams."""
+"""Locates rows that are one stretch of the corpus: windows, and the rows of recurrent streams.
 
-from typing import Any
+Each kind has a kernel of its own, so that a loader compiles only what it uses.
+"""
 
 import numpy as np
 
-from fastloader_kernels._compile import Ints, helper, kernel
+from fastloader_kernels._compile import Ints, lean_kernel
+from fastloader_kernels._machine import array_at
 from fastloader_kernels.order import derive_key, draw_below, permute_each, permute_index
-from fastloader_kernels.pieces import CUT, RESET, PiecesOut, Recipes, emit, ints_at, last_at_most
+from fastloader_kernels.pieces import CUT, NO_PIECES, RESET, Pieces, PiecesOut, Recipes, emit, last_at_most
 
 
-@helper
-def emit_stretch(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: int, flags: int) -> int:
-    """Emits a row as one piece or, where `boundary_flags` is not negative, as one piece a document."""
-    offsets = ints_at(recipe["offsets_at"], recipe["n_offsets"])
-    stop = start + length
-    while True:
-        end = stop
-        if recipe["boundary_flags"] >= 0 and length:
-            if recipe["doc_len"]:
-                first = start - start % recipe["doc_len"]
-                last = min(first + recipe["doc_len"], recipe["n_tokens"])
-            else:
-                document = last_at_most(offsets, start)
-                first, last = offsets[document], offsets[document + 1]
-            end = min(stop, last)
-            if start == first:
-                flags |= recipe["boundary_flags"] & RESET
-            if end == last:
-                flags |= recipe["boundary_flags"] & CUT
-        n = emit(pieces, n, recipe, row, start, end - start, flags)
-        if end == stop:
-            return n
-        start, flags = end, 0
+@lean_kernel
+def cut_at_documents(recipes: Recipes, sources: Ints, stretches: Pieces, pieces: PiecesOut) -> int:
+    """Cuts each stretch into one piece a document, where its recipe's `boundary_flags` is not negative."""
+    n = NO_PIECES
+    for i in range(len(stretches)):
+        row, flags = stretches[i]["row"], stretches[i]["flags"]
+        recipe = recipes[sources[row]]
+        offsets = array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64)
+        start = stretches[i]["start"] - recipe["base"]
+        stop = start + stretches[i]["length"]
+        while True:
+            end = stop
+            if recipe["boundary_flags"] >= 0 and start < stop:
+                if recipe["doc_len"]:
+                    first = start - start % recipe["doc_len"]
+                    last = min(first + recipe["doc_len"], recipe["n_tokens"])
+                else:
+                    document = last_at_most(offsets, start)
+                    first, last = offsets[document], offsets[document + 1]
+                end = min(stop, last)
+                if start == first:
+                    flags |= recipe["boundary_flags"] & RESET
+                if end == last:
+                    flags |= recipe["boundary_flags"] & CUT
+            n = emit(pieces, n, recipe, row, start, end - start, flags)
+            if end == stop:
+                break
+            start, flags = end, 0
+    return n
 
 
-@kernel
+@lean_kernel
 def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Windows drawn from `choices` starts or, where that is 0, laid back to back. Returns the count."""
-    indices, sizes, keys = np.empty_like(rows), np.empty_like(rows), np.empty(len(rows), np.uint64)
-    for i in range(len(rows)):
-        recipe = recipes[max(0, sources[i])]
-        epoch = rows[i] // recipe["rows_per_epoch"]
-        indices[i], keys[i] = rows[i] - epoch * recipe["rows_per_epoch"], derive_key(recipe["seed"], epoch)
-        sizes[i] = recipe["rows_per_epoch"] if recipe["shuffle"] and sources[i] >= 0 else 1
+    """Windows laid back to back, the last perhaps partial. Returns the count, or the room that it needs first."""
+    if len(pieces) < len(rows):
+        return len(rows)
+    # Until the pieces are written, their fields hold the arguments of the permutation.
+    indices, sizes, keys = pieces["start"], pieces["length"], pieces["flags"]
+    for i in range(len(pieces)):
+        sizes[i] = 1
+        if i < len(rows) and sources[i] >= 0:
+            recipe = recipes[sources[i]]
+            size = recipe["rows_per_epoch"]
+            epoch = rows[i] // size
+            indices[i], keys[i] = rows[i] - epoch * size, derive_key(recipe["seed"], epoch)
+            sizes[i] = size if recipe["shuffle"] else 1
     permute_each(indices, sizes, keys)
 
-    n = 0
+    n = NO_PIECES
+    for i in range(len(rows)):
+        if sources[i] >= 0:
+            recipe = recipes[sources[i]]
+            seq_len = recipe["seq_len"]
+            start = indices[i] * seq_len
+            left = recipe["n_tokens"] - 1 - start
+            n = emit(pieces, n, recipe, i, start, left if left < seq_len else seq_len, 0)
+    return n
+
+
+@lean_kernel
+def locate_random_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
+    """Windows drawn from `choices` starts. Returns the count."""
+    n = NO_PIECES
     for i in range(len(rows)):
         if sources[i] < 0:
             continue
         recipe = recipes[sources[i]]
-        start = indices[i] * recipe["seq_len"]
-        if recipe["choices"]:
-            start = draw_below(recipe["choices"], indices[i], keys[i])
-            if recipe["windows_per_document"]:
-                start += start // recipe["windows_per_document"] * recipe["seq_len"]
-            elif recipe["cumulative_at"]:  # only windows inside documents were counted
-                cumulative = ints_at(recipe["cumulative_at"], recipe["n_offsets"])
-                document = last_at_most(cumulative, start)
-                start += ints_at(recipe["offsets_at"], recipe["n_offsets"])[document] - cumulative[document]
-        length = min(recipe["seq_len"], recipe["n_tokens"] - 1 - start)
-        n = emit_stretch(pieces, n, recipe, i, start, length, 0)
+        epoch = rows[i] // recipe["rows_per_epoch"]
+        index = rows[i] - epoch * recipe["rows_per_epoch"]
+        start = draw_below(recipe["choices"], index, derive_key(recipe["seed"], epoch))
+        if recipe["windows_per_document"]:
+            start += start // recipe["windows_per_document"] * recipe["seq_len"]
+        elif recipe["cumulative_at"]:  # only windows inside documents were counted
+            cumulative = array_at(recipe["cumulative_at"], recipe["n_offsets"], np.int64)
+            document = last_at_most(cumulative, start)
+            start += array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64)[document] - cumulative[document]
+        n = emit(pieces, n, recipe, i, start, recipe["seq_len"], 0)
     return n
 
 
-@kernel
+@lean_kernel
 def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
     """Rows of `choices` streams, dealt `lanes` at a time. Returns the count of pieces."""
-    n = 0
+    n = NO_PIECES
     for i in range(len(rows)):
         if sources[i] < 0:
             continue
@@ -85,5 +112,5 @@ def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
             stop = min(first + stream_len, recipe["n_tokens"] - 1)
             start = min(first + part * seq_len, stop)
             length = min(seq_len, stop - start)
-        n = emit_stretch(pieces, n, recipe, i, start, length, RESET if part == 0 and length else 0)
+        n = emit(pieces, n, recipe, i, start, length, RESET if part == 0 and length else 0)
     return n
