@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -103,6 +104,30 @@ def ready(batches):
         return batch
 
     return take
+
+
+def training_table(title, contenders, train_step, weights, n_steps):
+    """Each contender gives a batch when called. `train_step(weights, batch)` gives new weights and the loss."""
+    shares = {take: Timing() for take in contenders.values()}
+
+    def measure(take):
+        nonlocal weights
+        started, waited = time.perf_counter(), 0
+        for _ in range(n_steps):
+            asked = time.perf_counter()
+            batch = take()
+            waited += time.perf_counter() - asked
+            weights, loss = train_step(weights, batch)
+            loss.block_until_ready()
+        shares[take].append(waited / (elapsed := time.perf_counter() - started))
+        return elapsed / n_steps
+
+    for take in contenders.values():  # compiles
+        weights, loss = train_step(weights, take())
+        assert math.isfinite(loss)
+    timings = interleave(contenders, measure)
+    rows = [[name, str(timings[name]), f"{shares[take].median:.1%}"] for name, take in contenders.items()]
+    return Table(title, ["loader", "time a step", "share spent waiting"], rows)
 
 
 def in_new_process(function, *args, env=None):

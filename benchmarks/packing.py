@@ -27,20 +27,24 @@ from fastloader.corpus.manifest import read_manifest
 BATCH_SIZE, SEQ_LEN = 64, 2048
 
 
-def grain_batches(kind, pieces, bins):
+def cut_into_pieces(documents, seq_len):
+    whole = (document.astype(np.int32) for document in documents)
+    cut = (document[at : at + seq_len + 1] for document in whole for at in range(0, len(document) - 1, seq_len))
+    return [{"inputs": piece[:-1], "targets": piece[1:]} for piece in cut]
+
+
+def _our_fields(batch):
+    ids, positions = batch["inputs_segment_ids"], batch["inputs_positions"]
+    described = {"segment_ids": ids, "positions": positions, "loss_mask": ids > 0}
+    return {"inputs": batch["inputs"], "targets": batch["targets"], **described}
+
+
+def grain_batches(kind, pieces, bins, batch_size=BATCH_SIZE, seq_len=SEQ_LEN):
     """It is handed the pieces ready cut, in memory, with no threads in its way."""
     source = grain.MapDataset.source(pieces).repeat().to_iter_dataset(grain.ReadOptions(0, 0))
-    lengths = {"inputs": SEQ_LEN, "targets": SEQ_LEN}
-    for batch in kind(source, length_struct=lengths, num_packing_bins=bins, meta_features=["targets"]).batch(
-        BATCH_SIZE
-    ):
-        described = {"segment_ids": batch["inputs_segment_ids"], "positions": batch["inputs_positions"]}
-        yield {
-            "inputs": batch["inputs"],
-            "targets": batch["targets"],
-            **described,
-            "loss_mask": described["segment_ids"] > 0,
-        }
+    lengths = {"inputs": seq_len, "targets": seq_len}
+    packed = kind(source, length_struct=lengths, num_packing_bins=bins, meta_features=["targets"])
+    return packed.batch(batch_size).map(_our_fields)
 
 
 def fill_of(name, take):
@@ -57,8 +61,7 @@ def fill_of(name, take):
 
 def rows(data):
     documents = [data.real.document(i).astype(np.int32) for i in range(data.real.n_documents)]
-    cut = [document[at : at + SEQ_LEN + 1] for document in documents for at in range(0, len(document) - 1, SEQ_LEN)]
-    pieces = [{"inputs": piece[:-1], "targets": piece[1:]} for piece in cut]
+    pieces = cut_into_pieces(documents, SEQ_LEN)
     packed = fl.Packed(data.corpus(), SEQ_LEN)
     contenders = {
         "Packed": iter(fl.Loader(packed, BATCH_SIZE, output="numpy")).__next__,
@@ -66,7 +69,7 @@ def rows(data):
     }
     for name in "FirstFitPackIterDataset", "BestFitPackIterDataset":
         kind = getattr(grain.experimental, name)
-        bins, take = tuned(lambda n: grain_batches(kind, pieces, n).__next__, [64, 128, 512])  # noqa: B023
+        bins, take = tuned(lambda n: iter(grain_batches(kind, pieces, n)).__next__, [64, 128, 512])  # noqa: B023
         contenders[f"Grain {name}, {bins} bins"] = take
     fills = {name: fill_of(name, take) for name, take in contenders.items()} | {"Packed": packed.stats.fill}
     timings = interleave(contenders, lambda take: per_call(take, calls=32))

@@ -40,7 +40,7 @@ def run(data):
     (data.folder / "huge.bin").unlink()
     rows = [[name, str(warm[name]), str(cold[name])] for name in cases]
     yield Table("From the imports to the first batch", ["", "warm compile cache", "compiling"], rows)
-    for label, goal, timings in ("warm", 1, warm), ("cold", 6, cold):
+    for label, goal, timings in ("warm", 1, warm), ("cold", 2.5, cold):
         slowest = max(timing.median for name, timing in timings.items() if "Windows" in name)
         yield at_most(f"First batch of windows, {label} compile cache", goal, slowest, " s")
     yield at_most(

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
 
 import fastloader as fl
 from benchmarks import peers
-from benchmarks.harness import Table, Timing, interleave, once, ready, tuned
+from benchmarks.harness import Table, interleave, once, ready, training_table, tuned
 
 BATCH_SIZE, SEQ_LEN, WIDTH, CLASSES = 12, 1024, 32, 256
 RESUME_STEP = 100_000
@@ -18,6 +17,7 @@ RESUME_STEP = 100_000
 @functools.partial(jax.jit, donate_argnums=0)
 def train_step(weights, batch):
     """A bigram perceptron. It is tiny so that its step is about as long, on a CPU, as a small model's on a GPU."""
+    batch = fl.expand(batch)
 
     def loss(weights):
         logits = jnp.tanh(weights["embed"][batch["inputs"] % CLASSES]) @ weights["out"]
@@ -32,27 +32,12 @@ def training(data):
     contenders = {
         "no loading: one batch again and again": ready(itertools.repeat(first.batch_at(0))),
         "fastloader": ready(first),
+        "fastloader, compact": ready(fl.Loader(first.sampler, BATCH_SIZE, compact=True)),
     }
     for name, (make, counts) in peers.available(data).items():
         contenders[name] = tuned(lambda n: ready(make(data, BATCH_SIZE, SEQ_LEN, n)), counts)[1]  # noqa: B023
     weights = {"embed": jax.random.normal(jax.random.key(0), (CLASSES, WIDTH)), "out": jnp.zeros((WIDTH, CLASSES))}
-    shares = {take: Timing() for take in contenders.values()}
-
-    def measure(take, n_steps=24):
-        nonlocal weights
-        started, waited = time.perf_counter(), 0
-        for _ in range(n_steps):
-            asked = time.perf_counter()
-            batch = take()
-            waited += time.perf_counter() - asked
-            weights, loss = train_step(weights, batch)
-            loss.block_until_ready()
-        shares[take].append(waited / (elapsed := time.perf_counter() - started))
-        return elapsed / n_steps
-
-    timings = interleave(contenders, measure)
-    rows = [[name, str(timings[name]), f"{shares[take].median:.1%}"] for name, take in contenders.items()]
-    return Table("A jitted training step, 12 x 1,024", ["loader", "time a step", "share spent waiting"], rows)
+    return training_table("A jitted training step, 12 x 1,024", contenders, train_step, weights, 24)
 
 
 def resuming(data, batch_size=4):

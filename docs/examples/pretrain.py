@@ -23,7 +23,7 @@ import fastloader as fl
 
 web, code, checkpoints, stop_step, *drops = sys.argv[1:]
 VOCABULARY, WIDTH, SEQ_LEN = 257, 32, 64
-RAMP, MICRO_BATCH = {0: 16, 10: 32}, 16
+RAMP, MICROBATCHES = {0: 16, 10: 32}, {0: 1, 10: 2}
 
 mesh = Mesh(np.array(jax.devices()), ("data",))
 by_rows, replicated = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
@@ -34,7 +34,9 @@ weights = {0: {"web": 0.8, "code": 0.2}, fl.first_row(30, RAMP): {"web": 0.5, "c
 rows = fl.Mix(sources, weights, by="tokens")
 for step, documents in (drop.split(":") for drop in drops):
     rows = fl.Exclude(rows, {"web": list(map(int, documents.split(",")))}, from_row=fl.first_row(int(step), RAMP))
-train = fl.Loader(rows, RAMP, sharding=by_rows, stop_step=int(stop_step))
+train = fl.Loader(
+    rows, RAMP, sharding=by_rows, stop_step=int(stop_step), microbatches=MICROBATCHES, balance=True, compact=True
+)
 train.check_hosts()
 print(train.usage(int(stop_step)))
 
@@ -63,13 +65,11 @@ def summed_loss(params, batch):
 
 @jax.jit
 def train_step(state, batch):
-    def accumulate(totals, micro_batch):
-        return jax.tree.map(jnp.add, totals, jax.value_and_grad(summed_loss)(params, micro_batch)), None
+    def accumulate(totals, microbatch):
+        return jax.tree.map(jnp.add, totals, jax.value_and_grad(summed_loss)(params, microbatch)), None
 
-    params, moments = state
-    # Strided, so that every micro-batch has rows on every device and none has to move.
-    micro_batches = jax.tree.map(lambda x: x.reshape(MICRO_BATCH, -1, *x.shape[1:]).swapaxes(0, 1), batch)
-    totals, _ = jax.lax.scan(accumulate, (0.0, jax.tree.map(jnp.zeros_like, params)), micro_batches)
+    (params, moments), batch = state, fl.expand(batch)
+    totals, _ = jax.lax.scan(accumulate, (0.0, jax.tree.map(jnp.zeros_like, params)), batch)
     loss, gradients = jax.tree.map(lambda total: total / batch["loss_mask"].sum(), totals)
     updates, moments = optimizer.update(gradients, moments, params)
     return (optax.apply_updates(params, updates), moments), loss
