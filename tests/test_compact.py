@@ -113,6 +113,13 @@ def test_any_lengths(lengths, shift):
     assert_expands(sampler, 8, n_steps=99, epochs=1)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int64"])
+def test_outputs_large_enough_to_be_streamed_are_right_at_every_alignment(dtype):
+    corpus = corpus_of(dtype, lengths=[n * 9 + 1 for n in LENGTHS])
+    batch = assert_expands(fl.Packed(corpus, 1001), 4200, n_steps=1, prefetch=0)
+    assert jax.tree.leaves(batch)[0].nbytes > 8 << 20
+
+
 def test_bytes_for_each_token():
     corpus = corpus_of(masked=True, lengths=LENGTHS * 9)
     windows = fl.Windows(corpus_of(lengths=LENGTHS * 9), 128, pad=True)

@@ -107,9 +107,17 @@ def loaders(folder):
     return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in found.items()}
 
 
+def balanced_loaders():
+    samplers = steering_samplers() | block_and_view_samplers()
+    options = {"output": "numpy", "rank": 1, "world_size": 3, "microbatches": 2, "balance": True}
+    return {
+        f"{name}, balanced": fl.Loader(samplers[name], 24, **options) for name in ("Mix, by tokens", "Mix, by block")
+    }
+
+
 def row_digests(folder):
     steps = [*range(30), 10**9]
-    return {name: digest(map(loader.batch_at, steps)) for name, loader in loaders(folder).items()}
+    return {name: digest(map(own.batch_at, steps)) for name, own in (loaders(folder) | balanced_loaders()).items()}
 
 
 def stateful(folder):

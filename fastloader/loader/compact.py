@@ -15,7 +15,8 @@ from fastloader.loader.outputs import Output
 from fastloader.loader.placement import SequenceSplit
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays
-from fastloader.samplers.compact import FIELD, RowFormat
+from fastloader.samplers.compact import FIELD
+from fastloader.samplers.compact_format import RowFormat
 
 _WITHOUT_SEQUENCE = "cu_seqlens", "source", "valid"
 

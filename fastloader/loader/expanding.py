@@ -1,4 +1,4 @@
-"""From compact rows to their fields, on the device. `fastloader.samplers.compact` describes the rows.
+"""From compact rows to their fields, on the device. `fastloader.samplers.compact_format` describes the rows.
 
 Everything here works along the last axis, so the axes before it may be anything, and be sharded in any way.
 """
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fastloader.samplers.compact import RowFormat
+from fastloader.samplers.compact_format import MASKS, RowFormat
 from fastloader.samplers.layouts import under_keys_of
 
 
@@ -86,7 +86,7 @@ def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
             fields["loss_mask"] = fields["positions"] > 0
         if form.max_segments is not None:
             fields["cu_seqlens"] = _boundaries(counts, length, form.max_segments)
-    fields |= {name: _flags(parts[name], seq_len) for name in ("loss_mask", "reset") if name in parts}
+    fields |= {name: _flags(parts[name], seq_len) for name in MASKS if name in parts}
     if form.trainer is not None:
         fields = under_keys_of(form.trainer, fields)
     for name, dtype in ("source", jnp.int32), ("valid", jnp.bool_):

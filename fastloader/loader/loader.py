@@ -35,7 +35,8 @@ from fastloader.loader.tasks import Workers
 from fastloader.loader.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Ints, Sampler, Span, allocate, check_sampler
-from fastloader.samplers.compact import FIELD, CompactRows, RowFormat
+from fastloader.samplers.compact import FIELD, CompactRows
+from fastloader.samplers.compact_format import RowFormat
 
 
 def _make_output(
