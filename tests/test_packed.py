@@ -199,3 +199,12 @@ def test_processes_may_build_a_plan_at_once(large, cache_dir):
     results = [finish(process) for process in [start_python(code, large) for _ in range(3)]]
     assert set(results) == {f"{open_packed(large).rows(range(99))['inputs'].tolist()}\n"}
     assert sorted(path.suffix for path in cache_dir.iterdir()) == [".index", ".index"]
+
+
+@pytest.mark.parametrize("dropped", ["segment_ids", "positions", "cu_seqlens"])
+def test_a_field_can_be_dropped_without_harm_to_the_others(dropped):
+    whole, fewer = (fl.Packed(documents_of([3, 9, 5, 14, 2]), 8, max_segments=4) for _ in range(2))
+    fewer.fields = {name: field for name, field in whole.fields.items() if name != dropped}
+    expected = {name: array for name, array in whole.rows(range(4)).items() if name != dropped}
+    assert_same(fewer.rows(range(4)), expected)
+    assert_same(fl.expand(fl.Loader(fewer, 4, compact=True).batch_at(0)), expected)

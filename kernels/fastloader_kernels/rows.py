@@ -175,7 +175,7 @@ def describe_pieces(
     """Writes the fields that describe what `copy_pieces` wrote. An output with no rows is left out.
 
     `lead` is 0 or, after `copy_unshifted`, 1: the slots of each piece that come before its first target.
-    Needs `segment_ids` and `positions` both or neither, and no more pieces in a row than `cu_seqlens` holds.
+    Needs no more pieces in a row than `cu_seqlens` holds.
     """
     at = segment = 0
     for i in range(len(pieces)):
@@ -194,9 +194,10 @@ def describe_pieces(
             if len(reset) and piece["flags"] & RESET:
                 reset[row, at] = True
             if len(segment_ids):
-                ids, counts = segment_ids[row, at:end], positions[row, at:end]
-                for j in range(len(ids)):
-                    ids[j] = segment
+                set_all(segment_ids[row, at:end], segment)
+            if len(positions):
+                counts = positions[row, at:end]
+                for j in range(len(counts)):
                     counts[j] = j
             if len(cu_seqlens):
                 cu_seqlens[row, segment] = end
@@ -206,6 +207,7 @@ def describe_pieces(
                 set_all(loss_mask[row, at:], False)
             if len(segment_ids):
                 set_all(segment_ids[row, at:], 0)
+            if len(positions):
                 set_all(positions[row, at:], 0)
             if len(cu_seqlens):
                 cu_seqlens[row, 0] = 0
