@@ -97,5 +97,19 @@ def test_refusals():
     for value in 0, True, 2.0, {3: 2}:
         with refuses(Exception, "microbatches"):
             fl.Loader(packed(), 8, microbatches=value)
-    with refuses(ValueError, "microbatches", "sharding"):  # it would split the micro-batches, not their rows
-        fl.to_device(fl.Loader(packed(), 16, microbatches=4, output="numpy"), sharding)
+    with refuses(TypeError, "microbatches", "{first_step: value}"):
+        fl.Loader(packed(), 8, microbatches=[1, 2])
+    host = fl.Loader(packed(), 16, microbatches=4, output="numpy")
+    for batches in host, iter(host), host.as_map_dataset():
+        with refuses(ValueError, "microbatches", "sharding"):  # it would split the micro-batches, not their rows
+            fl.to_device(batches, sharding)
+
+
+def test_a_spec_that_was_already_moved(caplog):
+    mesh = Mesh(DEVICES.reshape(4, 2), ("data", "seq"))
+    batch = fl.Loader(packed(), 8, microbatches=2, sharding=NamedSharding(mesh, P("data", None, None))).batch_at(0)
+    assert batch["inputs"].sharding.spec == P(None, "data", None) and not caplog.text
+    fl.Loader(packed(), 8, microbatches=2, sharding=NamedSharding(mesh, P(None, "data")))
+    assert "does not split the rows" in caplog.text
+    with refuses(ValueError, "sharding", "two entries", "microbatches"):
+        fl.Loader(packed(), 8, microbatches=2, sharding=NamedSharding(mesh, P(None, "data", "seq")))

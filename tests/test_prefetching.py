@@ -2,6 +2,7 @@ import gc
 import os
 import threading
 import time
+import tracemalloc
 
 import jax
 import numpy as np
@@ -59,3 +60,16 @@ def test_larger_batches_get_more_workers_on_a_large_host(row_bytes, n_workers, m
 
     assert len(list(fl.Loader(Waiting(), 1, output="numpy", stop_step=2 * n_workers))) == 2 * n_workers
     assert len(threads) == n_workers
+
+
+def test_a_loader_keeps_no_buffers_once_its_iterator_is_closed():
+    loader = fl.Loader(fl.Windows(counting(9999), 512), 64, output="numpy", stop_step=200)
+    loader.batch_at(0)
+    tracemalloc.start()
+    try:
+        with iter(loader) as batches:
+            assert sum(1 for _ in batches) == 200
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()

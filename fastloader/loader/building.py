@@ -35,6 +35,9 @@ class Builder:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pool": None}
 
+    def drop_spare_memory(self) -> None:
+        self._pool = None
+
     def own_rows(self, step: int, stop: int) -> Ints:
         """The row numbers that this process builds in steps `[step, stop)`, step by step."""
         found = []

@@ -9,9 +9,9 @@ import grain
 class Indexed(grain.MapDataset):
     """Item `i` is `function(i)`, for `i` in `range(length)`."""
 
-    def __init__(self, function: Callable[[int], Any], length: int) -> None:
+    def __init__(self, function: Callable[[int], Any], length: int, *, has_microbatches: bool = False) -> None:
         super().__init__()
-        self._function, self._length = function, length
+        self._function, self._length, self.has_microbatches = function, length, has_microbatches
 
     def __len__(self) -> int:
         return self._length

@@ -13,7 +13,6 @@ from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
 from fastloader.iterators.state import Snapshot, State
 from fastloader.iterators.stream import StreamIterator
-from fastloader.loader.loader import has_microbatches
 from fastloader.loader.placement import Placement
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.assignments import fixed
@@ -102,10 +101,11 @@ def to_device(batches: Any, sharding: Any = None, *, prefetch: int = 2) -> Any:
     """A Grain dataset of `batches` as JAX arrays, whose state is that of the last batch handed out.
 
     `batches` is an iterable or Grain dataset of dicts, or other trees, of host arrays. With several
-    processes, each gives the rows of its own devices, and gets global arrays. `sharding` is as for `Loader`.
+    processes, each gives the rows of its own devices, and gets global arrays. `sharding` is as for `Loader`, and
+    always splits the first axis.
     """
     placement = Placement(sharding)
-    if has_microbatches(batches) and len(placement.holders()) > 1:
+    if getattr(batches, "has_microbatches", False) and len(placement.holders()) > 1:
         raise BadValueError(
             "to_device splits the first axis, but in a Loader with microbatches the rows are on the second. Pass "
             "sharding to the Loader itself, and leave out to_device."

@@ -57,6 +57,11 @@ class LoaderIterator(ClosingIterator):
         return self._step
 
     @property
+    def has_microbatches(self) -> bool:
+        """For `to_device`."""
+        return self._builder.shapes.has_microbatches
+
+    @property
     def stats(self) -> LoaderStats:
         return dataclasses.replace(self._totals, **vars(self._traffic))
 
@@ -127,6 +132,7 @@ class LoaderIterator(ClosingIterator):
         running = self._read_ahead, self._results
         self._read_ahead = self._results = self._error = None
         self._ready.clear()
+        self._builder.drop_spare_memory()
         for part in () if self._forked else running:  # after a fork, their locks may never be free
             if part is not None:
                 part.close()

@@ -1,6 +1,7 @@
 """`Loader`: the rows of a sampler, as steps."""
 
 import functools
+import logging
 import sys
 from typing import Any
 
@@ -27,7 +28,7 @@ from fastloader.loader.hosts import check_hosts
 from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.ordering import StepOrder
 from fastloader.loader.outputs import HostOutput, Output
-from fastloader.loader.placement import Placement
+from fastloader.loader.placement import Placement, SequenceSplit
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
 from fastloader.loader.shapes import Shape, Shapes
 from fastloader.loader.showing import show_rows
@@ -64,6 +65,15 @@ def _check_compact(output: str, transform: Transform | None) -> None:
         )
     if output == "torch":
         raise BadValueError("compact=True is for fl.expand, which runs in JAX. With output='torch', leave it out.")
+
+
+def _warn_of_a_moved_spec(split: SequenceSplit | None) -> None:
+    if split is not None and split.rows is None:
+        logging.getLogger("fastloader").warning(
+            "The sharding splits the sequence over %s, and does not split the rows. If you meant the rows of each "
+            "micro-batch, leave out the spec's first entry: with microbatches, the loader adds that None itself.",
+            split.axes,
+        )
 
 
 def _host_batch(builder: Builder, form: RowFormat | None, start: int, index: int) -> Any:
@@ -136,6 +146,8 @@ class Loader(grain.IterDataset):
             raise BadTypeError(f"transform must be a function of (batch, row_numbers), but is {transform!r}.")
         if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
             plain.spec(allocate(sampler.fields, 0), shapes.all[0])
+        if microbatches is not None and isinstance(plain, Placement):
+            _warn_of_a_moved_spec(plain.sequence_split())
         self._output: Output = plain
         self._form: RowFormat | None = None
         if check_flag("compact", compact):
@@ -185,6 +197,11 @@ class Loader(grain.IterDataset):
 
     def __bool__(self) -> bool:
         return self._stop > self._start
+
+    @property
+    def has_microbatches(self) -> bool:
+        """For `to_device`."""
+        return self._builder.shapes.has_microbatches
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -270,8 +287,5 @@ class Loader(grain.IterDataset):
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""
         length = len(self) if self._finite else sys.maxsize
-        return Indexed(functools.partial(_host_batch, self._builder, self._form, self._start), length)
-
-
-def has_microbatches(batches: object) -> bool:
-    return isinstance(batches, Loader) and bool(batches._builder.shapes.description)
+        batches = functools.partial(_host_batch, self._builder, self._form, self._start)
+        return Indexed(batches, length, has_microbatches=self.has_microbatches)

@@ -175,9 +175,14 @@ class Placement:
     def _sharding(self, axes: tuple[str | None, ...]) -> Sharding:
         if "sequence" not in axes:
             return self._by_rows
-        if len(axes) == 1 or not isinstance(self._whole, NamedSharding):
+        if not isinstance(self._whole, NamedSharding) or (len(axes) == 1 and len(self._whole.spec) <= 2):
             return self._whole
-        rows, sequence = (*self._whole.spec, None, None)[:2]
+        rows, sequence, *others = *self._whole.spec, None, None
+        if len(axes) == 1 and any(others):
+            raise BadValueError(
+                f"sharding has the spec {self._whole.spec}, but takes at most two entries: for rows, and for the "
+                "sequence. With microbatches, the loader adds the leading None itself."
+            )
         return self._whole.update(spec=PartitionSpec(rows, *(sequence if axis else None for axis in axes)))
 
     def spec(self, batch: Mapping[str, Any], shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:

@@ -18,9 +18,13 @@ Ranges = Iterable[tuple[int, int]]
 
 def ramp_of(name: str, ramp: Ramp) -> tuple[list[int], list[int]]:
     """The steps at which the value of the argument `name` changes, and the values."""
+    if isinstance(ramp, list | tuple):
+        raise BadTypeError(f"{name} must be an integer, or a dict {{first_step: value}}, but is {ramp!r}.")
     if not isinstance(ramp, Mapping):
         return [0], [check_int(name, ramp)]
-    given = {check_int(f"A step in {name}", step, 0): check_int(name, n) for step, n in ramp.items()}
+    given = {
+        check_int(f"A step in {name}", step, 0): check_int(f"{name} from step {step}", n) for step, n in ramp.items()
+    }
     if 0 not in given:
         raise BadValueError(f"{name} must give a value from step 0, but is {ramp}.")
     steps = [0]

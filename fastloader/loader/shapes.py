@@ -59,8 +59,10 @@ class Shapes:
                     (f"From step {step}, " if step else "")
                     + f"batch_size={size} is not divisible into microbatches={count}"
                     + (f" on each of the {n_shares} devices or ranks that split the batch" if n_shares > 1 else "")
-                    + f". Choose a multiple of {count * n_shares}, or other microbatches."
+                    + f". Choose a multiple of {count * n_shares}, or other microbatches. They can change with the "
+                    "batch size, as {first_step: m}."
                 )
+        self.has_microbatches = microbatches is not None
         self.description = ", ".join(f"{n} from step {step}" for step, n in zip(firsts, counts, strict=True) if n)
 
     def at(self, step: int) -> tuple[Shape, int]:
