@@ -1,3 +1,4 @@
+import functools
 import pickle
 import re
 
@@ -80,9 +81,6 @@ SAMPLERS = {
     "excluded": lambda: excluded(fl.Packed(corpus_of(), 40, pad_id=7)),
     "excluded, with a pad_id that needs 32 bits": lambda: excluded(fl.Packed(corpus_of(), 40, pad_id=-1, shift=False)),
     "excluded windows": lambda: excluded(fl.Windows(corpus_of(), 40, segments=True, pad_id=7)),
-    "a view of two dtypes": lambda: fl.Windows(
-        fl.concatenate([corpus_of("uint8").select(range(99, 0, -3)), corpus_of().select(range(0, 99, 2))]), 40
-    ),
     "packed across extents": lambda: fl.Packed(
         fl.Corpus.from_arrays(np.arange(999, dtype="uint16") ** 2 % 37, bos_id=1).select(range(39, 0, -3)), 24
     ),
@@ -118,6 +116,12 @@ def test_outputs_large_enough_to_be_streamed_are_right_at_every_alignment(dtype)
     corpus = corpus_of(dtype, lengths=[n * 9 + 1 for n in LENGTHS])
     batch = assert_expands(fl.Packed(corpus, 1001), 4200, n_steps=1, prefetch=0)
     assert jax.tree.leaves(batch)[0].nbytes > 8 << 20
+
+
+@pytest.mark.parametrize("kind", [fl.Packed, functools.partial(fl.Packed, shift=False), fl.Windows])
+def test_rows_that_join_pieces_of_several_dtypes(kind):
+    joined = fl.concatenate([corpus_of("uint8"), corpus_of(masked=True), corpus_of("uint8", seed=1)])
+    assert_expands(kind(joined.select(np.random.default_rng(0).permutation(360)), 64), n_steps=9)
 
 
 def test_bytes_for_each_token():

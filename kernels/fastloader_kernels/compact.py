@@ -60,7 +60,9 @@ def copy_narrow(
             store, offset, n = run_at(extents, extent, start + done, start + length + 1)
             if addresses[store, TOKENS]:
                 tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
-                _copy(tokens, row[at + done :], upcoming, stream)
+                # Where targets lie apart, the slot after a piece's inputs is the next piece's, which the call for
+                # another dtype may have written already.
+                _copy(tokens[: length - done + (targets_at <= 1)], row[at + done :], upcoming, stream)
                 if targets_at > 1:
                     skipped = int(done == 0)
                     _copy(tokens[skipped:], row[targets_at + at + done + skipped - 1 :], upcoming, stream)
@@ -72,7 +74,7 @@ def copy_narrow(
             extent, done = extent + 1, done + n
         at += length + 1 - shift
         if closes_row(pieces, i):
-            set_all(row[at + shift * (at > 0) : seq_len + shift], 0)
+            set_all(row[at + (targets_at == 1 and at > 0) : seq_len + shift], 0)
             if targets_at > 1:
                 set_all(row[targets_at + at : targets_at + seq_len], 0)
             at = 0
