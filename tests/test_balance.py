@@ -143,8 +143,8 @@ def test_refusals():
         fl.Loader(SAMPLERS["packed"], 8, balance="yes")
 
 
-def text(shuffle):
-    tokens = np.frombuffer((ROOT / "LICENSE").read_bytes() * 20, np.uint8)[: sum(LENGTHS)]
+def text(shuffle, dtype="u1"):
+    tokens = np.frombuffer((ROOT / "LICENSE").read_bytes() * 20, np.uint8)[: sum(LENGTHS)].astype(dtype)
     return fl.Packed(fl.Corpus.from_arrays(tokens, np.cumsum([0, *LENGTHS])), 64, shuffle=shuffle)
 
 
@@ -178,7 +178,7 @@ HOST = """
         found = gradient(next(iter(fl.Loader(text(shuffle), 32, balance=True, start_step=3, **options))))
         np.savez(f"{sys.argv[3]}/{process}-{i}", rows=loader.row_numbers(3), gradient=found)
     try:
-        fl.Loader(text(True), 32, balance=process == 0, **options).check_hosts()
+        fl.Loader(text(True, ["u1", "u2"][process]), 32, balance=process == 0, **options).check_hosts()
     except fl.FastloaderError as error:
         print(error)
 """
@@ -188,7 +188,7 @@ def test_two_real_processes_accumulate_the_gradient_of_the_plain_batch(monkeypat
     env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
     options, port = {"env": {**env, "GLOO_SOCKET_IFNAME": "lo"}, "cwd": ROOT / "tests"}, free_port()
     for process in [start_python(HOST, port, i, tmp_path, **options) for i in range(2)]:
-        assert "balance is True on host 0, but False on host 1" in finish(process)
+        assert "balance is True on host 0, but False on host 1; compact is 'uint8 with" in finish(process)
 
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
     from tiny_transformer import init, summed_loss

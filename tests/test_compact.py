@@ -97,6 +97,40 @@ def test_expand_gives_the_plain_batch(name):
     assert_expands(sampler, n_steps=12, epochs=sampler.rows_per_epoch and 2)
 
 
+@pytest.mark.parametrize(
+    "name", ["cu_seqlens", "unshifted", "streams", "mixture", "mixed windows", "mixed preferences"]
+)
+def test_a_split_sequence(name):
+    sampler = SAMPLERS[name]()
+    sharding = NamedSharding(Mesh(DEVICES[: 5 if name == "cu_seqlens" else 8].reshape(1, -1), ("a", "b")), P("a", "b"))
+    assert_expands(sampler, n_steps=12, epochs=sampler.rows_per_epoch and 2, sharding=sharding)
+
+
+def test_a_batch_with_a_split_sequence_can_be_moved_and_indexed():
+    mesh = Mesh(DEVICES.reshape(2, 4), ("data", "seq"))
+    options = {
+        "sampler": fl.Packed(corpus_of(), 64),
+        "batch_size": 8,
+        "sharding": NamedSharding(mesh, P("data", "seq")),
+    }
+    expected, batch = (fl.Loader(**options, compact=flag).batch_at(1) for flag in (False, True))
+    assert_identical(fl.expand(pickle.loads(pickle.dumps(jax.device_get(batch)))), expected)
+    assert_identical(*(fl.expand(jax.tree.map(lambda array: array[:1], own)) for own in (batch, expected)))
+    for spec in P("seq", "data"), P("data"):
+        assert_identical(jax.jit(jax.shard_map(fl.expand, mesh=mesh, in_specs=spec, out_specs=spec))(batch), expected)
+    with refuses(ValueError, "to_device", "compact", "sharding"):
+        take(fl.to_device(fl.Loader(options["sampler"], 8, compact=True, output="numpy"), options["sharding"]), 1)
+
+
+def test_strict_settings_host_memory_and_an_axis_of_one_device():
+    mesh = Mesh(DEVICES.reshape(8, 1), ("data", "seq"), axis_types=(AxisType.Explicit,) * 2)
+    sampler, sharding = SAMPLERS["cu_seqlens"](), NamedSharding(mesh, P("data", "seq"), memory_kind="pinned_host")
+    loader = fl.Loader(sampler, 8, sharding=sharding, compact=True)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_identical(fl.expand(loader.batch_at(0)), sampler.rows(range(8)))
+    assert fl.expand(loader.spec())["cu_seqlens"].shape == (8, 6)
+
+
 @pytest.mark.parametrize("dtype, sent", [("uint8", 1), ("int16", 2), ("uint32", 4), ("int32", 4), ("int64", 4)])
 def test_tokens_keep_their_width(dtype, sent):
     windows = assert_expands(fl.Windows(corpus_of(dtype), 64))
@@ -156,7 +190,10 @@ def test_shardings(kind, spec):
     options = {"sharding": sharding, "epochs": 1, "microbatches": 3, "balance": True}
     plain, compact = (fl.Loader(sampler, 12, compact=flag, **options) for flag in (False, True))
     compiled = expand.lower(compact.spec()).compile()
-    assert bool(COLLECTIVES.search(compiled.as_text())) == (len(spec) > 1)
+    assert len(spec) > 1 or not COLLECTIVES.search(compiled.as_text())
+    by_slot = jax.jit(lambda batch: [array for array in fl.expand(batch).values() if array.shape[-1] == 72])
+    if kind != "both" or spec[0]:  # JAX itself moves an axis that is split over both kinds
+        assert not COLLECTIVES.search(by_slot.lower(compact.spec()).compile().as_text())
     for batch, expected in zip(compact, plain, strict=True):
         assert_identical(fields := compiled(batch), expected)
     for name, array in expected.items():
@@ -177,7 +214,7 @@ def test_inside_scan_vmap_and_shard_map(kind, spec):
     by_sides = P(None, "data", None, *spec[1:])
     ways = [
         lambda batch: jax.lax.scan(lambda _, one: (None, fl.expand(one)), None, batch)[1],
-        jax.vmap(fl.expand),
+        jax.vmap(jax.vmap(fl.expand)),
         jax.shard_map(fl.expand, mesh=mesh, in_specs=moved, out_specs=by_sides),
         jax.shard_map(fl.expand, mesh=mesh, in_specs=P(None, "data"), out_specs=P(None, "data"), axis_names={"data"}),
     ]
@@ -221,10 +258,13 @@ def test_refusals(tmp_path):
     windows, unmasked = fl.Windows(counting(99), 4), fl.Windows(counting(99), 4, pad=True)
     mapped = fl.Map(windows, lambda rows, keys: rows, name="same")
     unmasked.fields = windows.fields
+    replaced = fl.Windows(counting(99), 4)
+    replaced.fill = mapped.fill
     write_track(tmp_path, "a", 300)
     for sampler, word in [
-        (mapped, "Map"),
-        (fl.Mix({"a": windows, "b": mapped}, {0: {"a": 1}, 999: {"b": 1}}), "Map"),
+        (mapped, "Map 'same'"),
+        (replaced, "Windows"),
+        (fl.Mix({"a": windows, "b": mapped}, {0: {"a": 1}, 999: {"b": 1}}), "source 'b'"),
         (fl.MarkPattern(windows, [1]), "MarkPattern"),
         (Reversed(counting(99), 4), "Reversed"),
         (fl.LatentWindows(tmp_path), "LatentWindows"),
@@ -238,8 +278,9 @@ def test_refusals(tmp_path):
     with refuses(TypeError, "compact", "'no'"):
         fl.Loader(windows, 4, compact="no")
     batch = fl.Loader(windows, 4, compact=True).batch_at(0)
-    with refuses(TypeError, "fl.expand", "inputs"):
-        batch["inputs"]
+    for use in (lambda: batch["inputs"]), (lambda: {**batch}), batch.items:
+        with refuses(TypeError, "fl.expand", "inputs"):
+            use()
     with refuses(TypeError, "expand", "None"):
         fl.expand(None)
     for change in (lambda array: array[:, :-1]), (lambda array: array.astype(float)):

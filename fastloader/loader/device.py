@@ -13,6 +13,7 @@ from fastloader.errors import BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
 from fastloader.iterators.state import Snapshot, State
 from fastloader.iterators.stream import StreamIterator
+from fastloader.loader.compact import CompactBatch
 from fastloader.loader.placement import Placement
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.assignments import fixed
@@ -26,6 +27,11 @@ class _Producer:
         self._shapes: dict[int, Shape] = {}
 
     def _place(self, batch: Any) -> Any:
+        if isinstance(batch, CompactBatch) and batch.form.n_chunks != self._placement.n_chunks() > 1:
+            raise BadValueError(
+                "to_device cannot split the sequence of a compact batch. Pass sharding to the Loader itself, and leave "
+                "out to_device."
+            )
         paths, tree = jax.tree.flatten_with_path(dict(batch) if isinstance(batch, Mapping) else batch)
         # Copied, because JAX on CPU would alias an array that the source may write to again.
         arrays = {jax.tree_util.keystr(path, simple=True, separator="/"): np.array(leaf) for path, leaf in paths}

@@ -1,14 +1,18 @@
 """From compact rows to their fields, on the device. `fastloader.samplers.compact_format` describes the rows.
 
-Everything here works along the last axis, so the axes before it may be anything, and be sharded in any way.
+Each chunk of a row is expanded alone, so the axes before the last may be anything, and sharding them needs no
+communication.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from fastloader.samplers.compact_format import MASKS, RowFormat
 from fastloader.samplers.layouts import under_keys_of
+
+_OF_WHOLE_ROWS = "cu_seqlens", "source", "valid"
 
 
 def _unsigned(words: jax.Array) -> jax.Array:
@@ -67,10 +71,8 @@ def _boundaries(counts: jax.Array, length: jax.Array, max_segments: int) -> jax.
     return found
 
 
-def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
+def _chunk_fields(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     seq_len = form.seq_len
-    if form.sides == 2:
-        rows = rows.reshape(*rows.shape[:-1], 2, form.width)
     parts = {name: rows[..., column] for name, column in form.columns.items()}
     firsts = {"inputs": 0, "targets": form.targets_at} if form.shift else {"tokens": 0}
     fields = {name: rows[..., first : first + seq_len].astype(jnp.int32) for name, first in firsts.items()}
@@ -80,16 +82,38 @@ def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
         fields["loss_mask"] = slots < length
     if "starts" in parts:
         counts, latest = _segments(parts["starts"], seq_len)
+        if "first_segment" in parts:
+            latest = jnp.where(counts > 0, latest, -_number(parts["first_position"]))
+            counts += _number(parts["first_segment"])
         fields["segment_ids"] = jnp.where(slots < length, counts, 0)
         fields["positions"] = jnp.where(slots < length, slots - latest, 0)
         if not form.shift:
             fields["loss_mask"] = fields["positions"] > 0
-        if form.max_segments is not None:
+        if "cu_seqlens" in parts:
+            words = parts["cu_seqlens"]
+            fields["cu_seqlens"] = _number(words.reshape(*words.shape[:-1], -1, 4 // words.dtype.itemsize))[..., 0]
+        elif form.max_segments is not None:
             fields["cu_seqlens"] = _boundaries(counts, length, form.max_segments)
     fields |= {name: _flags(parts[name], seq_len) for name in MASKS if name in parts}
     if form.trainer is not None:
         fields = under_keys_of(form.trainer, fields)
-    for name, dtype in ("source", jnp.int32), ("valid", jnp.bool_):
-        if name in parts:
-            fields[name] = _number(parts[name] if form.sides == 1 else parts[name][..., 0, :])[..., 0].astype(dtype)
-    return {name: fields[name] for name in form.names}
+    return fields | {name: _number(parts[name])[..., 0] for name in ("source", "valid") if name in parts}
+
+
+def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
+    """The last axis of `rows` holds all of a row's chunks or, within `shard_map`, a run of them."""
+    axis, sharding, fields = rows.ndim - 1, jax.typeof(rows).sharding, {}
+
+    def reshaped(array: jax.Array, *sizes: int) -> jax.Array:
+        """To these last axes. With explicit mesh axes, JAX must be told that the one of size -1 is the sequence."""
+        *leading, sequence = sharding.spec
+        spec = PartitionSpec(*leading, *(sequence if size < 0 else None for size in sizes))
+        return array.reshape(*rows.shape[:-1], *sizes, out_sharding=sequence and sharding.update(spec=spec))
+
+    chunks = _chunk_fields(reshaped(rows, -1, form.sides, form.width), form)
+    for name in form.names:
+        if name in _OF_WHOLE_ROWS:  # every chunk has the same, and a second side has 0
+            fields[name] = chunks[name].max((axis, axis + 1)).astype(bool if name == "valid" else jnp.int32)
+        else:
+            fields[name] = reshaped(chunks[name].swapaxes(axis, axis + 1), *(2,) * (form.sides == 2), -1)
+    return fields

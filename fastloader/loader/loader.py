@@ -28,7 +28,7 @@ from fastloader.loader.hosts import check_hosts
 from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.ordering import StepOrder
 from fastloader.loader.outputs import HostOutput, Output
-from fastloader.loader.placement import Placement, SequenceSplit
+from fastloader.loader.placement import Placement
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
 from fastloader.loader.shapes import Shape, Shapes
 from fastloader.loader.showing import show_rows
@@ -67,12 +67,12 @@ def _check_compact(output: str, transform: Transform | None) -> None:
         raise BadValueError("compact=True is for fl.expand, which runs in JAX. With output='torch', leave it out.")
 
 
-def _warn_of_a_moved_spec(split: SequenceSplit | None) -> None:
-    if split is not None and split.rows is None:
+def _warn_of_a_moved_spec(n_shares: int, n_chunks: int) -> None:
+    if n_shares == 1 and n_chunks > 1:
         logging.getLogger("fastloader").warning(
-            "The sharding splits the sequence over %s, and does not split the rows. If you meant the rows of each "
+            "The sharding splits the sequence in %s, and does not split the rows. If you meant the rows of each "
             "micro-batch, leave out the spec's first entry: with microbatches, the loader adds that None itself.",
-            split.axes,
+            n_chunks,
         )
 
 
@@ -146,15 +146,15 @@ class Loader(grain.IterDataset):
             raise BadTypeError(f"transform must be a function of (batch, row_numbers), but is {transform!r}.")
         if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
             plain.spec(allocate(sampler.fields, 0), shapes.all[0])
-        if microbatches is not None and isinstance(plain, Placement):
-            _warn_of_a_moved_spec(plain.sequence_split())
+        n_chunks = plain.n_chunks() if isinstance(plain, Placement) else 1
+        if microbatches is not None:
+            _warn_of_a_moved_spec(len(holders), n_chunks)
         self._output: Output = plain
         self._form: RowFormat | None = None
         if check_flag("compact", compact):
             _check_compact(output, transform)
-            split = plain.sequence_split() if isinstance(plain, Placement) else None
-            sampler = CompactRows(sampler, with_valid=with_valid, multiple=split.n_parts if split else 1)
-            self._output, self._form, with_valid = CompactOutput(plain, sampler.format, split), sampler.format, False
+            sampler = CompactRows(sampler, with_valid=with_valid, n_chunks=n_chunks)
+            self._output, self._form, with_valid = CompactOutput(plain, sampler.format), sampler.format, False
         self._builder = Builder(order, slots, sampler, with_valid, transform)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)
@@ -279,7 +279,7 @@ class Loader(grain.IterDataset):
         options = {
             "microbatches": self._builder.shapes.description,
             "balance": self._balance,
-            "compact": bool(self._form),
+            "compact": self._form and f"{self._form.dtype} with {', '.join(self._form.columns)}",
         }
         share = (output.rank, output.world_size) if isinstance(output, HostOutput) else (0, 1)
         check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps | options, *share)

@@ -4,11 +4,11 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
@@ -55,18 +55,6 @@ def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any], *, 
         return put if facts(put(host)) == facts(model) else None
     except Exception:
         return None
-
-
-class SequenceSplit(NamedTuple):
-    """A sharding that splits the sequence: the entry of its spec for rows, and the mesh axes for the sequence."""
-
-    mesh: AbstractMesh
-    rows: Any
-    axes: tuple[str, ...]
-
-    @property
-    def n_parts(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
 
 class Placement:
@@ -131,10 +119,11 @@ class Placement:
         numbers: dict[frozenset[int], int] = {}
         return np.array([numbers.setdefault(frozenset(processes[first]), len(numbers)) for first in sorted(processes)])
 
-    def sequence_split(self) -> SequenceSplit | None:
-        if not isinstance(self._whole, NamedSharding) or len(spec := self._whole.spec) < 2 or not spec[1]:
-            return None
-        return SequenceSplit(self._whole.mesh.abstract_mesh, spec[0], tuple(jax.tree.leaves(spec[1])))
+    def n_chunks(self) -> int:
+        """Into how many parts the sequence is split."""
+        if not isinstance(self._whole, NamedSharding):
+            return 1
+        return math.prod(self._whole.mesh.shape[axis] for axis in jax.tree.leaves(tuple(self._whole.spec)[1:2]))
 
     def global_shape(self, n_local: int) -> Shape:
         """The shape of the batch of which this process holds `n_local` rows."""

@@ -134,8 +134,8 @@ class Sampler(abc.ABC):
 
 
 def has_built_in_fill(sampler: Sampler) -> bool:
-    """False for a user's sampler, and for a subclass of ours that overrides `fill`."""
-    return type(sampler).fill.__module__.startswith("fastloader.")
+    """False for a user's sampler, and for one of ours whose `fill` was overridden or replaced."""
+    return "fill" not in vars(sampler) and type(sampler).fill.__module__.startswith("fastloader.")
 
 
 def allocate(fields: Mapping[str, Field], n_rows: int) -> Arrays:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fastloader.errors import BadValueError
 from fastloader.samplers.assembler import Narrow
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, check_fill
+from fastloader.samplers.chunks import cut_into_chunks
 from fastloader.samplers.compact_format import MASKS, RowFormat, checked_for_compact, format_of, survey
 from fastloader.samplers.mix import Mix
 from fastloader.samplers.per_epoch import PerEpoch
@@ -21,10 +22,11 @@ FIELD = "compact"
 class CompactRows(Wrapper):
     """The rows of `sampler` as the one field `FIELD`. A row of zeros stands for a zero row, with `valid` false."""
 
-    def __init__(self, sampler: Sampler, *, with_valid: bool, multiple: int) -> None:
+    def __init__(self, sampler: Sampler, *, with_valid: bool, n_chunks: int) -> None:
         super().__init__(sampler)
-        self.format, self._inner = format_of(sampler, with_valid=with_valid, multiple=multiple)
-        self.fields = {FIELD: Field((self.format.sides * self.format.width,), self.format.dtype)}
+        self._whole, self._inner = format_of(sampler, with_valid=with_valid)
+        self.format = form = self._whole.in_chunks(n_chunks)
+        self.fields = {FIELD: Field((n_chunks * form.sides * form.width,), form.dtype)}
 
     @property
     def runs_user_code(self) -> bool:  # type: ignore[override]
@@ -32,9 +34,14 @@ class CompactRows(Wrapper):
 
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
-        writer = _Writer(self.format, out[FIELD])
+        rows, form = out[FIELD], self._whole
+        if self.format.n_chunks > 1:
+            rows = np.empty((len(numbers), form.sides * form.width), form.dtype)
+        writer = _Writer(form, rows)
         writer.write(self._inner, np.arange(len(numbers)), numbers, outermost=True)
         writer.finish()
+        if self.format.n_chunks > 1:
+            cut_into_chunks(rows, form, out[FIELD], self.format)
 
 
 class _Writer:
@@ -69,11 +76,16 @@ class _Writer:
     def _check_epoch(self, sampler: Sampler, epoch: int) -> None:
         parts: set[str] = set()
         pads, held = [own.pad_id for own in survey(sampler, parts) if own.exclusions], np.iinfo(self._form.dtype)
-        if not parts.issubset(self._form.parts) or not all(held.min <= pad <= held.max for pad in pads):
-            raise BadValueError(
-                f"compact=True laid out its rows for epoch 0, but make_sampler({epoch}) gives another kind of sampler, "
-                f"or excludes documents with a pad_id beyond {held.dtype}. Keep those the same, or leave out compact."
-            )
+        if wide := [pad for pad in pads if not held.min <= pad <= held.max]:
+            fault = f"excludes documents with pad_id={wide[0]}, which does not fit {held.dtype}"
+        elif not parts.issubset(self._form.parts):
+            fault = f"gives another kind of sampler, {type(sampler).__name__}"
+        else:
+            return
+        raise BadValueError(
+            f"compact=True laid out its rows for epoch 0, but make_sampler({epoch}) {fault}. Make it like epoch 0 in "
+            "that, or leave out compact."
+        )
 
     def _write_pieces(self, reader: PieceReader, where: Ints, members: Ints, numbers: Ints) -> None:
         form, pieces = self._form, reader.locator.locate(members, numbers)
