@@ -188,7 +188,7 @@ def test_two_real_processes_accumulate_the_gradient_of_the_plain_batch(monkeypat
     env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
     options, port = {"env": {**env, "GLOO_SOCKET_IFNAME": "lo"}, "cwd": ROOT / "tests"}, free_port()
     for process in [start_python(HOST, port, i, tmp_path, **options) for i in range(2)]:
-        assert "balance is True on host 0, but False on host 1; compact is 'uint8 with" in finish(process)
+        assert "balance is True on host 0, but False on host 1; compact is 'True, in uint8 with" in finish(process)
 
     monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
     from tiny_transformer import init, summed_loss

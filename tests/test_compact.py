@@ -115,17 +115,27 @@ def test_a_batch_with_a_split_sequence_can_be_moved_and_indexed():
     }
     expected, batch = (fl.Loader(**options, compact=flag).batch_at(1) for flag in (False, True))
     assert_identical(fl.expand(pickle.loads(pickle.dumps(jax.device_get(batch)))), expected)
-    assert_identical(*(fl.expand(jax.tree.map(lambda array: array[:1], own)) for own in (batch, expected)))
+    for n in 0, 1:
+        assert_identical(*(fl.expand(jax.tree.map(lambda a: a[:n], own)) for own in (batch, expected)))  # noqa: B023
     for spec in P("seq", "data"), P("data"):
         assert_identical(jax.jit(jax.shard_map(fl.expand, mesh=mesh, in_specs=spec, out_specs=spec))(batch), expected)
     with refuses(ValueError, "to_device", "compact", "sharding"):
         take(fl.to_device(fl.Loader(options["sampler"], 8, compact=True, output="numpy"), options["sharding"]), 1)
 
 
-def test_strict_settings_host_memory_and_an_axis_of_one_device():
-    mesh = Mesh(DEVICES.reshape(8, 1), ("data", "seq"), axis_types=(AxisType.Explicit,) * 2)
-    sampler, sharding = SAMPLERS["cu_seqlens"](), NamedSharding(mesh, P("data", "seq"), memory_kind="pinned_host")
-    loader = fl.Loader(sampler, 8, sharding=sharding, compact=True)
+@pytest.mark.parametrize("shape, seq_len", [((8, 1), 16), ((1, 4), 4)])
+def test_explicit_axes_of_one_device(shape, seq_len):
+    mesh = Mesh(DEVICES[: np.prod(shape)].reshape(shape), ("data", "seq"), axis_types=(AxisType.Explicit,) * 2)
+    options = {"sharding": NamedSharding(mesh, P("data", "seq")), "epochs": 1, "batch_size": shape[0]}
+    sampler = fl.Packed(corpus_of(), seq_len, max_segments=2)
+    expected, batch = (fl.Loader(sampler, compact=flag, **options).batch_at(0) for flag in (False, True))
+    assert_identical(expand(batch), expected)
+    assert jax.tree.map(jax.typeof, expand(batch)) == jax.tree.map(jax.typeof, expected)
+
+
+def test_strict_settings_and_host_memory():
+    sampler, mesh = SAMPLERS["cu_seqlens"](), Mesh(DEVICES, ("data",))
+    loader = fl.Loader(sampler, 8, sharding=NamedSharding(mesh, P("data"), memory_kind="pinned_host"), compact=True)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert_identical(fl.expand(loader.batch_at(0)), sampler.rows(range(8)))
     assert fl.expand(loader.spec())["cu_seqlens"].shape == (8, 6)

@@ -4,6 +4,9 @@ Each chunk of a row is expanded alone, so the axes before the last may be anythi
 communication.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -90,8 +93,8 @@ def _chunk_fields(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
         if not form.shift:
             fields["loss_mask"] = fields["positions"] > 0
         if "cu_seqlens" in parts:
-            words = parts["cu_seqlens"]
-            fields["cu_seqlens"] = _number(words.reshape(*words.shape[:-1], -1, 4 // words.dtype.itemsize))[..., 0]
+            words, each = parts["cu_seqlens"], 4 // rows.dtype.itemsize
+            fields["cu_seqlens"] = _number(words.reshape(*words.shape[:-1], words.shape[-1] // each, each))[..., 0]
         elif form.max_segments is not None:
             fields["cu_seqlens"] = _boundaries(counts, length, form.max_segments)
     fields |= {name: _flags(parts[name], seq_len) for name in MASKS if name in parts}
@@ -100,20 +103,25 @@ def _chunk_fields(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     return fields | {name: _number(parts[name])[..., 0] for name in ("source", "valid") if name in parts}
 
 
+def _reshaped(array: jax.Array, sizes: tuple[int, ...], sharding: Any, spec: Sequence[Any]) -> jax.Array:
+    """With explicit mesh axes, JAX must be told the result's `spec`. `sharding` is that of the rows' type."""
+    return array.reshape(sizes, out_sharding=sharding.update(spec=PartitionSpec(*spec)) if any(sharding.spec) else None)
+
+
 def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     """The last axis of `rows` holds all of a row's chunks or, within `shard_map`, a run of them."""
-    axis, sharding, fields = rows.ndim - 1, jax.typeof(rows).sharding, {}
-
-    def reshaped(array: jax.Array, *sizes: int) -> jax.Array:
-        """To these last axes. With explicit mesh axes, JAX must be told that the one of size -1 is the sequence."""
-        *leading, sequence = sharding.spec
-        spec = PartitionSpec(*leading, *(sequence if size < 0 else None for size in sizes))
-        return array.reshape(*rows.shape[:-1], *sizes, out_sharding=sequence and sharding.update(spec=spec))
-
-    chunks = _chunk_fields(reshaped(rows, -1, form.sides, form.width), form)
+    leading, n_chunks = rows.shape[:-1], rows.shape[-1] // (form.sides * form.width)
+    sharding, axis, fields = jax.typeof(rows).sharding, len(leading), {}
+    # JAX is not consistent in whether a type keeps a mesh axis of one device, so those are left out until the end.
+    split = [own if any(sharding.mesh.shape[n] > 1 for n in jax.tree.leaves(own)) else None for own in sharding.spec]
+    chunks = _chunk_fields(_reshaped(rows, (*leading, n_chunks, form.sides, form.width), sharding, split), form)
     for name in form.names:
+        spec = tuple(sharding.spec)[:-1]
         if name in _OF_WHOLE_ROWS:  # every chunk has the same, and a second side has 0
-            fields[name] = chunks[name].max((axis, axis + 1)).astype(bool if name == "valid" else jnp.int32)
+            array = chunks[name].max((axis, axis + 1)).astype(bool if name == "valid" else jnp.int32)
+            sizes = array.shape
         else:
-            fields[name] = reshaped(chunks[name].swapaxes(axis, axis + 1), *(2,) * (form.sides == 2), -1)
+            array, sides = chunks[name].swapaxes(axis, axis + 1), (2,) * (form.sides == 2)
+            sizes, spec = (*leading, *sides, n_chunks * form.seq_len), (*spec, *[None] * len(sides), sharding.spec[-1])
+        fields[name] = _reshaped(array, sizes, sharding, spec)
     return fields

@@ -275,11 +275,11 @@ class Loader(grain.IterDataset):
 
     def check_hosts(self) -> None:
         """Raises on every host unless all have the same data and settings. All hosts must call it."""
-        output, steps = self._plain, {"start_step": self._start, "stop_step": self._stop}
+        output, form, steps = self._plain, self._form, {"start_step": self._start, "stop_step": self._stop}
         options = {
             "microbatches": self._builder.shapes.description,
             "balance": self._balance,
-            "compact": self._form and f"{self._form.dtype} with {', '.join(self._form.columns)}",
+            "compact": form is not None and f"True, in {form.dtype} with {', '.join(form.columns)}",
         }
         share = (output.rank, output.world_size) if isinstance(output, HostOutput) else (0, 1)
         check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps | options, *share)
