@@ -193,7 +193,7 @@ MESHES = {
 
 
 @pytest.mark.parametrize("kind", MESHES)
-@pytest.mark.parametrize("spec", [P("data"), P("data", "seq"), P(None, ("seq", "data"))], ids=str)
+@pytest.mark.parametrize("spec", [P("data"), P("data", "seq"), P(None, ("data", "seq"))], ids=str)
 def test_shardings(kind, spec):
     sharding = NamedSharding(Mesh(DEVICES.reshape(2, 4), ("data", "seq"), axis_types=MESHES[kind]), spec)
     sampler = fl.Packed(corpus_of(masked=True), 72, max_segments=6)
@@ -202,8 +202,7 @@ def test_shardings(kind, spec):
     compiled = expand.lower(compact.spec()).compile()
     assert len(spec) > 1 or not COLLECTIVES.search(compiled.as_text())
     by_slot = jax.jit(lambda batch: [array for array in fl.expand(batch).values() if array.shape[-1] == 72])
-    if kind != "both" or spec[0]:  # JAX itself moves an axis that is split over both kinds
-        assert not COLLECTIVES.search(by_slot.lower(compact.spec()).compile().as_text())
+    assert not COLLECTIVES.search(by_slot.lower(compact.spec()).compile().as_text())
     for batch, expected in zip(compact, plain, strict=True):
         assert_identical(fields := compiled(batch), expected)
     for name, array in expected.items():
