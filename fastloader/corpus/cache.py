@@ -36,9 +36,11 @@ def cached(kind: str, key: CacheKey, build: Callable[[], Arrays]) -> Arrays:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_bundle(path, stamp, arrays)
-            arrays = read_bundle(path, stamp) or arrays
         except OSError as error:
             logging.getLogger("fastloader").warning(
                 "Cannot cache an index in %s (%s). Set FASTLOADER_CACHE_DIR to keep it.", path.parent, error
             )
+        else:
+            del arrays  # reading checks every byte, so both copies would be in memory
+            arrays = read_bundle(path, stamp) or build()
     return arrays

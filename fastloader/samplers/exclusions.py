@@ -33,11 +33,12 @@ class Exclusions:
 
     def apply(self, pieces: Pieces, numbers: Ints, out: Arrays, narrow: Narrow | None, *, shift: bool) -> None:
         """To rows that were just filled from `pieces`."""
+        common = *self._index, pieces, np.empty(len(pieces), np.int64), numbers
         if narrow is not None:
-            blank_narrow(*self._index, pieces, numbers, narrow.targets_at, narrow.ids, out["loss_mask"])
+            blank_narrow(*common, narrow.targets_at, narrow.ids, out["loss_mask"])
             return
         ids = (out["inputs"], out["targets"]) if shift else (out["tokens"], out["tokens"])
-        blank_pieces(*self._index, pieces, numbers, int(shift), *ids, out["loss_mask"])
+        blank_pieces(*common, int(shift), *ids, out["loss_mask"])
 
     def covers(self, position: int, row_number: int) -> bool:
         i = int(np.searchsorted(self.ranges[:, STOP], position, "right"))

@@ -5,20 +5,19 @@
 tokens. So a piece costs about two reads from memory, where a search of a million ranges would cost a dozen.
 """
 
-import numpy as np
-
-from fastloader_kernels._compile import AnyRowsOut, Ints, MasksOut, RowsOut, Table, kernel
+from fastloader_kernels._compile import AnyRowsOut, Ints, IntsOut, MasksOut, RowsOut, Table, lean_kernel
 from fastloader_kernels.pieces import Pieces
 
 START, STOP, FROM_ROW = range(3)  # the columns of `ranges`
 
 
-@kernel
+@lean_kernel
 def blank_pieces(
     ranges: Table,
     firsts: Ints,
     bits: int,
     pieces: Pieces,
+    found: IntsOut,
     numbers: Ints,
     shift: int,
     inputs: RowsOut,
@@ -27,10 +26,9 @@ def blank_pieces(
 ) -> None:
     """`numbers` has each row's number in its own sampler. Without `shift`, `inputs` and `targets` are both `tokens`.
 
-    A pair is not learned if either of its tokens is blanked.
+    A pair is not learned if either of its tokens is blanked. `found` is scratch space, one entry for each piece.
     """
     # Loops of their own, so that the reads of many pieces overlap.
-    found = np.empty(len(pieces), np.int64)
     for i in range(len(pieces)):
         found[i] = firsts[min(pieces[i]["start"] >> bits, len(firsts) - 2)]  # an empty piece may start anywhere
     for i in range(len(pieces)):
@@ -61,16 +59,17 @@ def blank_pieces(
         at += length + 1 - shift
 
 
-@kernel
+@lean_kernel
 def blank_narrow(
     ranges: Table,
     firsts: Ints,
     bits: int,
     pieces: Pieces,
+    found: IntsOut,
     numbers: Ints,
     targets_at: int,
     ids: AnyRowsOut,
     loss_mask: MasksOut,
 ) -> None:
     """`blank_pieces` for rows that `copy_narrow` wrote. Needs `pad_id` to fit their dtype."""
-    blank_pieces(ranges, firsts, bits, pieces, numbers, int(targets_at > 0), ids, ids[:, targets_at:], loss_mask)
+    blank_pieces(ranges, firsts, bits, pieces, found, numbers, int(targets_at > 0), ids, ids[:, targets_at:], loss_mask)
