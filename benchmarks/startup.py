@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import fastloader as fl
-from benchmarks.harness import Table, Timing, at_most, in_new_process, memory, once, ready
+from benchmarks.harness import ROUNDS, Table, Timing, at_most, in_new_process, memory, once, ready
 
 
 def first_batch(path, kind, step):
@@ -31,7 +31,7 @@ def run(data):
         "Packed, the real text, step 0": (data.folder / "real", "Packed", 0),
     }
     warm, cold = {name: Timing() for name in cases}, {name: Timing() for name in cases}
-    for _ in range(3):
+    for _ in range(ROUNDS):
         for name, case in cases.items():
             with tempfile.TemporaryDirectory() as empty:
                 env = {**os.environ, "NUMBA_CACHE_DIR": empty}
