@@ -96,7 +96,7 @@ class RowFormat:
         return dataclasses.replace(self, parts=parts, seq_len=self.seq_len // n_chunks, n_chunks=n_chunks)
 
 
-def looked_through(sampler: Sampler) -> Sampler:
+def _looked_through(sampler: Sampler) -> Sampler:
     """Looks through the wrappers that pass rows on as they are."""
     while isinstance(sampler, Wrapper) and getattr(sampler.fill, "__func__", None) is Wrapper.fill:
         sampler = sampler.sampler
@@ -104,7 +104,7 @@ def looked_through(sampler: Sampler) -> Sampler:
 
 
 def checked_for_compact(sampler: Sampler, source: str | None = None) -> Composite | PieceSampler:
-    sampler = looked_through(sampler)
+    sampler = _looked_through(sampler)
     if isinstance(sampler, Composite | PieceSampler) and has_built_in_fill(sampler):
         return sampler
     what = type(sampler).__name__ + (f" {sampler.name!r}" if isinstance(sampler, Map) else "")
@@ -162,9 +162,9 @@ def _dtype_for(samplers: list[PieceSampler]) -> str:
 
 def format_of(sampler: Sampler, *, with_valid: bool) -> tuple[RowFormat, Sampler]:
     """The format of a sampler's rows, and the sampler inside any `Layout`, whose fields they hold."""
-    inner, trainer = looked_through(sampler), None
+    inner, trainer = _looked_through(sampler), None
     if _is_expandable_layout(layout := inner):
-        inner, trainer = looked_through(layout.sampler), layout.trainer
+        inner, trainer = _looked_through(layout.sampler), layout.trainer
     parts: set[str] = set()
     samplers, names = survey(inner, parts), (*sampler.fields, *("valid",) * with_valid)
     parts.update(*(_PARTS_OF_FIELDS.get(name, ()) for name in inner.fields), {"source", "valid"}.intersection(names))
