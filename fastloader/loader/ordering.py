@@ -40,7 +40,7 @@ class StepOrder:
 
     def _unbalanced(self, step: int, n_steps: int, slots: Ints) -> Ints:
         """Zero rows come last."""
-        size, first = self.schedule.batch_size_at(step)[0], self.schedule.position(step)
+        size, first = self.schedule.batch_size_at(step), self.schedule.position(step)
         firsts = np.arange(first, first + n_steps * size, size)[:, None]
         is_full = first + n_steps * size <= self.schedule.n_positions
         if is_full and not self._by_block:

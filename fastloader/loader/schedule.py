@@ -4,7 +4,6 @@ Steps take consecutive *positions*. position = row number - skipped rows before 
 """
 
 import bisect
-import sys
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -65,10 +64,8 @@ class Schedule:
     def _positions_before(self, row: int) -> int:
         return row - sum(min(stop, row) - start for start, stop in self.skips if start < row)
 
-    def batch_size_at(self, step: int) -> tuple[int, int]:
-        """The size of a step's batch, and the next step at which that changes."""
-        i = bisect.bisect_right(self.first_steps, step)
-        return self.sizes[i - 1], self.first_steps[i] if i < len(self.first_steps) else sys.maxsize
+    def batch_size_at(self, step: int) -> int:
+        return self.sizes[bisect.bisect_right(self.first_steps, step) - 1]
 
     def position(self, step: int) -> int:
         i = bisect.bisect_right(self.first_steps, step) - 1

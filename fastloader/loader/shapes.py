@@ -50,7 +50,7 @@ class Shapes:
         firsts, counts = ([0], [None]) if microbatches is None else ramp_of("microbatches", microbatches)
         self._steps = sorted({*firsts, *schedule.first_steps})
         self.all = [
-            Shape(schedule.batch_size_at(step)[0], n_shares, counts[bisect.bisect_right(firsts, step) - 1])
+            Shape(schedule.batch_size_at(step), n_shares, counts[bisect.bisect_right(firsts, step) - 1])
             for step in self._steps
         ]
         for step, (size, _, count) in zip(self._steps, self.all, strict=True):

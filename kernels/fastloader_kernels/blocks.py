@@ -6,12 +6,11 @@ A *block* is `block_rows` rows' worth of consecutive tokens. Each epoch permutes
 
 from typing import Annotated, Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, Table, TableOut, Word, array, helper, kernel
-from fastloader_kernels._machine import leading_zeros, pointer, reverse_bits
+from fastloader_kernels._machine import array_at, leading_zeros, reverse_bits
 from fastloader_kernels.order import derive_key, permute_each, unpermute_index
 from fastloader_kernels.pieces import PiecesOut, Recipes, emit
 
@@ -201,8 +200,8 @@ def locate_block_packed(recipes: Recipes, places: Table, plans: Ints, pieces: Pi
     recipe, n = recipes[0], 0
     for i in range(len(plans)):
         row, base = places[ROW_IN_BLOCK, i], places[BLOCK, i] * recipe["block_rows"] * recipe["seq_len"]
-        bounds = numba.carray(pointer(plans[i]), row + 2, np.int32)
-        plan = numba.carray(pointer(plans[i]), bounds[row + 1], np.int32)
+        bounds = array_at(plans[i], row + 2, np.int32)
+        plan = array_at(plans[i], bounds[row + 1], np.int32)
         if bounds[row] == bounds[row + 1]:
             n = emit(pieces, n, recipe, i, base, 0, 0)
         for at in range(bounds[row], bounds[row + 1], 2):

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from fastloader_kernels._compile import Bytes, BytesOut, Ints, IntsOut, Table, helper, kernel, lean_kernel
-from fastloader_kernels._machine import pointer, prefetch
+from fastloader_kernels._machine import array_at, prefetch
 from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, run_at
 from fastloader_kernels.pieces import Pieces
 
@@ -43,7 +43,7 @@ def copy_ranges(addresses: Ints, sizes: Ints, destinations: Ints, out: BytesOut)
         if i + 1 < len(sizes):  # the processor cannot guess where the next range is
             for at in range(0, min(sizes[i + 1], 2 * _PAGE), 64):
                 prefetch(addresses[i + 1] + at)
-        source, part = numba.carray(pointer(addresses[i]), sizes[i], np.uint8), out[destinations[i] :]
+        source, part = array_at(addresses[i], sizes[i], np.uint8), out[destinations[i] :]
         for j in range(len(source)):
             part[j] = source[j]
 

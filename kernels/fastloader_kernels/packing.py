@@ -250,7 +250,7 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
     if length < seq_len:
         at = array_at(recipe["classes_at"], seq_len + 2, np.int64)[length] + rank
         if recipe["order_width"] == 4:
-            document: Any = np.int64(numba.carray(pointer(recipe["order_at"]), at + 1, np.uint32)[at])
+            document: Any = np.int64(array_at(recipe["order_at"], at + 1, np.uint32)[at])
         else:
             document = array_at(recipe["order_at"], at + 1, np.int64)[at]
         return offsets[document] + pairs_of(offsets, document, recipe["separator_starts_document"]) - length
