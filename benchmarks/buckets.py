@@ -13,7 +13,7 @@ import fastloader as fl
 from benchmarks import bucket_peers
 from benchmarks.data import write_megatron_index
 from benchmarks.harness import Table, Timing, at_least, at_most, in_new_process, interleave, memory, reset_peak_memory
-from tests.object_server import ObjectServer, clean_environment
+from tests.support.object_server import ObjectServer, clean_environment
 
 DELAY, BATCH_SIZE, SEQ_LEN, EOS_ID = 0.05, 64, 2048, 50256
 ROUNDS, PEER_BATCHES, RESUME_STEP = 3, 4000, 1000

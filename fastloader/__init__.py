@@ -3,17 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastloader.audio.latents import LatentWindows
+from fastloader.audio.timeline import Timeline
+from fastloader.audio.tracks import load_codes
 from fastloader.corpus import Corpus, Manifest, concatenate, open_corpus
-from fastloader.corpus.paths import resolve_shards
-from fastloader.corpus.tracks import load_codes
 from fastloader.errors import FastloaderError
+from fastloader.io.listing import resolve_shards
 from fastloader.loader.schedule import first_row
 from fastloader.prepare import prepare, write_corpus
 from fastloader.samplers import (
     BlockShuffle,
     Exclude,
     Field,
-    LatentWindows,
     Layout,
     Map,
     MarkPattern,
@@ -25,7 +26,6 @@ from fastloader.samplers import (
     Sampler,
     Span,
     Streams,
-    Timeline,
     Windows,
     Wrapper,
 )
@@ -33,10 +33,10 @@ from fastloader.streaming.atomizer import SpanAtomizer
 from fastloader.streaming.buffer import PackBuffer
 
 if TYPE_CHECKING:
-    from fastloader.loader.compact import expand
-    from fastloader.loader.device import to_device
+    from fastloader.audio.pooling import mean_pool
     from fastloader.loader.loader import Loader
-    from fastloader.loader.pooling import mean_pool
+    from fastloader.loader.output.compact_batch import expand
+    from fastloader.loader.output.to_device import to_device
     from fastloader.streaming.batches import PacketBatches
     from fastloader.streaming.chunks import TextChunks
     from fastloader.streaming.documents import TokenizedDocuments
@@ -50,10 +50,10 @@ _LAZY = {
     "PacketPairs": "streaming.pairs",
     "TextChunks": "streaming.chunks",
     "TokenizedDocuments": "streaming.documents",
-    "expand": "loader.compact",
-    "mean_pool": "loader.pooling",
+    "expand": "loader.output.compact_batch",
+    "mean_pool": "audio.pooling",
     "pack_stream": "streaming.packing",
-    "to_device": "loader.device",
+    "to_device": "loader.output.to_device",
 }
 
 __all__ = [

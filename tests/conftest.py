@@ -8,6 +8,7 @@ from object_server import ObjectServer, clean_environment
 clean_environment(os.environ)  # so that no test can reach a real account
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+ENDPOINTS = [None, *filter(None, [os.environ.get("FASTLOADER_TEST_S3")])]
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -42,3 +43,15 @@ def server(running_server):
     """The loopback object store, with its default settings."""
     running_server.reset()
     return running_server
+
+
+@pytest.fixture(scope="module", params=ENDPOINTS, ids=lambda endpoint: "real" if endpoint else "loopback")
+def endpoint(request):
+    return request.param
+
+
+@pytest.fixture
+def remote(server, endpoint):
+    from helpers import Remote
+
+    return Remote(server, endpoint)

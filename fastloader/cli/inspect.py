@@ -9,20 +9,20 @@ from typing import Any, cast
 
 import numpy as np
 
+from fastloader.arrays import SCAN_TOKENS, Ints
 from fastloader.cli.arguments import add_storage_options
 from fastloader.cli.report import render
 from fastloader.corpus import Corpus, contents_of, open_corpus
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints
 from fastloader.corpus.display import runs_of
-from fastloader.corpus.files import FileContents
-from fastloader.corpus.locations import AnyFile, AnyPath, as_given, file_at
 from fastloader.corpus.manifest import TOKENS, read_manifest
+from fastloader.corpus.open.files import FileContents
 from fastloader.corpus.records import BYTES
-from fastloader.corpus.remote.urls import parse_url
 from fastloader.errors import INT32_MAX, BadValueError, check_int
+from fastloader.io.locations import AnyFile, AnyPath, as_given, file_at
+from fastloader.io.remote.urls import parse_url
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
-from fastloader.samplers.packed import POLICIES
+from fastloader.samplers.packed.sampler import POLICIES
 from fastloader.tokenizers import Tokenizer, load_tokenizer
 
 _HASH_BYTES = 1 << 25

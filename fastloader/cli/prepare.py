@@ -13,10 +13,10 @@ from fastloader.cli.preview import show_preview
 from fastloader.corpus import Manifest
 from fastloader.errors import BadValueError, StorageError, check_int, check_optional_int, require
 from fastloader.prepare import prepare
-from fastloader.prepare.encoding import DEFAULT_TOKENIZER
-from fastloader.prepare.inputs import Named
 from fastloader.prepare.processes import ProcessPool, usable_cores
-from fastloader.prepare.readers import FORMATS
+from fastloader.text.encoding import DEFAULT_TOKENIZER
+from fastloader.text.inputs import Named
+from fastloader.text.readers import FORMATS
 
 _ESCAPES = {"n": "\n", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from fastloader.cli.report import render_document
 from fastloader.corpus.display import runs_of
-from fastloader.corpus.paths import as_path
-from fastloader.corpus.remote.urls import parse_url
-from fastloader.prepare.conversations.options import Tuning, records_within
-from fastloader.prepare.documents import Document, DocumentReader, ReadOptions
-from fastloader.prepare.encoding import Encoder
-from fastloader.prepare.inputs import Inputs
+from fastloader.io.listing import as_path
+from fastloader.io.remote.urls import parse_url
+from fastloader.text.conversations.options import Tuning, records_within
+from fastloader.text.documents import Document, DocumentReader, ReadOptions
+from fastloader.text.encoding import Encoder
+from fastloader.text.inputs import Inputs
 from fastloader.tokenizers import Tokenizer
 
 _SHOWN_TOKENS = 512  # from each end of a longer document

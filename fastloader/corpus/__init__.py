@@ -3,6 +3,6 @@
 from fastloader.corpus.base import Corpus, concatenate, contents_of
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.manifest import Manifest
-from fastloader.corpus.opening import open_corpus
+from fastloader.corpus.open.opening import open_corpus
 
 __all__ = ["Contents", "Corpus", "Manifest", "concatenate", "contents_of", "open_corpus"]

@@ -6,7 +6,7 @@ from typing import Any
 from fastloader.corpus import views
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import EqualLengths
-from fastloader.corpus.files import FileContents
+from fastloader.corpus.open.files import FileContents
 from fastloader.errors import BadValueError, check_int, check_optional_int
 
 _REMEDIES = {

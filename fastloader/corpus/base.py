@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastloader.arrays import Ints, Mask, token_array
 from fastloader.corpus import views
-from fastloader.corpus.arrays import Ints, Mask, token_array
 from fastloader.corpus.assignments import assign
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.in_memory import ArrayContents

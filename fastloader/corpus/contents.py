@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask, digest_of, sample_ranges
-from fastloader.corpus.cache import CacheKey
+from fastloader.arrays import Ints, Mask, digest_of, sample_ranges
 from fastloader.corpus.documents import Documents, EqualLengths, Separated
 from fastloader.corpus.evidence import gather_evidence
 from fastloader.corpus.extents import Extents
@@ -22,6 +21,7 @@ from fastloader.corpus.records import Records
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
+from fastloader.io.cache import CacheKey
 from fastloader.pickling import without_cached
 
 

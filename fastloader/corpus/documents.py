@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints, digest_of, sample_ranges
-from fastloader.corpus.cache import CacheKey, cached
-from fastloader.corpus.remote.fetching import MAX_THREADS, in_parallel
+from fastloader.arrays import SCAN_TOKENS, Ints, digest_of, sample_ranges
+from fastloader.io.cache import CacheKey, cached
+from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
 
 _WARN_SCAN_TOKENS = 1 << 30
 _WARN_ABSENT_TOKENS = 1 << 26  # searched without finding a separator, where there is no whole scan

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints, digest_of
+from fastloader.arrays import SCAN_TOKENS, Ints, digest_of
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask
-from fastloader.corpus.ranges import overlaps
-from fastloader.corpus.remote.fetching import Wanted
-from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.arrays import Ints, Mask
 from fastloader.corpus.stores import ShardStore, Store
-from fastloader.corpus.watching import Watch
 from fastloader.errors import BadValueError
+from fastloader.io.remote.fetching import Wanted
+from fastloader.io.remote.objects import RemoteFile
+from fastloader.io.watching import Watch
+from fastloader.ranges import overlaps
 from fastloader_kernels.extents import FIRST, OFFSET, STORE
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastloader.corpus.arrays import mask_array, offsets_array, token_array
+from fastloader.arrays import mask_array, offsets_array, token_array
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.extents import Extents

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastloader.corpus.arrays import Ints, check_offsets
-from fastloader.corpus.cache import CacheKey
+from fastloader.arrays import Ints, check_offsets
 from fastloader.corpus.documents import Documents
-from fastloader.corpus.locations import AnyFile
-from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.errors import BadValueError
+from fastloader.io.cache import CacheKey
+from fastloader.io.locations import AnyFile
+from fastloader.io.remote.objects import RemoteFile
 
 _PAGE = 4096  # entries read at once
 _SEEN_LOCK = threading.Lock()

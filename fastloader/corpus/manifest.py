@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastloader.corpus.locations import AnyPath
 from fastloader.errors import MAX_COUNT, BadValueError, file_errors
+from fastloader.io.locations import AnyPath
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -20,10 +21,23 @@ SHARD_TOKENS = ".tokens"  # not .bin, so that a folder of shards is not mistaken
 OFFSETS_HEADER_BYTES = 128
 WORK = ".unfinished"  # the working folder of an unfinished run
 REPLACING = "replacing"  # a marker in WORK, present while the finished files are being moved into place
+_SUFFIXES = OFFSETS, MASK, ORIGINS
+SPLIT_FILES = [split + suffix for split in SPLITS for suffix in (TOKENS, *_SUFFIXES)]
+OWN_FOLDER = re.compile(rf"{SHARDS}|tokenizer-[0-9a-f]{{16}}")
+NAMED_BY_CONTENT = re.compile(
+    rf"{SHARDS}/[0-9a-f]{{32}}({'|'.join(map(re.escape, (SHARD_TOKENS, *_SUFFIXES)))})"
+    r"|tokenizer-[0-9a-f]{16}/[^/]+"
+)
 
 _DTYPES = ("uint8", "uint16", "uint32", "int32")
 _VERSION_1_FIELDS = {"format", "format_version", "dtype", "tokenizer", "vocab_size", "eos_id", "bos_id"}
 _VERSION_1_FIELDS |= {"has_loss_mask", "split_by", "splits", "skipped"}
+
+
+def is_own_file(name: str) -> bool:
+    """Whether `prepare` would have written a file of this path within its output folder."""
+    is_fixed = name in (MANIFEST, *SPLIT_FILES) or name.startswith(f"{WORK}/")
+    return is_fixed or bool(NAMED_BY_CONTENT.fullmatch(name))
 
 
 @dataclass(frozen=True)

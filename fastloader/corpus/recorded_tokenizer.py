@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from fastloader.corpus.arrays import digest_of
-from fastloader.corpus.locations import AnyPath
+from fastloader.arrays import digest_of
 from fastloader.errors import BadValueError, file_errors
+from fastloader.io.locations import AnyPath
 from fastloader.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_files
 
 _MAX_LOADED = 4

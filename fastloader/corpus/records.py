@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints
-from fastloader.corpus.locations import AnyFile
-from fastloader.corpus.ranged import RangedFile
-from fastloader.corpus.remote.fetching import in_parallel
+from fastloader.arrays import Ints
 from fastloader.errors import BadValueError, FastloaderError
+from fastloader.io.locations import AnyFile
+from fastloader.io.ranged import RangedFile
+from fastloader.io.remote.fetching import in_parallel
 
 # The columns that every file has. SKIPPED counts the records that were skipped just before the document.
 PATH, LINE, BYTES, SKIPPED = "_path", "_line", "_bytes", "_skipped"

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastloader.corpus.arrays import Ints, Mask
+from fastloader.arrays import Ints, Mask
 from fastloader.corpus.documents import Documents
-from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import Records
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile
 
 
 class Hints(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask
-from fastloader.corpus.locations import AnyFile
-from fastloader.corpus.ranges import packed_starts
-from fastloader.corpus.remote.fetching import fetch_ranges
-from fastloader.corpus.remote.objects import RemoteFile
+from fastloader.arrays import Ints, Mask
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.storage import File, copy_mapped, read_scattered
+from fastloader.io.local import File, copy_mapped, read_scattered
+from fastloader.io.locations import AnyFile
+from fastloader.io.remote.fetching import fetch_ranges
+from fastloader.io.remote.objects import RemoteFile
+from fastloader.ranges import packed_starts
 
 
 class Store(abc.ABC):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask, mask_array, offsets_array, token_array
+from fastloader.arrays import Ints, Mask, mask_array, offsets_array, token_array
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.extents import Extents

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Mask, as_int32, mask_array, token_array
+from fastloader.arrays import Mask, as_int32, mask_array, token_array
 from fastloader.errors import BadValueError
 
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"

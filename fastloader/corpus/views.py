@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, digest_of, sample_ranges
-from fastloader.corpus.cache import CacheKey
+from fastloader.arrays import Ints, digest_of, sample_ranges
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
 from fastloader.corpus.extents import Extents
@@ -26,6 +25,7 @@ from fastloader.corpus.records import JoinedRecords, Records, SelectedRecords
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store
 from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
+from fastloader.io.cache import CacheKey
 
 _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
 

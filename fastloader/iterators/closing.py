@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import grain
 
 from fastloader.errors import BadValueError
-from fastloader.iterators.state import Snapshot
+from fastloader.state.compare import Snapshot
 
 Result = TypeVar("Result")
 

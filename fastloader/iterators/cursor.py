@@ -9,7 +9,7 @@ import numpy as np
 
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, FastloaderError
 from fastloader.iterators.closing import ClosingIterator
-from fastloader.iterators.state import Snapshot, damaged
+from fastloader.state.compare import Snapshot, damaged
 
 
 def check_iterable(name: str, source: Any) -> Any:

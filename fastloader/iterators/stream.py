@@ -9,7 +9,7 @@ from typing import Any
 
 from fastloader.errors import MAX_COUNT, BadValueError
 from fastloader.iterators.closing import ClosingIterator
-from fastloader.iterators.state import STATE_VERSION, Snapshot, State, check_layout, check_settings, damaged
+from fastloader.state.compare import STATE_VERSION, Snapshot, State, check_layout, check_settings, damaged
 
 _INNER_STATES = {"atomizer", "batches", "chunks", "samples"}  # entries of a position that their own readers check
 

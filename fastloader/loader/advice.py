@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastloader.iterators.state import State
+from fastloader.state.compare import State
 
 _REMAINDER = (
     "To change it with nothing repeated, make the old loader again, and start a new one on its remaining({step})."

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.memory import Pool
-from fastloader.loader.ordering import StepOrder
+from fastloader.loader.order import StepOrder
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, fill_scattered
 
 Transform = Callable[[Arrays, Ints], Mapping[str, Any]]

@@ -14,12 +14,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from fastloader.errors import BadValueError, FastloaderError
-from fastloader.iterators.state import plain
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.evidence import corpora_behind, evidence_of
 from fastloader.samplers.exclude import Exclude
-from fastloader.samplers.mix import Mix
+from fastloader.samplers.mix.sampler import Mix
 from fastloader.samplers.sources import layers_of, sources_of
+from fastloader.state.compare import plain
 
 Gather = Callable[[bytes], list[bytes]]
 

@@ -12,17 +12,17 @@ from typing import Any
 import grain
 import jax
 
-from fastloader.corpus.remote.requests import Traffic
 from fastloader.errors import BadValueError, OutageError, file_errors
+from fastloader.io.remote.requests import Traffic
 from fastloader.iterators.closing import ClosingIterator
-from fastloader.iterators.state import Snapshot, State
-from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder
 from fastloader.loader.datasets import Indexed
-from fastloader.loader.outputs import Output
-from fastloader.loader.readahead import ReadAhead
+from fastloader.loader.output.host import Output
+from fastloader.loader.readahead.budget import Budget
+from fastloader.loader.readahead.fetching import ReadAhead
 from fastloader.loader.resuming import state_at, step_of
-from fastloader.loader.tasks import Result, Tasks, Workers, run_steps
+from fastloader.loader.workers import Result, Tasks, Workers, run_steps
+from fastloader.state.compare import Snapshot, State
 
 _STATE_FILE = "state.json"
 

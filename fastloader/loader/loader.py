@@ -20,24 +20,24 @@ from fastloader.errors import (
     check_optional_int,
     require,
 )
-from fastloader.loader.budget import Budget
 from fastloader.loader.building import Builder, Transform
-from fastloader.loader.compact import CompactBatch, CompactOutput
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
+from fastloader.loader.inspect.showing import show_rows
+from fastloader.loader.inspect.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
 from fastloader.loader.iterator import LoaderIterator
-from fastloader.loader.ordering import StepOrder
-from fastloader.loader.outputs import HostOutput, Output
-from fastloader.loader.placement import Placement
+from fastloader.loader.order import StepOrder
+from fastloader.loader.output.compact_batch import CompactBatch, CompactOutput
+from fastloader.loader.output.host import HostOutput, Output
+from fastloader.loader.output.placement import Placement
+from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
 from fastloader.loader.shapes import Shape, Shapes
-from fastloader.loader.showing import show_rows
-from fastloader.loader.tasks import Workers
-from fastloader.loader.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
+from fastloader.loader.workers import Workers
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Ints, Sampler, Span, allocate, check_sampler
-from fastloader.samplers.compact import FIELD, CompactRows
-from fastloader.samplers.compact_format import RowFormat
+from fastloader.samplers.compact.row_format import RowFormat
+from fastloader.samplers.compact.writer import FIELD, CompactRows
 
 
 def _make_output(

@@ -5,12 +5,12 @@ import logging
 from typing import Any
 
 from fastloader.errors import BadValueError, check_int
-from fastloader.iterators.state import STATE_VERSION, State, check_layout, check_settings, damaged, plain
 from fastloader.loader.advice import advice_for
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.composite import Evidence
 from fastloader.samplers.evidence import SOURCE_INDEX, corpora_behind, evidence_of
+from fastloader.state.compare import STATE_VERSION, State, check_layout, check_settings, damaged, plain
 
 # By the last part of a path in the evidence, for entries of the form "condition:digest".
 _CHANGES = {

@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fastloader.corpus.locations import AnyPath
-from fastloader.corpus.paths import as_path
-from fastloader.corpus.remote.client import Client, check_process, connect
-from fastloader.corpus.remote.urls import Url, parse_url
 from fastloader.errors import BadValueError, ExistsError, MissingFileError, file_errors
+from fastloader.io.listing import as_path
+from fastloader.io.locations import AnyPath
+from fastloader.io.remote.client import Client, check_process, connect
+from fastloader.io.remote.urls import Url, parse_url
 from fastloader.prepare.token_files import sha256_of
 
 DISK_REMEDY = "Free some space or check the permissions, then run it again: finished work is kept."

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fastloader.arrays import SCAN_TOKENS
 from fastloader.corpus import manifest as layout
-from fastloader.corpus.arrays import SCAN_TOKENS
 from fastloader.errors import file_errors
 from fastloader.prepare.folders import DISK_REMEDY, LocalFolder, fsync
 from fastloader.prepare.origins import read_table, write_tables
-from fastloader.prepare.splitting import read_file, read_offsets
+from fastloader.prepare.splits import read_file, read_offsets
 from fastloader.prepare.token_files import TokenFiles, sha256_of
 
 

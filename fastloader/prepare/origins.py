@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastloader.corpus.arrays import Ints
+from fastloader.arrays import Ints
 from fastloader.corpus.records import ARROW_TYPES, LINE, OWN_COLUMNS
 
 _GROUP_ROWS = 1 << 15  # `origin` reads one row group

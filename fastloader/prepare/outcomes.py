@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from fastloader.corpus.manifest import ShardEntry
 from fastloader.errors import FastloaderError
-from fastloader.prepare.columns import Sightings
-from fastloader.prepare.documents import Findings
-from fastloader.prepare.shards import Part
 from fastloader.prepare.workspace import FINISHED, Run
+from fastloader.prepare.writer import Part
+from fastloader.text.columns import Sightings
+from fastloader.text.documents import Findings
 
 
 @dataclass

@@ -12,25 +12,25 @@ from typing import Any
 
 from fastloader.corpus import Manifest
 from fastloader.corpus import manifest as layout
-from fastloader.corpus.paths import PathLike
-from fastloader.corpus.remote.client import check_options
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
-from fastloader.prepare.conversations.options import Tuning, records_within, settings_of
-from fastloader.prepare.documents import DocumentReader, ReadOptions
-from fastloader.prepare.encoding import DEFAULT_TOKENIZER, Encoder
+from fastloader.io.input_files import InputFile
+from fastloader.io.listing import PathLike
+from fastloader.io.remote.client import check_options
 from fastloader.prepare.folders import BucketFolder, LocalFolder, folder_at
-from fastloader.prepare.input_files import InputFile
-from fastloader.prepare.inputs import Inputs
 from fastloader.prepare.joining import join
 from fastloader.prepare.processes import ProcessPool, usable_cores
-from fastloader.prepare.readers import format_of
-from fastloader.prepare.running import Runner, worker_errors
-from fastloader.prepare.shards import Part
-from fastloader.prepare.splitting import Shares, check_shares, make_splits
+from fastloader.prepare.runner import Runner, worker_errors
+from fastloader.prepare.splits import Shares, check_shares, make_splits
 from fastloader.prepare.tally import Tally
 from fastloader.prepare.tasks import Planner
 from fastloader.prepare.worker import Job
 from fastloader.prepare.workspace import Run, Workspace
+from fastloader.prepare.writer import Part
+from fastloader.text.conversations.options import Tuning, records_within, settings_of
+from fastloader.text.documents import DocumentReader, ReadOptions
+from fastloader.text.encoding import DEFAULT_TOKENIZER, Encoder
+from fastloader.text.inputs import Inputs
+from fastloader.text.readers import format_of
 
 _MAX_THREADS = 8  # parsing holds the GIL, so more threads would only wait
 _WINDOW = 4096  # tasks submitted to an executor of unknown size

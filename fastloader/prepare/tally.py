@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from fastloader.prepare.columns import KeptColumns
-from fastloader.prepare.documents import BadRecord, Findings, mixed_records
 from fastloader.prepare.outcomes import Outcome
-from fastloader.prepare.shards import Part
 from fastloader.prepare.tasks import FileTask, Task
+from fastloader.prepare.writer import Part
+from fastloader.text.columns import KeptColumns
+from fastloader.text.documents import BadRecord, Findings, mixed_records
 
 
 def _continues_a_file(task: Task) -> bool:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.errors import BadValueError
-from fastloader.prepare.documents import Document, DocumentReader, ReadOptions
-from fastloader.prepare.encoding import Encoder
-from fastloader.prepare.input_files import InputFile
-from fastloader.prepare.inputs import Inputs, records_of
+from fastloader.io.input_files import InputFile
 from fastloader.prepare.outcomes import Outcome
-from fastloader.prepare.readers import may_be_cut
+from fastloader.text.documents import Document, DocumentReader, ReadOptions
+from fastloader.text.encoding import Encoder
+from fastloader.text.inputs import Inputs, records_of
+from fastloader.text.readers import may_be_cut
 
 MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 21, 1 << 30
 _MAX_SENT_CHARACTERS = 1 << 24

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.arrays import Ints, Mask
 from fastloader.corpus import manifest as layout
-from fastloader.corpus.arrays import Ints, Mask
 
 
 def sha256_of(path: Path) -> str:

@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fastloader.corpus.manifest import FORMAT_VERSION
-from fastloader.prepare.columns import ChangedType
-from fastloader.prepare.documents import BadRecord, Document, DocumentReader, ReadOptions, mixed_records
-from fastloader.prepare.encoding import Encoded, Encoder
-from fastloader.prepare.fragments import Fragment
 from fastloader.prepare.origins import Row
 from fastloader.prepare.outcomes import Outcome
-from fastloader.prepare.shards import ShardWriter
 from fastloader.prepare.tasks import FileTask, Task
 from fastloader.prepare.workspace import RUNNING, Run, Stopped
+from fastloader.prepare.writer import ShardWriter
+from fastloader.text.columns import ChangedType
+from fastloader.text.documents import BadRecord, Document, DocumentReader, ReadOptions, mixed_records
+from fastloader.text.encoding import Encoded, Encoder
+from fastloader.text.fragments import Fragment
 
 BATCH_CHARACTERS = 1 << 20  # tokenized in one call
 _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text

@@ -7,7 +7,6 @@ is marked unfinished and keeps all its work, and running the same command again 
 """
 
 import contextlib
-import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -21,19 +20,6 @@ from fastloader.prepare.folders import DISK_REMEDY, Folder, LocalFolder, fsync
 FINISHED, RUNNING = "finished", "running"  # the subfolders in which tasks report
 
 _OWNER, _STOPPED = "owner", b" wants no more tasks"
-_SUFFIXES = layout.OFFSETS, layout.MASK, layout.ORIGINS
-_SPLIT_FILES = [split + suffix for split in layout.SPLITS for suffix in (layout.TOKENS, *_SUFFIXES)]
-_OWN_FOLDER = re.compile(rf"{layout.SHARDS}|tokenizer-[0-9a-f]{{16}}")
-_NAMED_BY_CONTENT = re.compile(
-    rf"{layout.SHARDS}/[0-9a-f]{{32}}({'|'.join(map(re.escape, (layout.SHARD_TOKENS, *_SUFFIXES)))})"
-    r"|tokenizer-[0-9a-f]{16}/[^/]+"
-)
-
-
-def is_own_file(name: str) -> bool:
-    """Whether `prepare` would have written a file of this path within its output folder."""
-    is_fixed = name in (layout.MANIFEST, *_SPLIT_FILES) or name.startswith(f"{layout.WORK}/")
-    return is_fixed or bool(_NAMED_BY_CONTENT.fullmatch(name))
 
 
 class Stopped(StorageError):
@@ -70,7 +56,7 @@ class Workspace:
     def _check_overwrite(self) -> None:
         if self._overwrite:
             return
-        names = [layout.MANIFEST, *(_SPLIT_FILES if self._work.read(layout.REPLACING) is None else ())]
+        names = [layout.MANIFEST, *(layout.SPLIT_FILES if self._work.read(layout.REPLACING) is None else ())]
         if present := sorted(self._out.listing()[0].keys() & set(names), key=names.index):
             raise ExistsError(
                 f"{self._out.path} already contains {present[0]}. "
@@ -141,9 +127,9 @@ class Workspace:
 
     def _named_by_content(self) -> dict[str, int]:
         """The sizes of the shards and tokenizer files in the output folder, of any run."""
-        folders = filter(_OWN_FOLDER.fullmatch, self._out.listing()[1])
+        folders = filter(layout.OWN_FOLDER.fullmatch, self._out.listing()[1])
         sizes = {f"{own}/{name}": n for own in folders for name, n in (self._out / own).listing()[0].items()}
-        return {name: size for name, size in sizes.items() if _NAMED_BY_CONTENT.fullmatch(name)}
+        return {name: size for name, size in sizes.items() if layout.NAMED_BY_CONTENT.fullmatch(name)}
 
     def _holds_sharded_corpus(self) -> bool:
         with contextlib.suppress(BadValueError):
@@ -158,7 +144,7 @@ class Workspace:
         if not self._holds_sharded_corpus():
             self._out.delete([layout.MANIFEST])
         self._sync()
-        for name in _SPLIT_FILES:
+        for name in layout.SPLIT_FILES:
             if (staged / name).exists():
                 self._out.move_in(staged / name, name, durable=False)
             else:
@@ -195,9 +181,9 @@ class Workspace:
             out.write(layout.MANIFEST, text, durable=True)
         self._sync()
 
-        present |= dict.fromkeys(out.listing()[0].keys() & set(_SPLIT_FILES), 0)
+        present |= dict.fromkeys(out.listing()[0].keys() & set(layout.SPLIT_FILES), 0)
         out.delete(sorted(present.keys() - manifest.checksums().keys()))
         if isinstance(out, LocalFolder):
-            for name in filter(_OWN_FOLDER.fullmatch, out.listing()[1]):
+            for name in filter(layout.OWN_FOLDER.fullmatch, out.listing()[1]):
                 with contextlib.suppress(OSError):  # it is not empty
                     (out.path / name).rmdir()

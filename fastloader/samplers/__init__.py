@@ -1,17 +1,15 @@
 """From row numbers to arrays."""
 
 from fastloader.samplers.base import Field, Sampler, Span
-from fastloader.samplers.blocks import BlockShuffle
 from fastloader.samplers.exclude import Exclude
-from fastloader.samplers.latents import LatentWindows
 from fastloader.samplers.layouts import Layout
 from fastloader.samplers.marking import MarkPattern
-from fastloader.samplers.mix import Mix
-from fastloader.samplers.packed import Packed
+from fastloader.samplers.mix.sampler import Mix
+from fastloader.samplers.packed.sampler import Packed
 from fastloader.samplers.per_epoch import PerEpoch
 from fastloader.samplers.preferences import Preferences
+from fastloader.samplers.rows.blocks import BlockShuffle
 from fastloader.samplers.streams import Streams
-from fastloader.samplers.timeline import Timeline
 from fastloader.samplers.windows import RandomWindows, Windows
 from fastloader.samplers.wrappers import Map, Wrapper
 
@@ -19,7 +17,6 @@ __all__ = [
     "BlockShuffle",
     "Exclude",
     "Field",
-    "LatentWindows",
     "Layout",
     "Map",
     "MarkPattern",
@@ -31,7 +28,6 @@ __all__ = [
     "Sampler",
     "Span",
     "Streams",
-    "Timeline",
     "Windows",
     "Wrapper",
 ]

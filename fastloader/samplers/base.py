@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastloader.corpus.arrays import Ints as Ints
-from fastloader.corpus.bundle import Arrays as Arrays
+from fastloader.arrays import Ints as Ints
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
+from fastloader.io.bundle import Arrays as Arrays
 from fastloader.samplers.assignments import hold
 from fastloader.samplers.routes import Filter, Footprint, Route
 

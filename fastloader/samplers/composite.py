@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastloader.samplers.base import Ints, Sampler
-from fastloader.samplers.pieces import PieceReader
+from fastloader.samplers.rows.token_sampler import PieceReader
 
 Evidence = dict[str, Any]
 

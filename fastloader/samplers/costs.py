@@ -4,9 +4,9 @@ import numpy as np
 
 from fastloader.samplers.base import Ints, Sampler, has_built_in_fill
 from fastloader.samplers.composite import Composite
-from fastloader.samplers.mix import Mix
+from fastloader.samplers.mix.sampler import Mix
 from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.pieces import PieceReader, PieceSampler
+from fastloader.samplers.rows.token_sampler import PieceReader, PieceSampler
 from fastloader.samplers.wrappers import Wrapper
 
 _SEGMENTS = "segment_ids"

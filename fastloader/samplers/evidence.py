@@ -10,8 +10,7 @@ from fastloader.corpus import Contents
 from fastloader.corpus.evidence import INDEX_CHECKSUMS
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.composite import Composite, Evidence
-from fastloader.samplers.latents import LatentWindows
-from fastloader.samplers.pieces import PieceSampler
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader.samplers.wrappers import Wrapper
 
 SOURCE_INDEX = "source_index"
@@ -52,8 +51,8 @@ def evidence_of(sampler: Sampler, n_rows: int) -> Evidence:
         found = evidence_of(sampler.sampler, n_rows)
     elif isinstance(sampler, Composite):
         found |= sampler.inner_evidence(n_rows)
-    elif isinstance(sampler, LatentWindows):
-        found["track_samples"] = sampler.track_samples
+    elif hasattr(type(sampler), "track_samples"):
+        found["track_samples"] = sampler.track_samples  # type: ignore[attr-defined]
     elif isinstance(sampler, PieceSampler):
         found |= {"rows_per_epoch": sampler.rows_per_epoch, **under("corpus", sampler.contents.evidence)}
         if (index := f"corpus.{INDEX_CHECKSUMS}") in found and "documents" not in PieceSampler.identity(sampler, 0):

@@ -15,11 +15,11 @@ from fastloader.corpus.views import checked_ids
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import Arrays, Ints, Sampler, check_sampler, copy_with, has_built_in_fill
-from fastloader.samplers.exclusions import Exclusions
-from fastloader.samplers.mix import Mix
+from fastloader.samplers.mix.sampler import Mix
 from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.pieces import PieceSampler
 from fastloader.samplers.preferences import Preferences
+from fastloader.samplers.rows.exclusions import Exclusions
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader.samplers.sources import Source, named, sources_of, within
 from fastloader.samplers.wrappers import Wrapper
 

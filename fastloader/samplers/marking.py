@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastloader.corpus.arrays import as_int32, token_array
+from fastloader.arrays import as_int32, token_array
 from fastloader.errors import BadValueError
 from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import Arrays, Field, Ints, Sampler, check_fill

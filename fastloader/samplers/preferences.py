@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.arrays import digest_of
 from fastloader.corpus import Contents, Corpus
-from fastloader.corpus.arrays import digest_of
 from fastloader.corpus.views import are_pairs
 from fastloader.errors import BadValueError, check_choice
 from fastloader.samplers.assignments import fixed_preferences
 from fastloader.samplers.base import Arrays, Field, Ints, Span, check_fill
-from fastloader.samplers.locators import Locator
-from fastloader.samplers.pieces import PieceSampler
-from fastloader.samplers.planning import cached_if_large, cuts, masks_in_turn
+from fastloader.samplers.packed.planning import cached_if_large, cuts, masks_in_turn
+from fastloader.samplers.rows.locators import Locator
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader_kernels import unpermute
 from fastloader_kernels.preferences import locate_preferences
 

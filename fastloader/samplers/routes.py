@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.arrays import Ints
 from fastloader.corpus import Contents
-from fastloader.corpus.arrays import Ints
 
 
 class Footprint(NamedTuple):

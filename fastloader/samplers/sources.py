@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from fastloader.errors import BadValueError
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.mix import Mix
+from fastloader.samplers.mix.sampler import Mix
 from fastloader.samplers.wrappers import Wrapper, unwrapped
 
 Item = TypeVar("Item")

@@ -6,12 +6,12 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError, check_int
-from fastloader.samplers.assembler import token_fields
 from fastloader.samplers.assignments import fixed_streams
 from fastloader.samplers.base import Field
-from fastloader.samplers.blocks import BlockShuffle
-from fastloader.samplers.locators import Locator
-from fastloader.samplers.pieces import PieceSampler
+from fastloader.samplers.rows.assembler import token_fields
+from fastloader.samplers.rows.blocks import BlockShuffle
+from fastloader.samplers.rows.locators import Locator
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader.samplers.windows import PairStats
 from fastloader_kernels import unpermute
 from fastloader_kernels.pieces import RESET

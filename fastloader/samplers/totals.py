@@ -9,7 +9,7 @@ import numpy as np
 
 from fastloader.errors import BadValueError
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.pieces import PieceSampler
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader.samplers.wrappers import unwrapped
 
 _SCAN_TOKENS = 1 << 20  # in the rows that are built at once

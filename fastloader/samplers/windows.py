@@ -8,12 +8,12 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError
-from fastloader.samplers.assembler import token_fields
 from fastloader.samplers.assignments import fixed_random_windows, fixed_windows
 from fastloader.samplers.base import Ints
-from fastloader.samplers.blocks import BlockOrder, BlockShuffle, check_shuffle
-from fastloader.samplers.locators import Locator
-from fastloader.samplers.pieces import PieceSampler
+from fastloader.samplers.rows.assembler import token_fields
+from fastloader.samplers.rows.blocks import BlockOrder, BlockShuffle, check_shuffle
+from fastloader.samplers.rows.locators import Locator
+from fastloader.samplers.rows.token_sampler import PieceSampler
 from fastloader_kernels import unpermute
 from fastloader_kernels.blocks import locate_block_windows
 from fastloader_kernels.pieces import CUT

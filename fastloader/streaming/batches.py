@@ -7,10 +7,10 @@ import numpy as np
 
 from fastloader.errors import check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import Snapshot, State, damaged
 from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints
+from fastloader.state.compare import Snapshot, State, damaged
 from fastloader.streaming.atomizer import span_edges
 from fastloader_kernels.spans import pad_spans
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import grain
 
 from fastloader.corpus.evidence import Sampled, sample_every_file
-from fastloader.corpus.paths import Paths, resolve_shards
-from fastloader.corpus.storage import File
 from fastloader.errors import BadValueError, StorageError, check_int
-from fastloader.iterators.state import State, damaged
+from fastloader.io.listing import Paths, resolve_shards
+from fastloader.io.local import File
 from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
+from fastloader.state.compare import State, damaged
 
 
 class Chunk(NamedTuple):

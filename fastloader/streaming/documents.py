@@ -11,22 +11,22 @@ import grain
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import digest_of
+from fastloader.arrays import digest_of
 from fastloader.corpus.evidence import sample_every_file
-from fastloader.corpus.paths import PathLike
-from fastloader.corpus.remote.client import check_options
 from fastloader.errors import BadValueError, StorageError, check_int
+from fastloader.io.input_files import InputFile
+from fastloader.io.listing import PathLike
+from fastloader.io.remote.client import check_options
 from fastloader.iterators.cursor import cannot_go_back
-from fastloader.iterators.state import State, plain
 from fastloader.iterators.stream import StreamIterator
-from fastloader.prepare.documents import DocumentReader, ReadOptions
-from fastloader.prepare.encoding import Encoder
-from fastloader.prepare.fragments import Fragment
-from fastloader.prepare.hub import StreamedDataset
-from fastloader.prepare.input_files import InputFile
-from fastloader.prepare.inputs import Inputs
 from fastloader.samplers.assignments import fixed
+from fastloader.state.compare import State, plain
 from fastloader.streaming.chunks import content_digest
+from fastloader.text.documents import DocumentReader, ReadOptions
+from fastloader.text.encoding import Encoder
+from fastloader.text.fragments import Fragment
+from fastloader.text.hub_datasets import StreamedDataset
+from fastloader.text.inputs import Inputs
 
 _BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest on many texts at once
 

@@ -11,7 +11,7 @@ import grain
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask, as_int32, token_array
+from fastloader.arrays import Ints, Mask, as_int32, token_array
 from fastloader.corpus.tokenized import IDS, PACKED, PACKED_WARNING, has_inner_padding, real_and_learned
 from fastloader.errors import (
     INT32_MAX,
@@ -23,12 +23,12 @@ from fastloader.errors import (
     check_optional_int,
 )
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import Snapshot, State, damaged
 from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays
-from fastloader.samplers.packed import POLICIES, too_long
-from fastloader.samplers.planning import count_learned, cuts, list_pieces
+from fastloader.samplers.packed.planning import count_learned, cuts, list_pieces
+from fastloader.samplers.packed.sampler import POLICIES, too_long
+from fastloader.state.compare import Snapshot, State, damaged
 from fastloader_kernels.firstfit import take_rows
 from fastloader_kernels.pieces import PIECE
 from fastloader_kernels.rows import fill_rows, packed_fields

@@ -10,9 +10,9 @@ import grain
 
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.state import Snapshot, State, damaged
 from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
+from fastloader.state.compare import Snapshot, State, damaged
 
 
 class _Counts(NamedTuple):

@@ -1,4 +1,4 @@
-"""Writes rows with their tokens at the stored width. `fastloader.samplers.compact_format` describes such a row."""
+"""Writes rows with their tokens at the stored width. `fastloader.samplers.compact.row_format` describes such a row."""
 
 from typing import Any
 

@@ -1,9 +1,9 @@
 """The token formats that open in place. Each module's `probe` gives a `Shard`, or None if the file is not its own."""
 
 from fastloader.corpus.formats import bare, datatrove, huggingface, llmc, masks, megatron, native, npy, olmo
-from fastloader.corpus.locations import AnyPath, appended, file_at
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyPath, appended, file_at
 
 # Sidecars and magic numbers come first, extensions last.
 _FORMATS = (megatron, npy, llmc, datatrove, olmo)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask
-from fastloader.corpus.locations import AnyFile, read_each
+from fastloader.arrays import Ints, Mask
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile, read_each
 
 # The numbers of Arrow's Message.fbs and Schema.fbs.
 _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus.formats import foreign
-from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile
 
 FORMAT = "bare"
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from fastloader.corpus.formats import bare
 from fastloader.corpus.indexes import OffsetsFile
-from fastloader.corpus.locations import AnyFile, appended, sidecar
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile, appended, sidecar
 
 FORMAT = "datatrove"
 

@@ -10,14 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.corpus.arrays import Ints, Mask
-from fastloader.corpus.bundle import Arrays
-from fastloader.corpus.cache import CacheKey, cached
+from fastloader.arrays import Ints, Mask
 from fastloader.corpus.documents import Listed
 from fastloader.corpus.formats.arrow_stream import Damaged, Lists, Stream
-from fastloader.corpus.locations import AnyFile, AnyPath, file_at
-from fastloader.corpus.remote.fetching import in_parallel
-from fastloader.corpus.remote.urls import Url
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.tokenized import (
     ATTENTION,
@@ -30,6 +25,11 @@ from fastloader.corpus.tokenized import (
     tokens_and_mask,
 )
 from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError, file_errors
+from fastloader.io.bundle import Arrays
+from fastloader.io.cache import CacheKey, cached
+from fastloader.io.locations import AnyFile, AnyPath, file_at
+from fastloader.io.remote.fetching import in_parallel
+from fastloader.io.remote.urls import Url
 
 FORMAT, STATE, _SPLITS = "Arrow", "state.json", "dataset_dict.json"
 _CACHE_BYTES = 1 << 22  # a smaller file is scanned each time

@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 
-from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile
 
 _HEADER_BYTES = 1024
 _EVALUATION = 20240522

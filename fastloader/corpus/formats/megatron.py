@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.corpus.arrays import SCAN_TOKENS, Ints, check_offsets
-from fastloader.corpus.cache import CacheKey
+from fastloader.arrays import SCAN_TOKENS, Ints, check_offsets
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.indexes import SortedColumn
-from fastloader.corpus.locations import AnyFile, read_each, sidecar
-from fastloader.corpus.remote.objects import RemoteFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.cache import CacheKey
+from fastloader.io.locations import AnyFile, read_each, sidecar
+from fastloader.io.remote.objects import RemoteFile
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: np.uint8, 2: np.int8, 3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}

@@ -13,11 +13,11 @@ from fastloader.corpus import manifest as layout
 from fastloader.corpus.documents import Documents, Sliced
 from fastloader.corpus.formats.npy import read_header
 from fastloader.corpus.indexes import OffsetsFile
-from fastloader.corpus.locations import AnyFile, AnyPath, file_at, listed_file
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import StoredRecords
 from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError, MissingFileError
+from fastloader.io.locations import AnyFile, AnyPath, file_at, listed_file
 
 FORMAT = "fastloader"
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus.formats.masks import mask_beside
-from fastloader.corpus.locations import AnyFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile
 
 
 def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:

@@ -9,12 +9,12 @@ from array import array
 
 import numpy as np
 
-from fastloader.corpus.arrays import Ints
+from fastloader.arrays import Ints
 from fastloader.corpus.formats import bare, masks
 from fastloader.corpus.indexes import ParsedFile
-from fastloader.corpus.locations import AnyFile, sidecar
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyFile, sidecar
 
 FORMAT = "OLMo"
 

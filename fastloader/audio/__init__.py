@@ -1,0 +1,1 @@
+"""Windows of audio latents, and the pooling of latents into frames."""

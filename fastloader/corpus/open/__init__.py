@@ -1,0 +1,1 @@
+"""Opens token files as a corpus, and checks that they belong together."""

@@ -1,0 +1,179 @@
+"""The contents of a corpus of token files, which are mapped, read with `pread` or fetched from an object store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastloader.arrays import SCAN_TOKENS, Ints
+from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
+from fastloader.corpus.documents import Documents, EqualLengths, Joined, Separated
+from fastloader.corpus.extents import Extents
+from fastloader.corpus.formats import huggingface, open_shards
+from fastloader.corpus.open.agreement import check_agreement, without_empty
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.corpus.records import JoinedRecords, Records
+from fastloader.corpus.shard import Hints, Shard
+from fastloader.corpus.stores import MemoryStore, ShardStore, Store
+from fastloader.errors import BadValueError, ForkError, StorageError
+from fastloader.io.cache import CacheKey
+from fastloader.io.local import File
+from fastloader.io.locations import AnyPath, as_given
+from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
+from fastloader.io.remote.urls import Bucket, Url, parse_url
+from fastloader_kernels.extents import FIRST
+
+# Larger indexes are read and checked when documents are first needed, so that opening stays instant.
+_EAGER_INDEX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    """The checked keywords of `open_corpus`."""
+
+    dtype: np.dtype[Any] | None
+    eos_id: int | None
+    bos_id: int | None
+    doc_len: int | None
+    read: str
+    tokenizer: str | None
+    storage_options: dict[str, Any] = field(repr=False)
+    check_tokens: bool = True
+
+
+def _equal_lengths(shard: Shard) -> Documents:
+    return EqualLengths(shard.n_tokens, shard.doc_len or shard.n_tokens)
+
+
+def _document_counts(shards: Sequence[Shard]) -> list[int]:
+    return [(shard.documents or _equal_lengths(shard)).count for shard in shards]
+
+
+class FileContents(Contents):
+    """Many shards as one sequence. `doubts` holds warnings for `open_corpus` to log, so that unpickling logs none."""
+
+    def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
+        self.paths, self.options = paths, options
+        is_remote = any(isinstance(path, Url) for path in paths)
+        hints = Hints(options.dtype, options.check_tokens)
+        opened = in_parallel(lambda path: open_shards(path, hints), paths, MAX_THREADS if is_remote else 1)
+        found = [shard for own in opened for shard in own]
+        self.shards = shards = without_empty(found)
+        documents_given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
+        odd_content = next((shard.doubt for shard in shards if shard.doubt), None)
+        self.doubts = list(filter(None, [odd_content, check_agreement(found, documents_given=documents_given)]))
+        firsts = {str(path): own[0] for path, own in zip(paths, opened, strict=True)}
+        if options.tokenizer is None and (differing := other_vocabularies(firsts)):
+            raise BadValueError(differing)
+        first = paths[0] if found[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
+        if found[0].format == huggingface.FORMAT:
+            first = first.parent
+        self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
+        self.dtype, self.n_tokens = shards[0].dtype, sum(shard.n_used for shard in shards)
+        self.has_loss_mask = any(shard.has_mask for shard in shards)
+
+        separators = options.eos_id, options.bos_id
+        self._guessed_separator = separators == (None, None)
+        if self._guessed_separator:
+            separators = shared_value(shards, "eos_id"), shared_value(shards, "bos_id")
+        self.set_document_options(*separators, options.doc_len or shared_value(shards, "doc_len"))
+
+        mapped = [options.read == "mmap" and isinstance(shard.file, File) for shard in shards]
+        self._stores = [
+            MemoryStore.map(s) if map_it else ShardStore(s) for s, map_it in zip(shards, mapped, strict=True)
+        ]
+        self._indexed = self._indexed_documents()
+        index_bytes = sum(shard.index.size for shard in shards if shard.index)
+        many_requests = is_remote and len(shards) > len(paths)
+        if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
+            self._indexed.offsets  # noqa: B018
+
+    def _indexed_documents(self) -> Documents | None:
+        """The documents that the shards' formats give, if all give some."""
+        if not any(shard.index for shard in self.shards) and self.doc_len:
+            return None
+        parts = [s.documents or (_equal_lengths(s) if s.doc_len else None) for s in self.shards]
+        if len(known := [part for part in parts if part is not None]) < len(parts):
+            return None
+        return known[0] if len(known) == 1 else Joined(known, [s.n_used for s in self.shards])
+
+    @cached_property
+    def extents(self) -> Extents:
+        whole = Extents.of(self._stores, [shard.used for shard in self.shards])
+        if all(shard.runs is None for shard in self.shards):
+            return whole
+        runs = [np.array([[0], [s.n_used]]) if s.runs is None else s.runs for s in self.shards]
+        return whole.take(
+            lambda: ((first + own[0], own[1]) for first, own in zip(whole.table[FIRST], runs, strict=False))
+        )
+
+    def shards_by_store(self) -> dict[Store, Shard]:
+        return dict(zip(self._stores, self.shards, strict=True))
+
+    @cached_property
+    def tokenizer(self) -> RecordedTokenizer | None:
+        if self.options.tokenizer is not None:
+            return RecordedTokenizer(self.options.tokenizer)
+        return next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
+
+    @cached_property
+    def records(self) -> Records:
+        shards = self.shards
+        if self._indexed is None or not any(shard.records for shard in shards):
+            return super().records
+        parts = [shard.records or Records(str(shard.file.path)) for shard in shards]
+        return JoinedRecords(parts, lambda: _document_counts(shards))
+
+    @cached_property
+    def preference_numbers(self) -> Ints | None:
+        if self._indexed is None or all(shard.preferences is None for shard in self.shards):
+            return None
+        paired = np.repeat([bool(shard.preferences) for shard in self.shards], _document_counts(self.shards))
+        return np.where(paired, np.cumsum(paired) - 1, -1)
+
+    @cached_property
+    def documents(self) -> Documents | None:
+        if self._indexed is not None:
+            return self._indexed
+        documents = super().documents
+        if isinstance(documents, Separated):
+            documents.warn_if_absent = self.options.check_tokens and not self._guessed_separator
+        # llm.c headers do not name the BOS id. If our guess never appears, report no documents.
+        if documents and documents.needs_scan and self._guessed_separator and self.separator_starts_document:
+            head = 1 if self.tokens(0, 1)[0] == self.bos_id else min(SCAN_TOKENS, self.n_tokens)
+            if self.bos_id not in self.tokens(0, head) and documents.count == 1:
+                return None
+        return documents
+
+    @property
+    def cache_key(self) -> CacheKey:
+        files = [file for shard in self.shards for file in (shard.file, shard.index, shard.mask) if file]
+        parts = [(i, shard.part) for i, shard in enumerate(self.shards) if shard.part]
+        return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len, *parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        paths = [as_given(path) for path in self.paths]
+        return _reopen, (paths, self.options, self.identity)
+
+
+class _Unusable:
+    """Raises an error when it is used. A pool's worker that raised it while unpickling would exit without a word."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error
+
+
+def _reopen(paths: list[Any], options: OpenOptions, identity: dict[str, Any]) -> FileContents | _Unusable:
+    buckets: dict[str, Bucket] = {}
+    try:
+        contents = FileContents([parse_url(path, options.storage_options, buckets) or path for path in paths], options)
+    except ForkError as error:
+        return _Unusable(error)
+    if contents.identity != identity:
+        raise StorageError(f"{contents.name} changed after this corpus was pickled. Open it again.")
+    return contents

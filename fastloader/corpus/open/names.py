@@ -1,0 +1,91 @@
+"""What the names of the files that a folder or glob gives say about them: held-out data, strays and orphans."""
+
+import functools
+import operator
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from fastloader.corpus import manifest as layout
+from fastloader.corpus.formats import TOKEN_SUFFIXES
+from fastloader.errors import BadValueError
+from fastloader.io.locations import AnyPath
+
+_HELD_OUT = re.compile(r"(val|valid|validation|test|testing|dev|eval|evaluation|heldout|holdout)(?:set)?")
+_WORD = re.compile(r"(?i:h[eo]ld[-_]?out)|[A-Z]?[a-z]+|[A-Z]+")
+_NUMBERED = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(.*)")
+_UNFINISHED = (".tmp", ".part", ".partial", ".incomplete", ".crdownload", ".gstmp", ".aria2", ".lock", ".bak", "~")
+_NOTES = (".md", ".rst", ".html", ".log", ".yaml", ".yml", ".toml", ".py", ".sh", ".md5", ".sha256", ".crc", ".dvc")
+_NOTE_NAMES = ("readme", "license", "licence", "copying", "notice", "_success", "md5sums", "sha256sums")
+_TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
+
+
+def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
+    """A word such as "val" and a file that it marks as held out, if some other file is not."""
+    if len(files) < 2:
+        return None
+    paths = [str(file).removesuffix(file.suffix) for file in files]
+    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - `commonpath` would mangle a URL
+    names = {
+        tuple(re.sub("[-_]", "", word).lower() for word in _WORD.findall(path[start:])): i
+        for i, path in enumerate(paths)
+    }
+    shared = functools.reduce(operator.and_, map(Counter, names))  # the dataset's name
+    any_train, held = any("train" in name for name in names), []
+    for name, i in names.items():
+        own = list((Counter(name) - shared).elements())
+        marks = [match[1] for word in own if (match := _HELD_OUT.fullmatch(word))]
+        # In a name such as dev_to_0.bin, the word is part of a dataset's name.
+        if marks and "train" not in own and name[-1] != "train" and (any_train or _HELD_OUT.fullmatch(own[-1])):
+            held.append((min(marks), files[i]))
+    return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(names) else None
+
+
+def missing_shards(files: Sequence[AnyPath]) -> str | None:
+    """A warning, if a folder's files are numbered as in 00001-of-00003, and some are not there."""
+    matches = (_NUMBERED.fullmatch(file.name) for file in files if "of" in file.name)
+    for (before, total, after), n in Counter(match.group(1, 3, 4) for match in matches if match).items():
+        if n < int(total):
+            return (
+                f"{files[0].parent} has only {n} of the {int(total)} files named {before}N-of-{total}{after}. Copy the "
+                "others too or, to do without them, name the token files with a glob."
+            )
+    return None
+
+
+def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
+    """A warning, if a folder holds an index or mask that will not be read: a shard may be missing, or renamed."""
+    names = {path.name: path for path in listing}
+    for name in sorted(names):
+        for suffix, own in _TOKENS_OF_SIDECAR.items():
+            if name.endswith(suffix) and (tokens := name.removesuffix(suffix) + own) not in names:
+                return (
+                    f"{names[name]} belongs to {tokens}, which is missing. Copy that too or, to do without it, name "
+                    "the token files with a glob."
+                )
+        for suffix in layout.OFFSETS, layout.MASK:
+            stem = name.removesuffix(suffix)
+            if stem != name and stem not in layout.SPLITS and stem + layout.TOKENS in names:
+                return (
+                    f"{names[name]} is not read, since only the splits of a prepared folder have such files. Restore "
+                    "the folder's file names or, to read bare tokens, name the token files with a glob."
+                )
+    return None
+
+
+def refuse_strays(pattern: AnyPath, files: Sequence[AnyPath]) -> None:
+    """Refuses a glob that also matches leftovers or notes. Their content can pass for tokens, or for bytes."""
+    names = [file.name.lower() for file in files]
+    any_finished = not all(name.endswith(_UNFINISHED) for name in names)
+    any_tokens = any(name.endswith(TOKEN_SUFFIXES) for name in names)
+    for file, name in zip(files, names, strict=True):
+        if name.endswith(TOKEN_SUFFIXES):
+            continue
+        is_stray = name.endswith(_NOTES) or name.startswith(_NOTE_NAMES)
+        is_stray |= any(f"{suffix}." in name for suffix in TOKEN_SUFFIXES)  # a download's second or partial copy
+        if (any_finished and name.endswith(_UNFINISHED)) or (any_tokens and is_stray):
+            raise BadValueError(
+                f"{pattern} matches {file}, which by its name is not a finished token file. Narrow the pattern or, "
+                "if that file is meant, pass a list of the files."
+            )

@@ -1,0 +1,1 @@
+"""Hands host batches to the user as JAX arrays, NumPy arrays or PyTorch tensors."""

@@ -1,0 +1,77 @@
+"""A compact batch as users see it, and `expand`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from fastloader.errors import BadTypeError, BadValueError
+from fastloader.loader.output.expanding import fields_of
+from fastloader.loader.output.host import Output
+from fastloader.loader.shapes import Shape
+from fastloader.samplers.base import Arrays
+from fastloader.samplers.compact.row_format import RowFormat
+from fastloader.samplers.compact.writer import FIELD
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["data"], meta_fields=["form"])
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CompactBatch:
+    """A pytree of one array, whose last axis is opaque. Pass it to `fl.expand`."""
+
+    data: Any
+    form: RowFormat
+
+    def __repr__(self) -> str:
+        return f"CompactBatch({', '.join(self.form.names)} in {self.form.dtype}{list(getattr(self.data, 'shape', ()))})"
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise BadTypeError(
+            f"A compact batch is not a dict. To get {', '.join(self.form.names)}, call fl.expand(batch) inside the "
+            "jitted step."
+        )
+
+    __getitem__ = __setitem__ = get = items = keys = values = _refuse
+
+
+class CompactOutput(NamedTuple):
+    """Wraps the one array that `output` gives."""
+
+    output: Output
+    form: RowFormat
+
+    def spec(self, batch: Mapping[str, Any], shape: Shape) -> CompactBatch:
+        return CompactBatch(self.output.spec(batch, shape)[FIELD], self.form)
+
+    def place(self, batches: list[Arrays], shape: Shape) -> list[CompactBatch]:
+        return [CompactBatch(batch[FIELD], self.form) for batch in self.output.place(batches, shape)]
+
+
+@jax.jit
+def _expand(batch: CompactBatch) -> dict[str, jax.Array]:
+    with jax.numpy_rank_promotion("allow"):
+        return fields_of(jax.device_put(batch.data, jax.memory.Space.Device), batch.form)
+
+
+def expand(batch: Any) -> dict[str, Any]:
+    """The fields of a batch from `Loader(compact=True)`, exactly as they are without `compact`.
+
+    Call it inside the jitted step: on the whole batch, or on one micro-batch in `jax.lax.scan`. A plain batch is
+    returned as it is, so one step function serves both.
+    """
+    if isinstance(batch, Mapping) and not any(isinstance(value, CompactBatch) for value in batch.values()):
+        return dict(batch)
+    if not isinstance(batch, CompactBatch):
+        raise BadTypeError(f"expand takes one batch of a Loader, but got {batch!r:.80}.")
+    form, shape, dtype = batch.form, getattr(batch.data, "shape", ()), getattr(batch.data, "dtype", None)
+    chunk = form.sides * form.width
+    if dtype != form.dtype or not shape or shape[-1] % chunk or not 0 < shape[-1] // chunk <= form.n_chunks:
+        raise BadValueError(
+            f"This compact batch holds {dtype}{list(shape)}, but the loader gave {form.dtype}[..., "
+            f"{chunk * form.n_chunks}]. Keep its dtype and its last axis, which the in_specs of a shard_map may split "
+            "only as the loader's sharding splits the sequence."
+        )
+    fields = jax.eval_shape(_expand, batch) if isinstance(batch.data, jax.ShapeDtypeStruct) else _expand(batch)
+    return {name: fields[name] for name in form.names}

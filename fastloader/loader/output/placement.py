@@ -1,0 +1,237 @@
+"""Turns this process's rows into global JAX arrays, with no communication."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from numpy.typing import NDArray
+
+from fastloader.errors import BadTypeError, BadValueError
+from fastloader.loader.output import device_pickles
+from fastloader.loader.shapes import Shape
+from fastloader.samplers.base import Arrays, Field, Ints
+
+Put = Callable[[NDArray[Any]], jax.Array]
+
+# Where the tests compare `_direct_put` with the public functions. One array's bytes say nothing of how another backend
+# orders transfers, or of how long it needs the host's memory.
+_CHECKED_PLATFORMS = {"cpu"}
+_SEQUENCE_NAMES = "inputs", "input_ids"
+
+
+def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any], *, x64: bool = False) -> Put | None:
+    """A function that makes arrays like `model` at a fifth of the cost, or None where there is no checked one.
+
+    JAX's public functions work out the same shapes and shardings on every call, holding the GIL, and then
+    call jaxlib's `batched_device_put`. That has no stability promise, so it is used only after it has
+    reproduced `model`, which they made from `host`.
+    """
+    try:
+        from jaxlib.xla_client import batched_device_put
+
+        kind, sharding, committed = jax.typeof(model), model.sharding, model.committed
+        devices = [shard.device for shard in model.addressable_shards]
+        if any(
+            d.platform not in _CHECKED_PLATFORMS or sharding.memory_kind != d.default_memory().kind for d in devices
+        ):
+            return None
+        indices = [parts[device] for device in devices]
+        whole = len(indices) == 1 and host[indices[0]].shape == host.shape
+
+        def put(array: NDArray[Any]) -> jax.Array:
+            shards = [array] if whole else [array[index] for index in indices]
+            result: jax.Array = batched_device_put(kind, sharding, shards, devices, committed, enable_x64=x64)
+            return result
+
+        def facts(array: jax.Array) -> tuple[Any, ...]:
+            shards = [(s.device, s.index, jax.device_get(s.data).tobytes()) for s in array.addressable_shards]
+            return jax.typeof(array), array.sharding, array.committed, shards
+
+        return put if facts(put(host)) == facts(model) else None
+    except Exception:
+        return None
+
+
+class Placement:
+    """Captures JAX's thread-local settings when it is made, because worker threads do not see them.
+
+    `fields` declare the axes of the arrays that will be placed, as far as they are known.
+    """
+
+    def __init__(self, sharding: Any, fields: Mapping[str, Field] | None = None) -> None:
+        self._fields = fields or {}
+        self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+        self._committed, self._warned = True, False
+        self._puts: dict[Any, list[tuple[str, Put]]] = {}
+        if sharding is None:
+            if jax.process_count() > 1:
+                raise BadValueError(
+                    f"There are {jax.process_count()} JAX processes but no sharding, so all would get the same "
+                    "rows. Pass sharding=NamedSharding(mesh, P('data'))."
+                )
+            with jax.transfer_guard_host_to_device("allow"):
+                probe = jax.device_put(np.zeros((), np.int32))
+            sharding, self._committed = probe.sharding, probe.committed or len(probe.devices()) > 1
+        elif isinstance(sharding, PartitionSpec):
+            if (mesh := jax.sharding.get_mesh()).empty:
+                raise BadValueError(f"sharding={sharding} needs a mesh. Pass NamedSharding(mesh, {sharding}).")
+            sharding = NamedSharding(mesh, sharding)
+        elif isinstance(sharding, jax.Device):
+            sharding = SingleDeviceSharding(sharding)
+        if not isinstance(sharding, Sharding):
+            raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
+        self._whole = self._by_rows = sharding
+        if isinstance(sharding, NamedSharding):
+            self._by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+
+    def __getstate__(self) -> bytes:
+        return device_pickles.dumps({**vars(self), "_puts": {}})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(device_pickles.loads(state))
+
+    def _indices(self, sharding: Sharding, shape: tuple[int, ...], what: str) -> Mapping[Any, Any]:
+        try:
+            sharding.shard_shape(shape)
+            return sharding.addressable_devices_indices_map(shape)
+        except (ValueError, IndexError, AssertionError):
+            raise BadValueError(
+                f"{what} is not divisible among the devices of {sharding}. Choose a multiple of the size of the "
+                "mesh axes that split it."
+            ) from None
+
+    def slots(self, batch_size: int) -> Ints:
+        """The places in a global batch that this process's devices hold, sorted."""
+        indices = self._indices(self._by_rows, (batch_size,), f"batch_size={batch_size}").values()
+        return np.unique(np.concatenate([np.arange(*index[0].indices(batch_size)) for index in indices]))
+
+    def holders(self) -> Ints:
+        """A number for each share of a batch, the same for those that the same processes hold."""
+        n_devices, processes = len(self._by_rows.device_set), defaultdict(set)
+        indices: Mapping[Any, Any] = self._by_rows.devices_indices_map((n_devices,))
+        for device, index in indices.items():
+            processes[index[0].start or 0].add(device.process_index)
+        numbers: dict[frozenset[int], int] = {}
+        return np.array([numbers.setdefault(frozenset(processes[first]), len(numbers)) for first in sorted(processes)])
+
+    def n_chunks(self) -> int:
+        """Into how many parts the sequence is split."""
+        if not isinstance(self._whole, NamedSharding):
+            return 1
+        return math.prod(self._whole.mesh.shape[axis] for axis in jax.tree.leaves(tuple(self._whole.spec)[1:2]))
+
+    def global_shape(self, n_local: int) -> Shape:
+        """The shape of the batch of which this process holds `n_local` rows."""
+        n_devices = len(self._by_rows.device_set)
+        size, extra = divmod(n_local * n_devices, len(self.slots(n_devices)))
+        if extra:
+            raise BadValueError(f"{n_local} rows are not divisible among this process's devices in {self._by_rows}.")
+        return Shape(size, len(self.holders()))
+
+    def _axes(self, batch: Mapping[str, Any]) -> dict[str, tuple[str | None, ...]]:
+        """Each field's declared axes. Any other field, such as one that a transform added, is judged by its shape."""
+        shapes = {name: array.shape[1:] for name, array in batch.items()}
+        axes = {
+            name: field.axes
+            for name, field in self._fields.items()
+            if field.axes is not None and field.shape == shapes.get(name)
+        }
+        flat = {n: s for n, s in shapes.items() if n not in axes and len(s) == 1 and not n.endswith("cu_seqlens")}
+        declared = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
+        named = [s for wanted in _SEQUENCE_NAMES for n, s in shapes.items() if n.rpartition("/")[2] == wanted]
+        sequences = named[:1] or declared & {*shapes.values()} or {max(flat.values(), default=())}
+        axes |= {name: ("sequence",) for name, shape in flat.items() if shape in sequences}
+        if not any("sequence" in own for own in axes.values()):
+            self._warn_of_no_sequence({name: shape for name, shape in shapes.items() if shape and name not in axes})
+        return {name: axes.get(name, ()) for name in batch}
+
+    def _warn_of_no_sequence(self, undeclared: dict[str, tuple[int, ...]]) -> None:
+        spec = self._whole.spec if isinstance(self._whole, NamedSharding) else ()
+        if undeclared and any(tuple(spec)[1:]) and not self._warned:
+            self._warned = True
+            logging.getLogger("fastloader").warning(
+                "The sharding %s splits a sequence axis, but none is known in rows of the shapes %s, so only the batch "
+                "is split. Declare one with fl.Field(..., axes=), or give the spec only its first entry.",
+                spec,
+                undeclared,
+            )
+
+    def _sharding(self, axes: tuple[str | None, ...]) -> Sharding:
+        if "sequence" not in axes:
+            return self._by_rows
+        if not isinstance(self._whole, NamedSharding) or (len(axes) == 1 and len(self._whole.spec) <= 2):
+            return self._whole
+        rows, sequence, *others = *self._whole.spec, None, None
+        if len(axes) == 1 and any(others):
+            raise BadValueError(
+                f"sharding has the spec {self._whole.spec}, but takes at most two entries: for rows, and for the "
+                "sequence. With microbatches, the loader adds the leading None itself."
+            )
+        return self._whole.update(spec=PartitionSpec(rows, *(sequence if axis else None for axis in axes)))
+
+    def spec(self, batch: Mapping[str, Any], shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
+        specs, axes = {}, self._axes(batch)
+        for name, array in batch.items():
+            sharding, sizes = self._sharding(axes[name]), (*shape.leading(shape.size), *array.shape[1:])
+            if shape.microbatches is not None and isinstance(sharding, NamedSharding):
+                sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+            self._indices(sharding, sizes, f"Field {name!r} of shape {sizes}")
+            with jax.enable_x64(self._x64):
+                specs[name] = jax.ShapeDtypeStruct(sizes, jax.dtypes.canonicalize_dtype(array.dtype), sharding=sharding)
+        return specs
+
+    def _make_put(self, name: str, batch: Arrays, shape: Shape) -> Put:
+        spec, slots, count = self.spec(batch, shape)[name], self.slots(shape.size), shape.microbatches
+        share, axis = shape.size // shape.n_shares, int(count is not None)
+        # The host's rows are viewed in units, of one row or of one device's part of a micro-batch.
+        unit = 1 if count is None else share // count
+        viewed = (len(slots) // unit, *[unit] * axis, *batch[name].shape[1:])
+        parts: dict[Any, Any] = {}
+        for device, index in self._indices(spec.sharding, spec.shape, name).items():
+            first = int(np.searchsorted(slots, (index[axis].start or 0) * (count or 1))) // unit
+            parts[device] = (slice(first, first + share // unit), *[slice(None)] * axis, *index[axis + 1 :])
+
+        memory = spec.sharding.memory_kind
+        targets = [(SingleDeviceSharding(device, memory_kind=memory), part) for device, part in parts.items()]
+
+        def public(host: NDArray[Any]) -> jax.Array:
+            with jax.enable_x64(self._x64):
+                if not self._committed:  # uncommitted, like the result of `jax.device_put(x)`, so that jit may move it
+                    with jax.default_device(next(iter(parts))):
+                        return jax.device_put(host)  # type: ignore[no-any-return]
+                if isinstance(spec.sharding, SingleDeviceSharding):
+                    return jax.device_put(host, spec.sharding)  # type: ignore[no-any-return]
+                shards = [jax.device_put(host[part], target) for target, part in targets]
+                return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+
+        def converted(array: NDArray[Any]) -> NDArray[Any]:
+            return _narrowed(name, array, spec.dtype).reshape(viewed)
+
+        host = converted(batch[name])
+        with jax.transfer_guard("allow"):  # the check reads the arrays back
+            put = _direct_put(public(host), parts, host, x64=self._x64) or public
+        return put if spec.dtype == batch[name].dtype and count is None else lambda array: put(converted(array))
+
+    def place(self, batches: list[Arrays], shape: Shape) -> list[dict[str, Any]]:
+        """All `batches` have the same fields and shapes, with their rows in host order."""
+        key = shape, *((name, array.shape, array.dtype) for name, array in batches[0].items())
+        if (puts := self._puts.get(key)) is None:
+            puts = self._puts[key] = [(name, self._make_put(name, batches[0], shape)) for name in batches[0]]
+        with jax.transfer_guard_host_to_device("allow"):  # guards are for transfers that the user did not ask for
+            return [{name: put(batch[name]) for name, put in puts} for batch in batches]
+
+
+def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """JAX would narrow 64-bit integers with no warning, whatever their values."""
+    narrow = array.astype(dtype, copy=False)
+    if narrow is not array and array.dtype.kind in "iu" and not np.array_equal(narrow, array):
+        raise BadValueError(
+            f"Field {name!r} holds {array[narrow != array].flat[0]}, which does not fit JAX's {narrow.dtype}. "
+            "Give it smaller values, or turn on jax_enable_x64 before making the loader."
+        )
+    return narrow

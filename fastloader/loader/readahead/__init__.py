@@ -1,0 +1,1 @@
+"""Fetches tokens from object stores before the workers need them."""

@@ -1,0 +1,1 @@
+"""Compact rows: their format, and the code that writes them on the host."""

@@ -1,0 +1,1 @@
+"""`Mix`, and the schedule by which its sources take turns."""

@@ -1,0 +1,1 @@
+"""`Packed`, and the two ways in which it plans its rows."""

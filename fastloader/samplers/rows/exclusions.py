@@ -1,0 +1,47 @@
+"""The ranges of tokens that a token sampler blanks, each from some row of that sampler on."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from fastloader.errors import MAX_COUNT
+from fastloader.samplers.base import Arrays, Ints
+from fastloader.samplers.rows.assembler import Narrow
+from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_narrow, blank_pieces
+from fastloader_kernels.pieces import Pieces
+
+
+class Exclusions:
+    """`ranges` is `[n, 3]`, as in `fastloader_kernels.excluding`. Two ranges must be equal or disjoint."""
+
+    def __init__(self, ranges: Ints, n_tokens: int) -> None:
+        ranges = ranges[np.lexsort((ranges[:, FROM_ROW], ranges[:, START]))]
+        self.ranges, self._n_tokens = ranges[np.diff(ranges[:, START], prepend=-1) > 0], n_tokens
+
+    @staticmethod
+    def join(parts: Sequence["Exclusions | None"], bases: Ints, n_tokens: int) -> "Exclusions | None":
+        """For corpora that start at `bases` within `n_tokens`."""
+        moved = [part.ranges + np.array([base, base, 0]) for part, base in zip(parts, bases, strict=True) if part]
+        return None if not moved else parts[0] if len(parts) == 1 else Exclusions(np.concatenate(moved), n_tokens)
+
+    @cached_property
+    def _index(self) -> tuple[Ints, Ints, int]:
+        bits = (self._n_tokens // (len(self.ranges) + 1)).bit_length()
+        ranges = np.append(self.ranges, [[MAX_COUNT] * 3], axis=0)
+        return ranges, np.searchsorted(ranges[:, STOP], np.arange((self._n_tokens >> bits) + 2) << bits, "right"), bits
+
+    def apply(self, pieces: Pieces, numbers: Ints, out: Arrays, narrow: Narrow | None, *, shift: bool) -> None:
+        """To rows that were just filled from `pieces`."""
+        common = *self._index, pieces, np.empty(len(pieces), np.int64), numbers
+        if narrow is not None:
+            blank_narrow(*common, narrow.targets_at, narrow.ids, out["loss_mask"])
+            return
+        ids = (out["inputs"], out["targets"]) if shift else (out["tokens"], out["tokens"])
+        blank_pieces(*common, int(shift), *ids, out["loss_mask"])
+
+    def covers(self, position: int, row_number: int) -> bool:
+        i = int(np.searchsorted(self.ranges[:, STOP], position, "right"))
+        return i < len(self.ranges) and bool(
+            self.ranges[i, START] <= position and self.ranges[i, FROM_ROW] <= row_number
+        )

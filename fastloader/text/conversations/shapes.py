@@ -1,0 +1,241 @@
+"""Recognises the shape of a record from its fields, and turns it into a conversation or a pair of them."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastloader.corpus.tokenized import IDS
+from fastloader.text.conversations.messages import (
+    MEDIA,
+    ROLES,
+    Conversation,
+    Message,
+    as_list,
+    as_object,
+    read_messages,
+    read_tools,
+    refuse_media,
+    said,
+)
+from fastloader.text.fields import as_string
+from fastloader.text.readers.base import Fault, TableRow
+
+_LISTS = ("messages", "conversations", "conversation")
+_QUESTIONS, _CONTEXTS = ("prompt", "question", "instruction", "query"), ("input", "context")
+_ANSWERS = ("completion", "answer", "response", "output")
+_SIDES = ("chosen", "rejected")
+MAIN_FIELDS = (*_LISTS, *_QUESTIONS, "input", *_ANSWERS, *_SIDES)
+_SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
+OTHER_FIELDS = ("context", *_SYSTEMS, "history", *_TOOLS, "label", "chat_template_kwargs", *MEDIA)
+
+_JSON_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PYTHON_MESSAGES = re.compile(r"\s*(\[\s*)?\{'(role|content|from|value)': ")
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in the transcripts of Anthropic's preference data
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
+
+
+def _given(messages: list[Message]) -> list[Message]:
+    return [message._replace(learned=False) for message in messages]
+
+
+def _replies(answer: str | list[Message]) -> list[Message]:
+    return [said("assistant", answer)] if isinstance(answer, str) else answer
+
+
+def _common_start(chosen: str, rejected: str) -> str:
+    """Up to the last speaker's label or else the last whole word, since two replies often begin alike."""
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    if _SPEAKER.match(common) and (labels := list(_SPEAKER.finditer(common)))[-1][1] == "Assistant":
+        return common[: labels[-1].end()].rstrip()
+    if all(side[len(common) : len(common) + 1].isspace() for side in (chosen, rejected)):
+        return common.rstrip()
+    return (common[: max(common.rfind(" "), common.rfind("\n"), 0)] or common).rstrip()
+
+
+def _transcript(text: str) -> list[Message]:
+    _, *parts = _SPEAKER.split(text)
+    return [said(ROLES[speaker.lower()], words) for speaker, words in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def _refuse_printed_messages(value: object, name: str) -> None:
+    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+        detail = f"{name!r} holds messages as Python prints them, {value!r:.40}. Write them as JSON, or use Parquet"
+        raise Fault("bad messages", detail)
+
+
+def _is_transcript(prompt: str) -> bool:
+    """Whether it is a transcript that ends where a reply is due."""
+    return bool(_SPEAKER.match(prompt)) and prompt.rstrip().endswith("\n\nAssistant:")
+
+
+class Record:
+    """`named` is `text_field`. `unread` has the fields that have not been used so far.
+
+    `guessed_prompt_beside` has the fields of prose that went unread although a pair's prompt had to be inferred.
+    """
+
+    guessed_prompt_beside: Sequence[str] = ()
+
+    def __init__(self, record: Any, named: tuple[str, ...], *, has_template: bool) -> None:
+        if not isinstance(record, dict | Mapping):
+            raise Fault("unknown schema", f"expected a record with fields, not {record!r:.60}. Fix the record")
+        self._record, self._named, self._has_template = record, named, has_template
+        self._fields = _without_nulls(record) if isinstance(record, TableRow) else record
+        self.unread = {name: value for name, value in self._fields.items() if value is not None}
+        if not all(name in record for name in named):
+            raise self._unknown(f"expected {list(named)}. Correct text_field= (--text-field)")
+        refuse_media(self.unread)
+
+    def _unknown(self, remedy: str) -> Fault:
+        return Fault("unknown schema", f"found the columns {list(self._record)}, but {remedy}")
+
+    def _first(self, names: tuple[str, ...]) -> str | None:
+        """The first of these fields that is not empty. A table gives every row every column, so many are."""
+        for name in names:
+            if name in self.unread and not (isinstance(value := self.unread[name], str | list) and not value):
+                return name
+        return None
+
+    def _string(self, name: str | None) -> str:
+        return as_string(self.unread.pop(name, None), repr(name))
+
+    def _text_or_messages(self, name: str) -> str | list[Message]:
+        value = self.unread.pop(name, "")
+        if isinstance(value, str) and _JSON_MESSAGES.match(value):
+            with contextlib.suppress(ValueError, RecursionError):
+                parsed = json.loads(value)
+                value = parsed if all(map(_is_message, parsed if isinstance(parsed, list) else [parsed])) else value
+        _refuse_printed_messages(value, name)
+        if isinstance(value, str | int | float):
+            return as_string(value, repr(name))
+        return read_messages([value] if isinstance(value, Mapping) else value, name)
+
+    def _history(self) -> list[Message]:
+        messages = []
+        for pair in as_list(self.unread.pop("history", None), "'history'"):
+            if not (isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(s, str) for s in pair)):
+                raise Fault("bad messages", f"'history' holds {pair!r:.80}. Give [question, answer] lists")
+            messages += [said("user", pair[0]), said("assistant", pair[1])]
+        return messages
+
+    def _prompt(self, named: tuple[str, ...]) -> tuple[list[Message], bool]:
+        """The messages before the answer, and whether they were given as messages."""
+        names = named or tuple(filter(None, (self._first(_QUESTIONS), *(self._first((c,)) for c in _CONTEXTS))))
+        first = self._text_or_messages(names[0]) if names else ""
+        if isinstance(first, str) and self._has_template and len(names) == 1 and _is_transcript(first):
+            first = _transcript(first)[:-1]
+        if isinstance(first, list):
+            return _given(self._history() + first), True
+        parts = [part for part in (first, *map(self._string, names[1:])) if part.strip()]
+        question = "\n\n".join(part.strip() for part in parts) if len(parts) > 1 else first or "".join(parts)
+        return self._history() + [said("user", question)] * bool(question), False
+
+    def _complete(self, *sides: list[Message], continues: bool = False) -> list[Conversation]:
+        """Adds what the record holds beside its messages."""
+        unread = self.unread
+        if (system := self._string(self._first(_SYSTEMS))).strip() and sides[0][0][:2] != ("system", system):
+            sides = tuple([said("system", system), *side] for side in sides)
+        tools = read_tools(unread.pop(name)) if (name := self._first(_TOOLS)) else ()
+        if name == "functions":  # OpenAI's older form of the same
+            tools = tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
+        options = as_object(unread.pop("chat_template_kwargs", None), "'chat_template_kwargs'")
+        return [Conversation(side, tools, options, continues) for side in sides]
+
+    def conversation(self, *, verbatim: bool) -> list[Conversation]:
+        """One conversation, or none if the record is blank. With `verbatim`, a completion continues its prompt."""
+        named, fields = self._named, self._fields
+        if fields.get("label") in ("False", "false") or fields.get("label") is False:
+            raise Fault("labelled false", "'label' marks this answer as a bad one, as in KTO data. Remove the record")
+        if name := named[0] if len(named) == 1 else None if named else self._first(_LISTS):
+            messages = read_messages(self.unread.pop(name, None), name)
+            if not named and messages and messages[-1].role == "user" and (last := self._first(_ANSWERS)):
+                messages += _replies(self._text_or_messages(last))
+            return self._complete(messages) if messages else []
+        answer = named[-1] if named else self._first(_ANSWERS)
+        if answer is None and self._first(_SIDES):
+            raise self._unknown("those are a preference pair. Pass preferences=True (--preferences)")
+        if answer is None and IDS in fields:
+            raise self._unknown(f"those are tokens. To store {IDS} as they are, remove chat=True or mask_prompt=True")
+        if answer is None and not self._first(MAIN_FIELDS) and any(name in self._record for name in MAIN_FIELDS):
+            return []
+        if (answer := answer or next((name for name in _ANSWERS if name in fields), None)) is None:
+            raise self._unknown(
+                f"expected one of {list(_LISTS)}, or a prompt and one of {list(_ANSWERS)}. Name the column of messages "
+                "with text_field= (--text-field), or those of the prompt and the answer (--join-fields)"
+            )
+        prompt, is_list = self._prompt(named[:-1])
+        is_text = not is_list and isinstance(fields.get(answer), str | None)
+        reply = self._string(answer) if is_text else self._text_or_messages(answer)
+        _refuse_printed_messages(reply, answer)
+        if not (reply.strip() if isinstance(reply, str) else reply):
+            raise Fault("no assistant turn", f"{answer!r} is empty, so there is nothing to train on. Fill it in")
+        if not prompt and isinstance(reply, str):
+            raise self._unknown(
+                f"no text in any of {list(_QUESTIONS)}. Fill in the prompt, or name the prompt and the answer with "
+                "text_field="
+            )
+        replies = _replies(reply)
+        if isinstance(reply, list) and prompt and _given(replies[: len(prompt)]) == _given(prompt):
+            replies = replies[len(prompt) :]  # the answer's messages repeat the prompt
+        return self._complete(prompt + replies, continues=verbatim and bool(named or "prompt" in fields))
+
+    def pair(self, *, verbatim: bool) -> list[Conversation]:
+        """Chosen, then rejected. Nothing in their common start is learned."""
+        if not all(name in self._record for name in _SIDES):
+            raise self._unknown(f"preferences=True needs {list(_SIDES)}. Rename the columns, or remove that option")
+        values = [self._text_or_messages(name) for name in _SIDES]
+        for name, value in zip(_SIDES, values, strict=True):
+            if not (value.strip() if isinstance(value, str) else value):
+                raise Fault("no assistant turn", f"{name!r} is empty, so there is nothing to compare. Fill it in")
+        if values[0] == values[1]:
+            raise Fault("equal sides", f"'chosen' and 'rejected' are both {values[0]!r:.60}. Remove the record")
+        prompt, continues = self._prompt(self._named)[0], verbatim and bool(self._named or "prompt" in self._fields)
+        if (listed := self._first(_LISTS)) and not prompt:
+            prompt = read_messages(self.unread.pop(listed), listed)
+        elif listed:  # it usually repeats the chosen side, which can only be told once it is parsed
+            self.unread[listed] = as_list(self.unread[listed], repr(listed))
+        if not prompt and isinstance(values[0], str) and isinstance(values[1], str):
+            texts = values[0], values[1]
+            if self._has_template and all(map(_SPEAKER.match, texts)):
+                values = [_transcript(text) for text in texts]
+            elif start := _common_start(*texts):
+                self.guessed_prompt_beside = [
+                    name
+                    for name, value in self.unread.items()
+                    if isinstance(value, str) and len(value.split()) > 1 and name not in _SYSTEMS
+                ]
+                prompt, values, continues = [said("user", start)], [text[len(start) :] for text in texts], True
+        sides = [_replies(value) for value in values]
+        prompt = self._not_repeated(_given(prompt), _given(sides[0]))
+        chosen, rejected = (prompt + side for side in sides)
+        n = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+        if n is None or n == 0 or not chosen[n].role == rejected[n].role == "assistant":
+            raise Fault(
+                "no common prompt",
+                "'chosen' and 'rejected' must follow one prompt, and first differ in a reply. Add a 'prompt', or start "
+                "both with it",
+            )
+        return self._complete(*(_given(side[:n]) + side[n:] for side in (chosen, rejected)), continues=continues)
+
+    def _not_repeated(self, prompt: list[Message], chosen: list[Message]) -> list[Message]:
+        """What to put before the sides. Many data sets have the prompt both in a field and at the start of each."""
+        if prompt[-len(chosen) :] == chosen:  # `messages` is the chosen conversation
+            return prompt[: -len(chosen)]
+        if chosen[: len(prompt)] == prompt:
+            return []
+        if prompt[-1].role == "user" and chosen[0].role != "assistant":
+            self.unread["prompt"] = [message.content for message in prompt]  # reported if the sides lack this text
+            return [message for message in prompt if message.role == "system" != chosen[0].role]
+        return prompt

@@ -1,0 +1,154 @@
+"""Tokenizes fragments."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastloader.arrays import Ints, Mask
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
+from fastloader.errors import INT32_MAX, BadValueError
+from fastloader.io.listing import PathLike
+from fastloader.text.conversations.masks import answer_masks, chat_encoder, common_prefix_length
+from fastloader.text.conversations.options import Tuning
+from fastloader.text.fragments import Fragment
+from fastloader.tokenizers import Tokenizer, load_tokenizer
+from fastloader.tokenizers.huggingface import HuggingFace
+
+
+class _Default(str):
+    """Tells the default from a `tokenizer="gpt2"` that was passed."""
+
+
+DEFAULT_TOKENIZER: str = _Default("gpt2")
+_GPT2_EOS_ID = 50256
+
+
+def _leaked(tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
+    if not tokenizer.leaked_tokens:
+        return {}
+    counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
+    return {
+        f"places where text became the special token {token}": int(counts[i])
+        for i, token in tokenizer.leaked_tokens.items()
+        if counts[i]
+    }
+
+
+class Encoded(NamedTuple):
+    """`lengths` has the token count of each fragment. `leaked` counts special tokens that came from ordinary text."""
+
+    tokens: NDArray[Any]
+    lengths: Ints
+    mask: Mask | None
+    leaked: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Tokenizer settings. It refers to the tokenizer, so it is cheap to send to another process."""
+
+    tokenizer: RecordedTokenizer
+    digest: str
+    eos_id: int | None
+    bos_id: int | None  # None unless documents get a start token
+    tuning: Tuning | None = None  # None for plain text
+    is_default: bool = False  # no tokenizer was passed, so records of ids get none
+    option_for_text: str | None = None  # an option that was passed, and that records of ids cannot obey
+
+    @property
+    def name(self) -> str:
+        return self.tokenizer.name
+
+    @classmethod
+    def for_tokenizer(
+        cls, name: PathLike, *, eos_token: str | None = None, bos: bool = False, tuning: Tuning | None = None
+    ) -> "Encoder":
+        is_default, chat = isinstance(name, _Default), bool(tuning and tuning.chat)
+        option = (
+            "bos=True" if bos else "eos_token= with no tokenizer=" if is_default and eos_token is not None else None
+        )
+        if is_default and not (option or tuning):  # it is not loaded, or downloaded, until some text needs it
+            return cls(RecordedTokenizer("gpt2"), "gpt2", _GPT2_EOS_ID, None, is_default=True)
+        tokenizer = load_tokenizer(str(name) if is_default else name)
+        tuning = tuning and tuning.with_templates(tokenizer)
+        eos_id = tokenizer.eos_id if eos_token is None else tokenizer.token_id(eos_token)
+        if eos_id is None and (eos_token is not None or not chat):
+            problem = "does not define an end token" if eos_token is None else f"has no token {eos_token!r}"
+            raise BadValueError(f"The tokenizer {tokenizer.name!r} {problem}. Set one with eos_token= (--eos-token).")
+        if bos and (chat or tokenizer.bos_id is None):
+            problem = (
+                "the chat template already adds the start token" if chat else f"{tokenizer.name!r} has no start token"
+            )
+            raise BadValueError(f"Cannot use bos=True: {problem}. Remove that option.")
+        if tokenizer.vocab_size - 1 > INT32_MAX:
+            raise BadValueError(
+                f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
+                "Use another tokenizer."
+            )
+        bos_id = tokenizer.bos_id if bos else None
+        return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, bos_id, tuning, is_default, option)
+
+    def load(self) -> Tokenizer:
+        if (tokenizer := self.tokenizer.load()).digest != self.digest:
+            raise BadValueError(
+                f"The tokenizer {self.name!r} changed during the run, or differs on this machine. "
+                "Use the same tokenizer files everywhere."
+            )
+        return tokenizer
+
+    def can_cut(self, before: str, after: str) -> bool:
+        """Whether `before` has the same tokens alone as in front of `after`."""
+        alone, together = self.load().encode([before, before + after])
+        return common_prefix_length(alone, together) == len(alone)
+
+    def encode(self, fragments: list[Fragment]) -> Encoded:
+        """The fragments are all text or all ids. The mask is None for plain text."""
+        if fragments[0].ids:
+            return self._join_ids(fragments)
+        tokenizer = self.load()
+        if self.tuning and self.tuning.chat:
+            ids, masks = chat_encoder(cast(HuggingFace, tokenizer)).encode(fragments)
+            tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
+            return Encoded(tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks), {})
+        encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
+        bodies = [
+            self._without_context(tokenizer, fragment.context, ids) if fragment.context else ids
+            for fragment, ids in zip(fragments, encoded, strict=True)
+        ]
+        start, end = (np.array([] if token is None else [token], np.uint32) for token in (self.bos_id, self.eos_id))
+        parts, lengths = [], []
+        for fragment, body in zip(fragments, bodies, strict=True):
+            opens = self.bos_id is not None and not fragment.context
+            parts += [start, body] if opens else [body]
+            if fragment.last:
+                parts.append(end)
+            lengths.append(opens + len(body) + fragment.last)
+        tokens = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
+        mask = None
+        if self.tuning:
+            masks, around = answer_masks(tokenizer, fragments, bodies), (np.zeros(len(start), bool), np.ones(1, bool))
+            mask = np.concatenate([part for body in masks for part in (around[0], body, around[1])])
+        return Encoded(tokens, np.array(lengths), mask, _leaked(tokenizer, bodies))
+
+    def _join_ids(self, fragments: list[Fragment]) -> Encoded:
+        """A worker cannot know what other workers will meet, so it writes a mask, and a dtype that holds any id."""
+        lengths = [len(fragment.ids) // 4 for fragment in fragments]
+        tokens = np.frombuffer(b"".join(fragment.ids for fragment in fragments), np.int32)
+        mask = b"".join(fragment.mask or b"\1" * n for fragment, n in zip(fragments, lengths, strict=True))
+        dtype = np.dtype(np.uint32) if self.is_default else self.load().dtype
+        return Encoded(tokens.astype(dtype), np.array(lengths), np.frombuffer(mask, bool), {})
+
+    def _without_context(self, tokenizer: Tokenizer, context: str, ids: NDArray[Any]) -> NDArray[Any]:
+        """Removes the tokens of `context` from the start of `ids`.
+
+        Some tokenizers treat the start of a text specially, so a fragment is encoded with its context in front.
+        """
+        (before,) = tokenizer.encode([context])
+        if common_prefix_length(before, ids) < len(before):
+            raise BadValueError(
+                f"The tokenizer {self.name!r} merges tokens across words, so a long document cannot be encoded in "
+                f"parts (near {context!r}). Split it into shorter records, or pass separator=."
+            )
+        return ids[len(before) :]

@@ -1,0 +1,69 @@
+"""Splits long documents into fragments, so that memory use does not grow with the length of a document.
+
+Cuts are made only where they do not change the tokens.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from fastloader.text.readers.base import SURROGATE, Fault, has_surrogate
+
+FRAGMENT_CHARACTERS = 1 << 18  # minimum length of a fragment, except for a document's last
+MAX_UNBROKEN = 1 << 24  # maximum number of characters without a place to cut
+SURROGATES = "documents in which a lone surrogate became U+FFFD"  # how they are counted
+_CONTEXT_CHARACTERS = 64
+_TRIES = 64  # of each kind of place, in each stretch of FRAGMENT_CHARACTERS
+
+# The usual places to cut: before a space that follows a non-space, or after a single newline that is between a
+# non-space and a letter or digit. Text without spaces may have neither, and is then cut at a line's or sentence's end.
+_USUAL_CUT = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=[^\W_])")
+_OTHER_CUT = re.compile(r"(?<=\S)(?=\s)|(?<=\n)(?=\S)|(?<=[^\W_])(?=[\u3001\u3002\uff01\uff0c\uff1f])")
+
+CanCut = Callable[[str, str], bool]  # whether two texts keep their tokens when they are encoded apart
+
+
+class Fragment(NamedTuple):
+    """A document, or a part of one."""
+
+    text: str
+    context: str = ""  # the end of the previous fragment; empty in a document's first fragment
+    last: bool = True  # whether this fragment ends its document
+    turns: tuple[tuple[int, int], ...] = ()  # for fine-tuning: the ranges of characters to learn
+    ids: bytes = b""  # in place of text, for a record that is already tokenized: int32
+    mask: bytes | None = None  # a bool for each of those, if the record has a mask
+
+
+def replace_surrogates(text: str) -> str:
+    return SURROGATE.sub("\ufffd", text) if has_surrogate(text) else text
+
+
+def _find_cut(text: str, start: int, can_cut: CanCut) -> int | None:
+    """The first place in the stretch from `start` that the tokenizer accepts."""
+    for pattern in _USUAL_CUT, _OTHER_CUT:
+        for match in itertools.islice(pattern.finditer(text, start, start + FRAGMENT_CHARACTERS), _TRIES):
+            at = match.start()
+            after = text[at : at + _CONTEXT_CHARACTERS]
+            if not after.isspace() and can_cut(text[max(0, at - _CONTEXT_CHARACTERS) : at], after):
+                return at
+    return None
+
+
+def split_document(blocks: Iterable[str], strip: bool, can_cut: CanCut) -> Iterator[Fragment]:
+    """Yields the fragments of one document, or nothing if it is blank. Block boundaries do not affect them."""
+    pending, context, start = "", "", FRAGMENT_CHARACTERS
+    for block in blocks:
+        pending += block.lstrip() if strip and not pending and not context else block
+        while len(pending) >= start + FRAGMENT_CHARACTERS + _CONTEXT_CHARACTERS:
+            if (at := _find_cut(pending, start, can_cut)) is not None:
+                yield Fragment(pending[:at], context, False)
+                pending, context, start = pending[at:], pending[max(0, at - _CONTEXT_CHARACTERS) : at], 0
+            elif start > MAX_UNBROKEN:
+                raise Fault(
+                    "record too large",
+                    f"found over {MAX_UNBROKEN:,} characters with no break between words. Split the text",
+                )
+            start += FRAGMENT_CHARACTERS
+    if context or pending.strip():
+        yield Fragment(pending.rstrip() if strip else pending, context)

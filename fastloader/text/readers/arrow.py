@@ -1,0 +1,153 @@
+"""Reads Parquet and Arrow."""
+
+import contextlib
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from fastloader.text.readers.base import Fault, Records, Source, Wanted, sample_weight, unknown_schema
+
+_ROWS_PER_SLICE = 128
+# A compressed Parquet or Arrow file is unpacked to disk. It may grow to the first size, or else by the factor.
+MAX_UNPACKED_BYTES, MAX_EXPANSION = 1 << 28, 100
+
+
+def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
+    """The columns to read in every row, and those to read in sampled rows."""
+    if set(schema.names).isdisjoint((wanted := wanted.among(schema.names)).text):
+        raise unknown_schema(schema.names, wanted.text)
+    names = {*wanted.text, *wanted.others, *(name.partition(".")[0] for name in wanted.others)}
+    telling = (field.name for field in schema if "string" in str(field.type) or field.name in wanted.instead[:1])
+    rest = [name for name in telling if wanted.sample_rest and name not in names]
+    return [name for name in schema.names if name in names], [name for name in rest if schema.names.count(name) == 1]
+
+
+def _to_json(kind: Any) -> Callable[[Any], Any] | None:
+    """Turns a value of this Arrow type, other than None, into what JSON would give. None if it already is that.
+
+    A struct has every key of every row, and None for those that this row lacks.
+    """
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):
+        inner = {field.name: _to_json(field.type) for field in kind}
+        return lambda row: {k: to(v) if (to := inner[k]) else v for k, v in row.items() if v is not None}
+    if types.is_map(kind):
+        item = _to_json(kind.item_type)
+        return lambda pairs: {k: item(v) if item and v is not None else v for k, v in pairs}
+    if "list" in str(kind).partition("<")[0] and (each := _to_json(kind.value_type)):
+        return lambda values: [v if v is None else each(v) for v in values]
+    return None
+
+
+def _as_json(records: Records, schema: Any, names: tuple[str, ...]) -> Records:
+    converters = {field.name: to for field in schema if field.name in names and (to := _to_json(field.type))}
+    for line, record in records:
+        try:
+            if isinstance(record, dict):
+                record |= {name: to(record[name]) for name, to in converters.items() if record[name] is not None}
+        except (ValueError, RecursionError) as error:
+            record = Fault("invalid JSON", f"a JSON column holds something else ({error}). Fix the row")
+        yield line, record
+
+
+def _row_or_fault(batch: Any) -> Any:
+    try:
+        return batch.to_pylist()[0]
+    except UnicodeDecodeError as error:
+        return Fault("invalid UTF-8", f"{error.reason}. Write the table again")
+
+
+def _checked(batches: Any, columns: list[str]) -> Iterator[Any]:
+    """Arrow trusts the offsets in a file, and would read out of bounds if they are damaged."""
+    import pyarrow
+
+    for batch in batches:
+        for column in batch.select(columns).columns:
+            try:
+                column.validate(full=True)
+            except pyarrow.ArrowInvalid as error:
+                if "Invalid UTF8" not in str(error):  # that is a fault of one row
+                    raise
+        yield batch
+
+
+def _rows(source: Source, batches: Any, columns: list[str], sampled: list[str]) -> Records:
+    for batch in batches:
+        for at in range(0, batch.num_rows, _ROWS_PER_SLICE):
+            part = batch.slice(at, _ROWS_PER_SLICE).select(columns)
+            try:
+                records = part.to_pylist()
+            except UnicodeDecodeError:
+                records = [_row_or_fault(part.slice(i, 1)) for i in range(part.num_rows)]
+            for i, record in enumerate(records, at):
+                if sampled and sample_weight(source.line) and isinstance(record, dict):
+                    with contextlib.suppress(ValueError, OverflowError):  # these values are only measured
+                        record |= batch.slice(i, 1).select(sampled).to_pylist()[0]
+                yield source.line, record
+                source.line += 1
+
+
+@contextlib.contextmanager
+def _seekable(source: Source) -> Iterator[IO[bytes]]:
+    if not source.compressed and source.bytes.seekable():
+        yield source.bytes
+        return
+    with tempfile.TemporaryFile() as unpacked:
+        while block := source.bytes.read(1 << 22):
+            unpacked.write(block)
+            if source.bytes_read and unpacked.tell() > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * source.bytes_read):
+                raise Fault(
+                    "archive too large",
+                    f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes and {MAX_EXPANSION} times its size, which is the "
+                    "limit for Parquet and Arrow. Unpack it first",
+                )
+        unpacked.seek(0)
+        yield unpacked
+
+
+def _groups_in_span(source: Source, metadata: Any) -> list[int]:
+    """The row groups that fall to the source's span. Moves `source.line` to their first row."""
+    groups, position = [], 0
+    sizes = [metadata.row_group(i).total_byte_size + 1 for i in range(metadata.num_row_groups)]
+    total = sum(sizes)
+    for number, size in enumerate(sizes):
+        # Where the group would start if all were compressed alike. Some writers record wrong offsets.
+        start, position = position * source.size // total, position + size
+        if source.span is None or start in source.span:
+            groups.append(number)
+        elif start < source.span.start:
+            source.line += metadata.row_group(number).num_rows
+    return groups
+
+
+def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
+    """Reads the source's span, if it has one. It must then be Parquet, and not in an archive."""
+    import pyarrow
+    import pyarrow.parquet
+
+    is_stream = not parquet and not source.head.startswith(b"ARROW1")
+    try:
+        with contextlib.nullcontext(source.bytes) if is_stream else _seekable(source) as data:
+            if parquet:
+                file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
+                columns, sampled = _columns(schema := file.schema_arrow, wanted)
+                groups = _groups_in_span(source, file.metadata)
+                # A group at a time, so that a damaged one takes no rows of the one before it along.
+                each = (file.iter_batches(_ROWS_PER_SLICE, [g], columns + sampled, use_threads=False) for g in groups)
+                batches: Any = itertools.chain.from_iterable(each)
+            elif is_stream:
+                batches = pyarrow.ipc.open_stream(data)
+                columns, sampled = _columns(schema := batches.schema, wanted)
+            else:
+                file = pyarrow.ipc.open_file(data)
+                columns, sampled = _columns(schema := file.schema, wanted)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            rows = _rows(source, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
+            yield from _as_json(rows, schema, wanted.as_json) if wanted.as_json else rows
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise Fault("damaged file", f"{error}. Copy the file again") from error

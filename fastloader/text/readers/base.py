@@ -1,0 +1,197 @@
+"""Opens an input file as bytes or text, in any supported compression and encoding, and reports bad data."""
+
+import builtins
+import codecs
+import contextlib
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+from fastloader.errors import FastloaderError
+from fastloader.io.input_files import InputFile
+from fastloader.text.readers.archives import COMPRESSED_SUFFIXES, decompressed
+
+MAX_RECORD = 1 << 26  # characters
+MAX_DEPTH = 200
+_SAMPLE_ALL, _SAMPLE_EVERY = 32, 101
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Fault(Exception):
+    """A record that cannot be used. If it is skipped, the manifest counts it under `reason`.
+
+    A reader yields a `Fault` if it can continue with the next record, and raises one if the rest of the file is
+    unreadable. A `harmless` one holds no data, and is always skipped.
+    """
+
+    def __init__(self, reason: str, detail: str, line: int | None = None, *, harmless: bool = False) -> None:
+        super().__init__(reason, detail, line)
+        self.reason, self.detail, self.line, self.harmless = reason, detail, line, harmless
+
+
+Records = Iterator[tuple[int, Any]]  # (line number, record); for Parquet and Arrow, (row number, record)
+
+
+def too_large() -> Fault:
+    return Fault("record too large", f"the limit is {MAX_RECORD:,} characters (bytes, in JSON Lines). Split the record")
+
+
+def has_surrogate(text: str) -> bool:
+    if not text.isascii():
+        try:
+            text.encode("utf-16-le")  # much faster than a regex search
+        except UnicodeEncodeError:
+            return True
+    return False
+
+
+def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
+    names, remedy = list(columns), "Name the text column with text_field= (--text-field)"
+    if "chosen" in names and "rejected" in names and "chosen" not in text_fields:
+        remedy = "For preference pairs, pass preferences=True (--preferences) with chat=True or mask_prompt=True"
+    elif any(name in names and name not in text_fields for name in ("messages", "conversations")):
+        remedy = "For conversations, pass chat=True (--chat). For text, name its column with text_field= (--text-field)"
+    elif "input_ids" in names and "messages" in text_fields:
+        remedy = "To store input_ids as they are, remove chat=True or mask_prompt=True"
+    return Fault("unknown schema", f"found the columns {names}, but expected one of {list(text_fields)}. {remedy}")
+
+
+class TableRow(dict[str, Any]):
+    """A row that the `datasets` library read. Its objects may have None for keys that only other rows have."""
+
+
+class Wanted(NamedTuple):
+    """The fields that may hold a record's text, and others to read. With `sample_rest`, sampled records have all.
+
+    A table that has none of `text`, but has the first of `instead`, gives those. Fields in `as_json` come from Parquet
+    and Arrow as they would from JSON.
+    """
+
+    text: tuple[str, ...]
+    others: tuple[str, ...]
+    sample_rest: bool
+    instead: tuple[str, ...] = ()
+    as_json: tuple[str, ...] = ()
+
+    def among(self, columns: Sequence[str]) -> "Wanted":
+        if self.instead and self.instead[0] in columns and set(columns).isdisjoint(self.text):
+            return Wanted(self.instead[:1], (*self.instead[1:], *self.others), self.sample_rest)
+        return self
+
+
+def sample_weight(line: int) -> int:
+    """How many records this one stands for when unread text is measured. It is 0 for most."""
+    return 1 if line <= _SAMPLE_ALL else _SAMPLE_EVERY * (line % _SAMPLE_EVERY == 0)
+
+
+class Source:
+    """An open input file. The reader keeps `line` up to date, so that errors can name the line.
+
+    Attributes:
+        span: only the records that start in these bytes are wanted. None for all.
+        counts_from_span: `line` is 1 at the start of the span, not of the file.
+        hints: warnings about the file, by kind.
+    """
+
+    def __init__(self, file: InputFile, raw: io.BufferedReader, span: range | None, encoding: str | None) -> None:
+        self.name, self.size, self.span, self._raw, self._given_encoding = file.name, file.size, span, raw, encoding
+        self.line, self.counts_from_span = 1, False
+        self.hints: dict[str, str] = {}
+        stream = decompressed(raw)
+        self.compressed = stream is not raw
+        self.bytes = io.BufferedReader(cast(Any, stream), 1 << 16) if self.compressed else raw
+
+    @property
+    def bytes_read(self) -> int:
+        position = self._raw.tell() if not self._raw.closed and self._raw.seekable() else 0
+        return position if self.span is None else min(max(0, position - self.span.start), len(self.span))
+
+    @cached_property
+    def head(self) -> builtins.bytes:
+        """The first bytes, decompressed. Get it before reading."""
+        return self.bytes.peek(4)[: 1 << 16]
+
+    @cached_property
+    def encoding(self) -> str:
+        """A byte-order mark overrides the encoding that was given."""
+        if (detected := json.detect_encoding(self.head)) in ("utf-16", "utf-32", "utf-8-sig"):  # only for a mark
+            return detected
+        return "utf-8-sig" if self._given_encoding in (None, "utf-8") else self._given_encoding
+
+    @property
+    def is_utf8(self) -> bool:
+        return self.encoding == "utf-8-sig"
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.encoding.startswith(("utf-16", "utf-32"))
+
+    def first_text(self) -> str:
+        """The start of the text, for telling its format. It checks the encoding too."""
+        start = self.head[:256]
+        in_first_line = 0 in start.lstrip(b"\r\n").partition(b"\n")[0]  # a later hole is one bad record
+        if not self._is_wide and in_first_line and start.count(0) * 3 > len(start) > 3:
+            raise Fault(
+                "invalid UTF-8",
+                "the file is binary, or UTF-16 with no byte-order mark. Save it as UTF-8, name its encoding with "
+                "encoding='utf-16-le' (--encoding)",
+            )
+        if not (self.is_utf8 or self._is_wide or self.head.isascii()):
+            with contextlib.suppress(UnicodeDecodeError):
+                if not codecs.getincrementaldecoder("utf-8")().decode(self.head).isascii():
+                    self.hints["encoding"] = (
+                        f"{self.name} looks like UTF-8, but was read as {self.encoding}. If it is UTF-8, prepare it "
+                        "without encoding=."
+                    )
+        return self.head[:4096].decode(self.encoding, "ignore").lstrip()
+
+    def text(self) -> io.TextIOWrapper:
+        """Returns the file as text, without its byte-order mark and with every line ending converted to `\\n`.
+
+        Bytes that the encoding lacks do not raise here. Check what you read with `decoding_fault`.
+        """
+        # Keep a reference, because a TextIOWrapper closes its file when it is garbage collected.
+        self._text = io.TextIOWrapper(
+            self.bytes, self.encoding, "surrogatepass" if self._is_wide else "surrogateescape"
+        )
+        self._text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
+        return self._text
+
+    def decoding_fault(self, text: str, line: int) -> Fault | None:
+        """Returns a `Fault` if `text`, which starts at `line`, was decoded from invalid bytes."""
+        if self._is_wide or not (has_surrogate(text) and (match := SURROGATE.search(text))):
+            return None
+        name = "UTF-8" if self.is_utf8 else self.encoding
+        detail = (
+            f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. Name the file's encoding, as in encoding='cp1252' "
+            "(--encoding cp1252)"
+        )
+        return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
+
+
+@contextlib.contextmanager
+def open_source(file: InputFile, span: range | None, encoding: str | None) -> Iterator[Source]:
+    """Opens a file. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
+    with file.open(span.stop if span else None) as raw:
+        source = Source(file, raw, span, encoding)
+        try:
+            if file.name.lower().endswith(COMPRESSED_SUFFIXES) and not source.compressed and len(source.head) < 10:
+                raise EOFError("The file is too short to be an archive")
+            if source.head.startswith(b"version https://git-lfs") and file.size < 1024:
+                raise Fault("Git LFS pointer", "the file only points to its content. Run `git lfs pull`")
+            yield source
+        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None) or isinstance(error, FastloaderError):  # not bad data
+                raise
+            reason = (
+                "truncated or damaged archive" if source.compressed or isinstance(error, EOFError) else "damaged file"
+            )
+            raise Fault(reason, f"{error}. Copy the file again", source.line) from error
+        except UnicodeError as error:
+            raise Fault(f"invalid {source.encoding}", f"{error}. Save the file as UTF-8", source.line) from error

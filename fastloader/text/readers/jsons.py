@@ -1,0 +1,177 @@
+"""Reads JSON Lines, and streams JSON arrays of any size."""
+
+import io
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+
+from fastloader.text.readers.base import MAX_DEPTH, MAX_RECORD, Fault, Records, Source, too_large
+from fastloader.text.readers.text import BLOCK, read_lines, read_span
+
+_DECODER = json.JSONDecoder()
+_CONTAINERS = frozenset((dict, list))
+_SPACE = re.compile(r"[ \t\n\r\ufeff]*")  # includes byte-order marks, which appear mid-file after `cat`
+
+
+def _too_deep() -> Fault:
+    return Fault("nested too deeply", f"the limit is {MAX_DEPTH} levels of nesting. Flatten the record")
+
+
+def _check_depth(value: Any) -> Any:
+    """Returns `value`, or a `Fault` if it is nested more than `MAX_DEPTH` levels deep."""
+    if type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values())):
+        return value
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (level := [item for item in level if type(item) in _CONTAINERS]):
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return _too_deep()
+
+
+def _error_detail(error: ValueError) -> str:
+    return f"{str(getattr(error, 'msg', error)).removesuffix(' at').removesuffix(' starting')}. Fix the JSON"
+
+
+def _parse_line(source: Source, line: str) -> Any:
+    try:
+        return _check_depth(orjson.loads(line))
+    except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
+        if fault := source.decoding_fault(line, source.line):
+            return fault
+    try:
+        return _check_depth(_DECODER.decode(line.lstrip("\ufeff")))
+    except RecursionError:
+        return _too_deep()
+    except ValueError as error:
+        return Fault("broken JSON", _error_detail(error))
+
+
+def _parse_lines(source: Source, lines: Iterable[str | None]) -> Records:
+    for line in lines:
+        if line is None:
+            yield source.line, too_large()
+        elif line.lstrip("\ufeff").strip():
+            yield source.line, _parse_line(source, line)
+
+
+class _ValueStream:
+    """Parses consecutive JSON values from a stream, buffering little more than the longest value.
+
+    ijson cannot replace this: it rejects NaN, reports no line numbers, and its C backend corrupts lone surrogates.
+    """
+
+    def __init__(self, source: Source, text: io.TextIOWrapper, buffer: str) -> None:
+        self._source, self._text, self._buffer, self._offset = source, text, buffer, 0
+
+    def _read_more(self) -> bool:
+        """Appends a block to the buffer and drops what has been parsed. Returns False at the end of the file."""
+        if len(self._buffer) - self._offset > MAX_RECORD:
+            raise too_large()
+        block = self._text.read(max(BLOCK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
+        self._buffer, self._offset = self._buffer[self._offset :] + block, 0
+        return bool(block)
+
+    def _advance_to(self, to: int) -> None:
+        self._source.line += self._buffer.count("\n", self._offset, to)
+        self._offset = to
+
+    def peek(self) -> str:
+        """Skips whitespace and returns the next character, or "" at the end of the file."""
+        while True:
+            self._advance_to(_SPACE.match(self._buffer, self._offset).end())  # type: ignore[union-attr]
+            if self._offset < len(self._buffer) or not self._read_more():
+                return self._buffer[self._offset : self._offset + 1]
+
+    def consume(self, character: str) -> bool:
+        """Consumes the next character if it is `character`, and returns whether it was."""
+        if found := self.peek() == character:
+            self._offset += 1
+        return found
+
+    def read_value(self) -> tuple[int, Any]:
+        """Parses the next value. Returns the line that it starts on, and the value or a `Fault`."""
+        self.peek()
+        line = self._source.line
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._offset)
+            except RecursionError:
+                raise _too_deep() from None
+            except ValueError as error:
+                error_offset, start_offset = getattr(error, "pos", self._offset), self._offset
+                maybe_incomplete = error_offset > len(self._buffer) - 16 or "Unterminated" in str(error)
+                if maybe_incomplete and self._read_more():
+                    continue
+                line += self._buffer.count("\n", self._offset, self._offset + error_offset - start_offset)
+                raise Fault("broken JSON", _error_detail(error), line) from None
+            if end == len(self._buffer):  # a number may continue in the next block
+                size = end - self._offset
+                if self._read_more():
+                    continue
+                end = size
+            record = self._source.decoding_fault(self._buffer[self._offset : end], line) or _check_depth(value)
+            self._advance_to(end)
+            return line, record
+
+
+def _parse_values(values: _ValueStream) -> Records:
+    while values.peek():
+        if not values.consume("["):
+            yield values.read_value()
+        elif not values.consume("]"):
+            yield values.read_value()
+            while values.consume(","):
+                yield values.read_value()
+            if not values.consume("]"):
+                raise Fault("broken JSON", "expecting ',' or ']'. Fix the JSON")
+
+
+def json_lines(source: Source) -> Records:
+    """Reads the source's span, if it has one. It must then be uncompressed UTF-8."""
+    if not source.is_utf8:
+        yield from _parse_lines(source, read_lines(source, source.text()))
+        return
+    # Parsing bytes avoids decoding each line twice.
+    for line in read_lines(source, source.bytes) if source.span is None else read_span(source, source.span):
+        try:
+            record = too_large() if line is None else _check_depth(orjson.loads(line))
+        except ValueError:  # retry with the tolerant parser, treating a lone carriage return as a line ending
+            for number, part in enumerate((line or b"").splitlines(keepends=True)):
+                source.line += number > 0
+                yield from _parse_lines(source, [part.decode(errors="surrogateescape")])
+        else:
+            yield source.line, record
+
+
+def _is_whole_object(source: Source, line: str) -> bool:
+    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(source, line), Fault)
+
+
+def starts_as_json_lines(source: Source) -> bool:
+    """Whether `json_file` would read this uncompressed UTF-8 file by lines."""
+    while (first := source.bytes.readline(BLOCK)).isspace():
+        pass
+    source.bytes.seek(0)
+    return _is_whole_object(source, first.decode("utf-8-sig", "surrogateescape"))
+
+
+def json_file(source: Source) -> Records:
+    """Reads a `.json` file, which may hold an array, consecutive multi-line objects, or JSON Lines."""
+    text = source.text()
+    while (first := text.readline(BLOCK)).isspace():
+        source.line += first.endswith("\n")
+    if _is_whole_object(source, first):
+        yield from _parse_lines(source, [first])
+        source.line += 1
+        yield from _parse_lines(source, read_lines(source, text))
+    else:
+        try:
+            yield from _parse_values(_ValueStream(source, text, first))
+        except Fault as fault:
+            if first.lstrip().startswith('{"'):
+                fault.detail += ". If the file is JSON Lines, pass format='jsonl' (--format jsonl) to read on"
+            raise

@@ -1,0 +1,59 @@
+"""Reads plain text, either as one document in blocks or as records between separators."""
+
+import sys
+from collections.abc import Iterator
+from typing import IO, AnyStr
+
+from fastloader.text.readers.base import MAX_RECORD, Records, Source, too_large
+
+BLOCK = 1 << 20  # characters per read
+
+
+def read_blocks(source: Source) -> Iterator[str]:
+    text = source.text()
+    while block := text.read(BLOCK):
+        if fault := source.decoding_fault(block, source.line):
+            raise fault
+        yield block
+        source.line += block.count("\n")
+
+
+def read_lines(source: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
+    """Yields each line that starts within `limit`, or None for one longer than `MAX_RECORD`. Updates `source.line`."""
+    while limit > 0 and (line := stream.readline(MAX_RECORD + 1)):
+        limit -= len(line)
+        if len(line) > MAX_RECORD:
+            yield None
+            while line and line[-1:] not in ("\n", b"\n"):
+                limit -= len(line := stream.readline(BLOCK))
+        else:
+            yield line
+        source.line += 1
+
+
+def read_span(source: Source, span: range) -> Iterator[bytes | None]:
+    """`read_lines`, for the lines that start in a span of a file's bytes."""
+    source.counts_from_span, stream = True, source.bytes
+    if span.start:
+        stream.seek(span.start - 1)
+        while stream.tell() < span.stop and stream.readline(BLOCK)[-1:] not in (b"\n", b""):
+            pass  # this line belongs to an earlier span
+    return read_lines(source, stream, span.stop - stream.tell())
+
+
+def read_separated(source: Source, separator: str) -> Records:
+    """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
+    text, pending, discarding = source.text(), "", False
+    while block := text.read(BLOCK):
+        *records, pending = (pending + block).split(separator)
+        for record in records:
+            if not discarding:
+                yield source.line, source.decoding_fault(record, source.line) or record
+            source.line, discarding = source.line + record.count("\n") + separator.count("\n"), False
+        if len(pending) > MAX_RECORD:
+            if not discarding:
+                yield source.line, too_large()
+            source.line += pending.count("\n", 0, -len(separator))
+            pending, discarding = pending[-len(separator) :], True
+    if pending and not discarding:
+        yield source.line, source.decoding_fault(pending, source.line) or pending
