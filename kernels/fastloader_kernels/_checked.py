@@ -56,7 +56,7 @@ def _permute(indices: ArrayLike, n: int, seed: int, epoch: int, inverse: bool) -
 
 
 def permute(indices: ArrayLike, n: int, *, seed: int = 0, epoch: int = 0) -> NDArray[np.int64]:
-    """Where the permutation of `range(n)` for this seed and epoch sends each index. Takes no memory."""
+    """Maps each index through the permutation of `range(n)` for this seed and epoch, without building a table."""
     return _permute(indices, n, seed, epoch, False)
 
 
@@ -66,7 +66,7 @@ def unpermute(indices: ArrayLike, n: int, *, seed: int = 0, epoch: int = 0) -> N
 
 
 def gather_windows(tokens: ArrayLike, starts: ArrayLike, seq_len: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """`inputs` and `targets`, int32 `[len(starts), seq_len]`: the tokens from each start, and one later."""
+    """Returns int32 `inputs` and `targets`, `[len(starts), seq_len]`. The targets start one token later."""
     source = _integers("tokens", tokens, 1)
     seq_len = _number("seq_len", seq_len, 1, len(source) - 1)
     where = _within("starts", starts, 0, len(source) - seq_len - 1, 1)
@@ -98,7 +98,7 @@ def plan_packing(
 def pack_rows(
     tokens: ArrayLike, plan: Plan, row_numbers: ArrayLike, *, seed: int = 0, pad_id: int = 0
 ) -> dict[str, NDArray[Any]]:
-    """Any rows of a plan, with the fields of `fastloader.Packed`. Every `plan.n_rows` rows are an epoch."""
+    """Builds the given rows of a plan, with the fields of `fastloader.Packed`. An epoch has `plan.n_rows` rows."""
     source = _integers("tokens", tokens, 1)
     if len(source) < plan.offsets[-1]:
         raise ValueError(f"tokens holds {len(source)} ids, but the plan's documents end at {plan.offsets[-1]}.")
@@ -115,7 +115,7 @@ def pack_rows(
 
 
 def match_pattern(inputs: ArrayLike, pattern: ArrayLike, *, segment_ids: ArrayLike | None = None) -> NDArray[np.bool_]:
-    """For `[rows, seq_len]` ids, true at the last token of each match within a row and non-zero segment."""
+    """Marks the last token of each match in `[rows, seq_len]` ids. A match stays in one row and non-zero segment."""
     rows = _within("inputs", inputs, *_INT32, 2, np.int32)
     ids = _within("pattern", pattern, *_INT32, 1, np.int32)
     if len(ids) == 0:
@@ -140,7 +140,7 @@ def frame_boundaries(
     rate_latents: int = 441,
     rate_frames: int = 128,
 ) -> NDArray[np.int64]:
-    """int64 `[n_frames + 1]`: frame `j` of a track covers latents `result[j]:result[j + 1]`."""
+    """Returns int64 `[n_frames + 1]`. Frame `j` of a track covers latents `result[j]:result[j + 1]`."""
     most = 2**20
     out = np.empty(_number("n_frames", n_frames, 0, _INT32[1]) + 1, np.int64)
     frame_boundaries_into(
@@ -158,7 +158,7 @@ def frame_boundaries(
 
 
 def pool_matrix(bounds: ArrayLike, n_latents: int) -> NDArray[np.float32]:
-    """float32 `[..., frames, n_latents]` from `[..., frames + 1]` bounds: row `j` averages frame `j`."""
+    """Turns `[..., frames + 1]` bounds into float32 `[..., frames, n_latents]`, where row `j` averages frame `j`."""
     edges = _within("bounds", bounds, 0, _number("n_latents", n_latents, 1, _INT32[1]), None, np.int32)
     if edges.ndim == 0 or edges.shape[-1] < 2 or np.any(np.diff(edges) <= 0):
         raise ValueError("bounds must have two or more entries along its last axis, each above the last.")

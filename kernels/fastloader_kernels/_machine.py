@@ -112,10 +112,10 @@ multiply_high = intrinsic(_multiply_high)  # the upper 64 bits of an unsigned 12
 leading_zeros = intrinsic(_leading_zeros)
 reverse_bits = intrinsic(_reverse_bits)
 pointer = intrinsic(_pointer)  # casts an integer address to `void *`, for `numba.carray`
-array_at = intrinsic(_array_at)  # `size` items at an address, with the dtype of `like`, an array or a scalar type
+array_at = intrinsic(_array_at)  # views `size` items at an address; `like`, an array or scalar type, sets the dtype
 stack_space = intrinsic(_stack_space)  # the address of `STACK_WORDS` 64-bit words, valid until the function returns
 prefetch = intrinsic(_prefetch)  # prefetches the cache line at an address; safe for invalid addresses
-copy_line = _copy_line(False)  # fills `LINE` bytes from `out[i]` with the ids from `tokens[j]`, as vector instructions
+copy_line = _copy_line(False)  # vector copy of ids from `tokens[j:]` into the first `LINE` bytes of `out[i:]`
 # The same with a non-temporal store, which bypasses the cache; `out[i]` must be cache-line aligned.
 stream_line = _copy_line(True)
 fence = intrinsic(_fence)  # makes the stores of `stream_line` visible to other threads

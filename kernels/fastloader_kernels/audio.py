@@ -50,10 +50,10 @@ def locate_frames(
     places: TableOut,
     bounds: RowsOut,
 ) -> None:
-    """Finds the window of each row.
+    """Finds the window of frames that each row holds.
 
-    Writes its track, first frame and first latent to `places`, and its frame boundaries, relative to that latent, to
-    `bounds`.
+    Writes the window's track, first frame and first latent to `places`, and its frame boundaries, counted from that
+    latent, to `bounds`.
     """
     n_windows, width = first_windows[len(usable)], bounds.shape[1] - 1
     edges, c = np.empty(width + 1, np.int64), constants

@@ -1,4 +1,4 @@
-"""Deals the rows of a step to devices, so that each has about the same cost in every micro-batch."""
+"""Assigns the rows of a step to devices, so that all devices have about the same cost in every micro-batch."""
 
 import numpy as np
 
@@ -33,13 +33,13 @@ def _sink_first(heap: TableOut, n: int) -> None:
 
 @kernel
 def deal_rows(costs: Table, order: Table, n_shares: int, microbatches: int, out: TableOut) -> None:
-    """`out[s, place]`: which of the rows of step `s` goes to that place. docs/order.md defines it.
+    """Sets `out[s, place]` to the index of the row of step `s` that goes to that place, as docs/order.md defines.
 
-    `order[s]` lists the step's rows, costliest first. Needs `n_shares * microbatches` to divide their number.
+    `order[s]` lists the step's rows, costliest first. The batch size must be a multiple of `n_shares * microbatches`.
     """
     size = costs.shape[1]
     quantile, share = size // microbatches, size // n_shares
-    heap = np.empty((n_shares, 3), np.int64)  # of the shares that have room, the least loaded first
+    heap = np.empty((n_shares, 3), np.int64)  # a min-heap, by load, of the shares that still have room
     for step in range(len(costs)):
         for microbatch in range(microbatches):
             n = n_shares

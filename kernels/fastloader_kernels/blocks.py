@@ -1,7 +1,7 @@
-"""The order of `BlockShuffle`, and the packing of one block. docs/order.md defines both.
+"""Computes the row order of `BlockShuffle`, and packs single blocks. docs/order.md defines both.
 
 A *block* is `block_rows` rows' worth of consecutive tokens. Each epoch permutes the blocks and cuts the list into
-*groups*. The rows of a group take its blocks in turn, so a block's place in its group is called its *turn*.
+*groups*. Successive rows cycle through the blocks of a group, so a block's index in its group is called its *turn*.
 """
 
 from typing import Annotated, Any
@@ -14,8 +14,8 @@ from fastloader_kernels._machine import array_at, leading_zeros, reverse_bits
 from fastloader_kernels.order import derive_key, permute_each, unpermute_index
 from fastloader_kernels.pieces import PiecesOut, Recipes, emit
 
-# What `place_rows` gives for a row. Groups are numbered on through the epochs, and `GROUP_END` is the first row
-# number after the group. `SORT_KEY` is the turn with its 64 bits reversed.
+# The outputs of `place_rows`. Group numbers keep rising across epochs, and `GROUP_END` is the first row number after
+# the group. `SORT_KEY`, the turn with its 64 bits reversed, sorts a batch so that each block stays on one host.
 GROUP, GROUP_END, TURN, SORT_KEY, BLOCK, ROW_IN_BLOCK = range(6)
 
 PlanOut = Annotated[NDArray[np.int32], array(np.int32, writable=True)]
@@ -31,7 +31,7 @@ def _filled(size: int, value: int) -> Any:
 
 @helper
 def _group_of(position: int, n_blocks: int, n_groups: int) -> tuple[int, int, int]:
-    """The group at a position in an epoch's list of blocks, with its first position and its size."""
+    """Returns the number, first position and size of the group at `position` in an epoch's list of blocks."""
     size, n_larger = n_blocks // n_groups, n_blocks % n_groups
     if position < n_larger * (size + 1):
         group = position // (size + 1)
@@ -42,10 +42,11 @@ def _group_of(position: int, n_blocks: int, n_groups: int) -> tuple[int, int, in
 
 @helper
 def _take_turns(index: int, n_rows: int, block_rows: int, width: int, short: int) -> tuple[int, int, int, int, int]:
-    """For a row of an epoch: its group, the index after that, its turn, its block's position in the epoch's list, and
-    how many rows that block has given before.
+    """Finds the block that supplies row `index` of an epoch.
 
-    The corpus's last block may be short. `short` is its position in the list.
+    Returns the row's group, the index of the first row after that group, the block's turn, its position in the epoch's
+    list, and how many rows it has already supplied. The corpus's last block, which may be short, is at position
+    `short`.
     """
     n_blocks = (n_rows - 1) // block_rows + 1
     n_groups, lacking = (n_blocks - 1) // width + 1, n_blocks * block_rows - n_rows
@@ -56,7 +57,7 @@ def _take_turns(index: int, n_rows: int, block_rows: int, width: int, short: int
     visit, turn = within // size, within % size
     if first <= short < first + size:
         end -= lacking
-        if visit >= block_rows - lacking:  # the short block has no rows left, and the others close up
+        if visit >= block_rows - lacking:  # the short block has no rows left, so the cycle skips it
             within -= (block_rows - lacking) * size
             visit, turn = block_rows - lacking + within // (size - 1), within % (size - 1)
             turn += first + turn >= short
@@ -65,9 +66,12 @@ def _take_turns(index: int, n_rows: int, block_rows: int, width: int, short: int
 
 @kernel
 def place_rows(recipes: Recipes, sources: Ints, rows: Ints, with_blocks: bool, out: TableOut) -> None:
-    """Fills `out`, `[6, len(rows)]`. `BLOCK` and `ROW_IN_BLOCK` cost the most, and are valid only `with_blocks`."""
+    """Finds each row's group and block, and writes them to `out`, `[6, len(rows)]`.
+
+    `BLOCK` and `ROW_IN_BLOCK` are the slowest to compute, and are valid only if `with_blocks` is set.
+    """
     sizes, keys, row_keys = _filled(len(rows), 1), np.empty(len(rows), np.uint64), np.empty(len(rows), np.uint64)
-    epochs, shorts = _filled(len(recipes), -1), np.empty(len(recipes), np.int64)  # the latest of each source
+    epochs, shorts = _filled(len(recipes), -1), np.empty(len(recipes), np.int64)  # cached for each source
     for i in range(len(rows)):
         source = sources[i]
         if source < 0:
@@ -96,7 +100,7 @@ def place_rows(recipes: Recipes, sources: Ints, rows: Ints, with_blocks: bool, o
 
 @kernel
 def row_in_epoch(block: int, row_in_block: int, n_rows: int, block_rows: int, width: int, key: Word) -> int:
-    """The inverse of `place_rows`, within the epoch that has this key."""
+    """Inverts `place_rows`: returns the index of a block's row within the epoch whose key is `key`."""
     n_blocks = (n_rows - 1) // block_rows + 1
     list_key, lacking = derive_key(key, 0), n_blocks * block_rows - n_rows
     position, short = unpermute_index(block, n_blocks, list_key), unpermute_index(n_blocks - 1, n_blocks, list_key)
@@ -106,14 +110,14 @@ def row_in_epoch(block: int, row_in_block: int, n_rows: int, block_rows: int, wi
     index = first * block_rows + visit * size + position - first
     if short < first:
         return index - lacking
-    if short < first + size and visit >= block_rows - lacking:  # less the turns that the short block has missed
+    if short < first + size and visit >= block_rows - lacking:  # subtract the turns that the short block missed
         return index - (visit - block_rows + lacking) - (short < position)
     return index
 
 
 @kernel
 def locate_block_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Back-to-back windows in block order. Returns the count of pieces."""
+    """Locates back-to-back windows in `BlockShuffle` order. Returns the number of pieces."""
     places, n = np.empty((6, len(rows)), np.int64), 0
     place_rows(recipes, sources, rows, True, places)
     for i in range(len(rows)):
@@ -126,7 +130,7 @@ def locate_block_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: Pi
 
 @helper
 def _least_room(occupied: Any, length: int) -> int:
-    """The lowest set bit at or above `length`, or -1."""
+    """Returns the index of the lowest set bit at or above `length`, or -1."""
     word = length >> 6
     bits = occupied[word] & (-1 << (length & 63))
     while bits == 0:
@@ -196,7 +200,10 @@ def pack_block(ends: Ints, n_pairs: int, gap: int, seq_len: int, n_rows: int, pl
 
 @kernel
 def locate_block_packed(recipes: Recipes, places: Table, plans: Ints, pieces: PiecesOut) -> int:
-    """The pieces of rows of `recipes[0]`, from `place_rows` and the address of each row's plan. Returns their count."""
+    """Locates rows of `recipes[0]` in block order, and returns the number of pieces.
+
+    `places` comes from `place_rows`, and `plans[i]` is the address of the `pack_block` plan for row `i`'s block.
+    """
     recipe, n = recipes[0], 0
     for i in range(len(plans)):
         row, base = places[ROW_IN_BLOCK, i], places[BLOCK, i] * recipe["block_rows"] * recipe["seq_len"]

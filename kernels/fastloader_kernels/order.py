@@ -28,7 +28,7 @@ _AT, _KEY, _HIGH, _LOW, _HIGH_MASK, _LOW_MASK = range(0, STACK_WORDS, _TOGETHER)
 
 @helper
 def _hash(key: Word, counter: Word) -> Word:
-    """Output number `counter` of the splitmix64 generator that starts at `key`."""
+    """Returns output number `counter` of the splitmix64 generator that starts at `key`."""
     x = np.uint64(key) + (np.uint64(counter) + _ONE) * _GOLDEN
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -37,20 +37,20 @@ def _hash(key: Word, counter: Word) -> Word:
 
 @kernel
 def derive_key(seed: Word, number: int) -> Word:
-    """The 64-bit key of one epoch of a seed, or one sub-key of a key."""
+    """Derives a 64-bit key from a seed and an epoch, or a sub-key from a key and a number."""
     return _hash(_hash(np.uint64(seed), np.uint64(0)), np.uint64(number))
 
 
 @kernel
 def derive_keys(seed: Word, numbers: Ints, out: WordsOut) -> None:
-    """`derive_key` of each number."""
+    """Writes `derive_key(seed, number)` to `out` for each number."""
     for i in range(len(numbers)):
         out[i] = derive_key(seed, numbers[i])
 
 
 @helper
 def _halves(n: int) -> tuple[Word, Word, Word]:
-    """The low half's width, and the masks of both halves, of the smallest domain that holds `n`."""
+    """Splits the fewest bits that can hold `range(n)` in two. Returns the low width, low mask and high mask."""
     bits = 64 - leading_zeros((n - 1) | (1 << _MIN_BITS - 1))
     low_bits = np.uint64(bits // 2)
     return low_bits, (_ONE << low_bits) - _ONE, (_ONE << np.uint64(bits - bits // 2)) - _ONE
@@ -58,7 +58,7 @@ def _halves(n: int) -> tuple[Word, Word, Word]:
 
 @kernel
 def permute_index(index: int, n: int, key: Word) -> int:
-    """Where a keyed permutation of `range(n)` sends `index`. Needs `0 <= index < n <= 2**62`."""
+    """Maps `index` through the permutation of `range(n)` that `key` selects. Requires `0 <= index < n <= 2**62`."""
     if n == 1:
         return 0
     low_bits, low_mask, high_mask = _halves(n)
@@ -90,10 +90,10 @@ def unpermute_index(index: int, n: int, key: Word) -> int:
 
 @kernel
 def draw_below(bound: int, counter: int, key: Word) -> int:
-    """Draw number `counter` under `key`, exactly uniform over `range(bound)`. Needs `bound >= 1`."""
+    """Returns random draw number `counter` for `key`, exactly uniform over `range(bound)`. Requires `bound >= 1`."""
     limit = np.uint64(bound)
     x = _hash(key, np.uint64(counter))
-    # Lemire's rejection. The first test spares nearly every draw the division.
+    # Lemire's rejection. The first comparison lets nearly every draw skip the division.
     while x * limit < limit and x * limit < (np.uint64(0) - limit) % limit:
         x = _hash(x, np.uint64(0))
     return np.int64(multiply_high(x, limit))  # type: ignore[return-value]
@@ -101,10 +101,10 @@ def draw_below(bound: int, counter: int, key: Word) -> int:
 
 @helper
 def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
-    """`permute_index` of each index whose size is above 1, in place.
+    """Replaces `indices[i]` with `permute_index(indices[i], sizes[i], keys[i])` wherever `sizes[i]` is above 1.
 
-    One index is a long chain of dependent multiplications. Taking many through each round together lets the
-    processor overlap them.
+    Permuting one index is a long chain of dependent multiplications. Taking many indices through each round together
+    lets the processor overlap the chains.
     """
     work, n, taken = array_at(stack_space(), STACK_WORDS, np.uint64), 0, 0
     while True:
@@ -122,7 +122,7 @@ def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
                 step = _hash(work[_KEY + j], np.uint64(r << 32) + work[other + j])
                 work[changed + j] = (work[changed + j] + step) & work[changed + _HIGH_MASK - _HIGH + j]
         n, count = 0, n
-        for j in range(count):  # keeps those that are not yet in range
+        for j in range(count):  # indices that are still out of range stay for another pass
             at = work[_AT + j]
             indices[at] = work[_HIGH + j] * (work[_LOW_MASK + j] + _ONE) + work[_LOW + j]
             for column in range(0, STACK_WORDS, _TOGETHER):
@@ -132,7 +132,7 @@ def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
 
 @kernel
 def permute_into(indices: Ints, n: int, key: Word, inverse: bool, out: IntsOut) -> None:
-    """`permute_index`, or its inverse, of each index."""
+    """Writes `permute_index` of each index to `out`, or `unpermute_index` if `inverse` is set."""
     for i in range(len(indices)):
         out[i] = unpermute_index(indices[i], n, key) if inverse else permute_index(indices[i], n, key)
 
@@ -142,7 +142,7 @@ STEP_SEED = 0x6D6978  # "mix"
 
 @kernel
 def permute_steps(first_step: int, batch_size: int, slots: Ints, out: TableOut) -> None:
-    """`out[s, i]`: which of the rows of step `first_step + s` goes to `slots[i]` of its batch."""
+    """Sets `out[s, i]` to the index of the row of step `first_step + s` that goes to place `slots[i]`."""
     for s in range(len(out)):
         key = derive_key(np.uint64(STEP_SEED), first_step + s)
         for i in range(len(slots)):

@@ -1,18 +1,18 @@
-"""Packing with random access: an index of a corpus's pieces, and the pieces of any row.
+"""Packs with random access: builds an index of a corpus's pieces, and looks up the pieces of any row in it.
 
 A document yields *full* pieces of `seq_len` pairs from its start, and at most one shorter *remainder*.
 The pieces of one length are a *class*, ranked in corpus order. The index costs 4.5 bytes a document:
 
 - `order` lists the documents that have a remainder, sorted by its length; `classes` says where each
   length starts in it.
-- Full pieces are not listed. `full_before` counts those before every 16th document. For each one that is left
-  out because it is wholly masked, `kept_before_masked` has the number of kept ones before it.
+- Full pieces are not listed. `full_before` counts the full pieces before every 16th document. For each full piece that
+  is left out because it is wholly masked, `kept_before_masked` has the number of kept full pieces before it.
 
 Where all documents but the last have one length, `doc_len`, arithmetic replaces `order` and `full_before`. `offsets`
 then describes just two documents, an ordinary one and the last.
 
-Lengths, `seq_len` too, always count pairs. Without `shift` a row holds each piece's tokens, so a piece and a row both
-have one slot more than that. Only the choice of which pieces share a row depends on it.
+All lengths, including `seq_len`, count pairs. Without `shift`, a row holds tokens instead, so a piece or row of length
+`n` has `n + 1` slots. In this module, `shift` affects only which pieces go into a row together.
 """
 
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ STRIDE = 16
 
 @helper
 def pairs_of(offsets: Ints, document: int, separator_starts_document: int) -> int:
-    """The pairs of a document. If separators start documents, the next one's separator is its last target."""
+    """Counts a document's pairs. If separators start documents, its last target is the next document's separator."""
     start, stop = offsets[document], offsets[document + 1]
     extra = 1 if separator_starts_document and stop < offsets[len(offsets) - 1] else 0
     return stop - start - 1 + extra if stop > start else 0
@@ -43,7 +43,7 @@ def pairs_of(offsets: Ints, document: int, separator_starts_document: int) -> in
 
 @helper
 def _cut(pairs: int, seq_len: int, overflow: int) -> tuple[int, int]:
-    """The number of full pieces, and the remainder's length."""
+    """Returns the number of full pieces in a document of `pairs` pairs, and the length of its remainder."""
     if overflow == _SPLIT:
         full = pairs // seq_len
         return full, pairs - full * seq_len
@@ -62,7 +62,7 @@ def cut_documents(
     full: IntsOut,
     remainders: IntsOut,
 ) -> None:
-    """For documents from `first` on, the number of full pieces and the length of the remainder."""
+    """Writes the number of full pieces and the remainder's length for each document from `first` on."""
     for i in range(len(full)):
         full[i], remainders[i] = _cut(pairs_of(offsets, first + i, separator_starts_document), seq_len, overflow)
 
@@ -117,7 +117,7 @@ def _sort(
 
 @dataclass(frozen=True)
 class Plan:
-    """Which pieces share each row of an epoch. Only `n_rows`, `fill` and `recipe` are public."""
+    """Records which pieces go into each row of an epoch. Only `n_rows`, `fill` and `recipe` are public."""
 
     offsets: NDArray[np.int64]
     seq_len: int
@@ -132,7 +132,7 @@ class Plan:
     kept_before_masked: NDArray[np.int64]
     totals: NDArray[np.int64]  # pairs; pairs lost to overflow; long, empty and one-token documents
     doc_len: int = 0
-    n_documents: int = 0  # only with `doc_len`
+    n_documents: int = 0  # set only if `doc_len` is
 
     @property
     def n_rows(self) -> int:
@@ -144,7 +144,7 @@ class Plan:
 
     @property
     def fill(self) -> float:
-        """The share of an epoch's slots that hold a pair."""
+        """The fraction of an epoch's slots that hold a pair."""
         return self.kept / max(1, self.n_rows * self.seq_len)
 
     def settings(self) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class Plan:
         return {"rows_per_epoch": self.n_rows, "overflow": policy, "order_width": self.order.itemsize, **own}
 
     def recipe(self, seed: int, pad_id: int) -> NDArray[Any]:
-        """For `locate_packed`, valid while this plan lives."""
+        """Returns the recipe for `locate_packed`. It holds addresses, so it is valid only while this plan is alive."""
         return make_recipe({"seed": seed, "pad_id": pad_id, **self.settings()})
 
 
@@ -171,10 +171,10 @@ def build_index(
     masked_piece_ranks: Ints,
     shift: bool = True,
 ) -> dict[str, Any]:
-    """The arrays of a `Plan`.
+    """Builds the arrays of a `Plan`.
 
-    `keep_remainder` is empty, or says for each document whether its remainder is packed. `masked_piece_ranks` holds the
-    sorted ranks of the full pieces that are not.
+    `keep_remainder` says for each document whether to pack its remainder, or is empty to pack them all.
+    `masked_piece_ranks` holds the sorted ranks of the full pieces to leave out.
     """
     n_documents, policy = len(offsets) - 1, OVERFLOWS.index(overflow)
     histogram = np.zeros(seq_len + 1, np.int64)
@@ -212,7 +212,7 @@ def plan_equal_lengths(
     max_segments: int | None,
     shift: bool,
 ) -> Plan:
-    """The rows that `build_index` would give, in constant time and memory. Needs `n_tokens > doc_len`."""
+    """Plans the same rows as `build_index`, in constant time and memory. Requires `n_tokens > doc_len`."""
     n_documents = -(-n_tokens // doc_len)
     offsets = np.array([0, doc_len, n_tokens - (n_documents - 2) * doc_len])
 
@@ -243,7 +243,7 @@ def _equal_piece_start(recipe: Any, offsets: Ints, length: int, rank: int) -> An
 
 @helper
 def _piece_start(recipe: Any, length: int, rank: int) -> Any:
-    """Where the piece with this rank in the class of this length starts."""
+    """Returns the corpus position of piece number `rank` among the pieces of this length."""
     offsets, seq_len = array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64), recipe["seq_len"]
     if recipe["doc_len"]:
         return _equal_piece_start(recipe, offsets, length, rank)
@@ -267,7 +267,7 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
 
 @helper
 def _shuffled(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
-    """For row `i`, `[0, i]` is which of its plan's rows it is, and `[1, i]` the key of its epoch."""
+    """Applies each epoch's shuffle. `result[0, i]` is row `i`'s index in its plan, and `[1, i]` its epoch's key."""
     work = np.empty((3, len(rows)), np.int64)
     for i in range(len(rows)):
         work[2, i] = 1
@@ -280,7 +280,7 @@ def _shuffled(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
 
 @helper
 def _pattern_of(recipe: Any, row: int) -> tuple[Any, int]:
-    """The runs of the pattern of one of a plan's rows, and which of the pattern's rows it is."""
+    """Returns the runs of the pattern that a plan's row follows, and the row's index within that pattern."""
     patterns = numba.carray(pointer(recipe["patterns_at"]), (recipe["n_patterns"], 2), np.int64)
     runs = numba.carray(pointer(recipe["runs_at"]), (recipe["n_runs"], 3), np.int64)
     pattern = last_at_most(patterns[:, FIRST_ROW], row)
@@ -289,7 +289,7 @@ def _pattern_of(recipe: Any, row: int) -> tuple[Any, int]:
 
 @kernel
 def sum_squared_lengths(recipes: Recipes, sources: Ints, rows: Ints, lead: int, out: IntsOut) -> None:
-    """Adds `(lead + length) ** 2` of each piece of row `i` to `out[i]`, without finding which pieces those are."""
+    """Adds `(lead + length) ** 2` to `out[i]` for each piece of row `i`, without locating the pieces."""
     shuffled = _shuffled(recipes, sources, rows)
     for i in range(len(rows)):
         runs, _ = _pattern_of(recipes[sources[i]], shuffled[0, i])
@@ -299,12 +299,12 @@ def sum_squared_lengths(recipes: Recipes, sources: Ints, rows: Ints, lead: int, 
 
 @kernel
 def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """The pieces of packed rows, longest first. Returns their count.
+    """Writes the pieces of each packed row, longest first, and returns their number.
 
-    With `numbers_only`, a piece has its number in place of its start, which is much quicker to find.
+    With the recipe's `numbers_only`, `start` holds the piece's number instead, which is much quicker to find.
     """
     shuffled, n = _shuffled(recipes, sources, rows), NO_PIECES
-    work = np.empty((3, len(pieces)), np.int64)  # for each piece: its slot and then its rank, its class's size and key
+    work = np.empty((3, len(pieces)), np.int64)  # each piece's rank (shuffled below), class size and class key
     for i in range(len(rows)):
         if sources[i] < 0:
             continue
@@ -332,9 +332,10 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
 
 @kernel
 def list_marked_pieces(recipes: Recipes, marks: Flags, starts: IntsOut, stops: IntsOut) -> None:
-    """The pairs of each marked piece. Pieces are numbered by class and then by rank, as with `numbers_only`.
+    """Writes the range of pairs that each marked piece covers.
 
-    In this order, finding a piece reads memory that the last one just read.
+    Pieces are numbered by class and then by rank, as with `numbers_only`. In this order, each lookup reads memory that
+    the previous one just read.
     """
     recipe, n = recipes[0], 0
     classes = array_at(recipe["classes_at"], recipe["seq_len"] + 2, np.int64)

@@ -1,4 +1,4 @@
-"""Locates the rows of preference pairs: pair `p` is documents `2p` and `2p + 1`."""
+"""Locates the rows of `Preferences`. Preference pair `p` is documents `2p` and `2p + 1`."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fastloader_kernels.pieces import PiecesOut, Recipes, emit
 
 @kernel
 def locate_preferences(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Two pieces for each row, chosen first. `order` lists the preference pairs in use. Returns the count."""
+    """Writes two pieces a row, chosen first, and returns their number. The recipe's `order` lists the pairs in use."""
     n = 0
     for i in range(len(rows)):
         if sources[i] < 0:

@@ -1,4 +1,4 @@
-"""Cuts ranges of pairs where documents end."""
+"""Cuts ranges of (input, target) pairs at document boundaries, into *stretches* that each lie in one document."""
 
 from fastloader_kernels._compile import Ints, IntsOut, kernel
 
@@ -7,11 +7,11 @@ from fastloader_kernels._compile import Ints, IntsOut, kernel
 def cut_at_documents(
     starts: Ints, stops: Ints, offsets: Ints, gap: int, partial: int, firsts: IntsOut, counts: IntsOut, ids: IntsOut
 ) -> tuple[int, int]:
-    """Writes each stretch's first token, number of tokens and document, as far as there is room.
+    """Writes the first token, token count and document of as many stretches as fit in `firsts`, `counts` and `ids`.
 
-    The ranges are sorted, and do not touch. With `gap`, the pair that joins two documents belongs to neither. Without
-    `partial`, a stretch must have all of its document's pairs. Returns the number of stretches, and of those that are
-    not exactly a document.
+    The ranges must be sorted and must not touch. With `gap`, the pair that joins two documents belongs to neither.
+    Without `partial`, a stretch is kept only if it has all of its document's pairs. Returns the total number of
+    stretches, and how many of them are not exactly one document.
     """
     n = n_cut = k = 0
     for document in range(len(offsets) - 1):

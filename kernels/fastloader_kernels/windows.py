@@ -1,6 +1,6 @@
-"""Locates rows that are one stretch of the corpus: windows, and the rows of recurrent streams.
+"""Locates rows that are one range of the corpus: windows, and the rows of recurrent streams.
 
-Each kind has a kernel of its own, so that a loader compiles only what it uses.
+Each kind of row has a separate kernel, so that a loader compiles only what it uses.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from fastloader_kernels.pieces import CUT, NO_PIECES, RESET, Pieces, PiecesOut, 
 
 @lean_kernel
 def cut_at_documents(recipes: Recipes, sources: Ints, stretches: Pieces, pieces: PiecesOut) -> int:
-    """Cuts each stretch into one piece a document, where its recipe's `boundary_flags` is not negative."""
+    """Cuts each stretch at document boundaries, unless its recipe's `boundary_flags` is negative. Returns the count."""
     n = NO_PIECES
     for i in range(len(stretches)):
         row, flags = stretches[i]["row"], stretches[i]["flags"]
@@ -44,7 +44,10 @@ def cut_at_documents(recipes: Recipes, sources: Ints, stretches: Pieces, pieces:
 
 @lean_kernel
 def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Windows laid back to back, the last perhaps partial. Returns the count, or the room that it needs first."""
+    """Locates back-to-back windows, of which the last may be partial.
+
+    Returns the number of pieces, or the room that it needs if `pieces` is too short.
+    """
     if len(pieces) < len(rows):
         return len(rows)
     # Until the pieces are written, their fields hold the arguments of the permutation.
@@ -72,7 +75,7 @@ def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
 
 @lean_kernel
 def locate_random_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Windows drawn from `choices` starts. Returns the count."""
+    """Locates windows whose starts are drawn from the recipe's `choices` candidates. Returns the number of pieces."""
     n = NO_PIECES
     for i in range(len(rows)):
         if sources[i] < 0:
@@ -93,7 +96,7 @@ def locate_random_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: P
 
 @lean_kernel
 def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut) -> int:
-    """Rows of `choices` streams, dealt `lanes` at a time. Returns the count of pieces."""
+    """Locates rows of the recipe's `choices` streams, which run `lanes` at a time. Returns the number of pieces."""
     n = NO_PIECES
     for i in range(len(rows)):
         if sources[i] < 0:
