@@ -15,8 +15,8 @@ from fastloader.audio.tracks import load_codes, track_names
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
 from fastloader.io.cache import CacheKey, cached
-from fastloader.io.listing import PathLike, as_path
-from fastloader.io.local import DiskWatch, File, read_scattered
+from fastloader.io.local import DiskWatch, LocalFile, read_scattered
+from fastloader.io.paths import PathLike, as_path
 from fastloader.pickling import without_cached
 from fastloader.samplers.assignments import REFUSED, any_flag, any_seed, fixed, same_shapes
 from fastloader.samplers.base import (
@@ -93,8 +93,8 @@ class LatentWindows(Sampler):
         self.seed, self.shuffle, self.random_crop = check_seed(seed), bool(shuffle), bool(random_crop)
         self.pool = check_choice("pool", pool, ("dense", "bounds"))
         self.tracks = track_names(self.directory, tracks)
-        self._files = [File.at(self.directory / f"{name}.vae") for name in self.tracks]
-        self._code_files = [File.at(self.directory / f"{name}.json") for name in self.tracks]
+        self._files = [LocalFile.at(self.directory / f"{name}.vae") for name in self.tracks]
+        self._code_files = [LocalFile.at(self.directory / f"{name}.json") for name in self.tracks]
         self._latent_bytes, self._watch = 4 * timeline.latent_dim, DiskWatch()
 
         frames, latents = timeline.window_frames, timeline.window_latents
@@ -125,7 +125,7 @@ class LatentWindows(Sampler):
             tail_frames=int((self._usable[~short] % frames).sum()),
         )
 
-    def _usable_frames(self, file: File, n_frames: int) -> int:
+    def _usable_frames(self, file: LocalFile, n_frames: int) -> int:
         n_latents, ragged = divmod(file.size, self._latent_bytes)
         if ragged:
             raise BadValueError(
@@ -141,7 +141,7 @@ class LatentWindows(Sampler):
         def build() -> dict[str, NDArray[Any]]:
             codes = []
             for file in self._code_files:
-                if File.at(file.path) != file:
+                if LocalFile.at(file.path) != file:
                     raise file.changed()
                 codes.append(load_codes(file.path, codebooks=self.timeline.codebooks))
             return {"rows": np.concatenate(codes), "firsts": np.cumsum([0, *map(len, codes)])}

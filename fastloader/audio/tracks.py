@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, MissingFileError, check_int, file_errors
-from fastloader.io.listing import PathLike, as_path
+from fastloader.io.paths import PathLike, as_path
 
 _CODES = re.compile(r"\s*+[0-9]{1,10}+\s*+(?:,\s*+[0-9]{1,10}+\s*+)*+", re.ASCII)
 

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import hashlib
 import json
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -18,8 +17,7 @@ from fastloader.corpus.manifest import TOKENS, read_manifest
 from fastloader.corpus.open.files import FileContents
 from fastloader.corpus.records import BYTES
 from fastloader.errors import INT32_MAX, BadValueError, check_int
-from fastloader.io.locations import AnyFile, AnyPath, as_given, file_at
-from fastloader.io.remote.urls import parse_url
+from fastloader.io.paths import AnyFile, file_at, parse_path
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
 from fastloader.samplers.packed.sampler import POLICIES
@@ -174,13 +172,11 @@ def run(paths: list[str], as_json: bool, **options: Any) -> None:
     def report(given: Any, **changes: Any) -> dict[str, Any]:
         return _report(open_corpus(given, **opening), options | changes)
 
-    folder: AnyPath = parse_url(paths[0], opening["storage_options"], {}) or Path(paths[0])
+    folder = parse_path(paths[0], "paths", opening["storage_options"])
     if len(paths) == 1 and (manifest := read_manifest(folder)):
         # Rows and documents are shown for the training split alone.
         splits = {
-            name: report(
-                as_given(folder / (name + TOKENS)), **({} if name == "train" else {"step": None, "seq_len": None})
-            )
+            name: report(f"{paths[0]}/{name}{TOKENS}", **({} if name == "train" else {"step": None, "seq_len": None}))
             for name, split in manifest.splits.items()
             if split.n_tokens and (name == "train" or options["document"] is None)
         }

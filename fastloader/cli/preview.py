@@ -10,8 +10,7 @@ import numpy as np
 
 from fastloader.cli.report import render_document
 from fastloader.corpus.display import runs_of
-from fastloader.io.listing import as_path
-from fastloader.io.remote.urls import parse_url
+from fastloader.io.paths import parse_path
 from fastloader.text.conversations.options import Tuning, records_within
 from fastloader.text.documents import Document, DocumentReader, ReadOptions
 from fastloader.text.encoding import Encoder
@@ -49,7 +48,7 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
         config=given["config"],
         split=given["split"],
         any_type=bool(options.format),
-        out=None if out is None else parse_url(out, storage_options, {}) or as_path(out, "--out"),
+        out=None if out is None else parse_path(out, "--out", storage_options),
         storage_options=storage_options,
     )
     sources.list_datasets()

@@ -6,7 +6,7 @@ is "condition:digest", and two digests are compared only if their conditions are
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from fastloader.arrays import SCAN_TOKENS, Ints, digest_of
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store
+from fastloader.io.file import File
 from fastloader_kernels.extents import FIRST, OFFSET, STORE
 
 INDEX_CHECKSUMS = "index_checksums"
@@ -24,20 +25,11 @@ _FEW_SHARDS = 128
 _NUMBER_BITS = 40
 
 
-class Sampled(Protocol):
-    """A file of any kind."""
-
-    @property
-    def size(self) -> int: ...
-
-    def read(self, offset: int, size: int, /) -> bytes: ...
-
-
 def _entry(condition: list[Any], digest: str) -> str:
     return f"{digest_of(condition)}:{digest}"
 
 
-def sample_every_file(files: Sequence[Sampled]) -> str:
+def sample_every_file(files: Sequence[File]) -> str:
     """For files that are not tokens: a digest of 1 KB from the middle of each."""
     digest = hashlib.sha256()
     for file in files:

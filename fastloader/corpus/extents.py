@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
-from fastloader.corpus.stores import ShardStore, Store
+from fastloader.corpus.stores import Store
 from fastloader.errors import BadValueError
 from fastloader.io.remote.fetching import Wanted
-from fastloader.io.remote.objects import RemoteFile
 from fastloader.io.watching import Watch
 from fastloader.ranges import overlaps
 from fastloader_kernels.extents import FIRST, OFFSET, STORE
@@ -184,12 +183,9 @@ class Extents:
         files = []
         layouts = np.zeros((2, 2, len(used)), np.int64)  # for tokens and for masks: the first byte, and the width
         for i, store in enumerate(self.stores[number] for number in used.tolist()):
-            if isinstance(store, ShardStore) and isinstance(file := store.shard.file, RemoteFile):
+            for array, (file, start, width) in enumerate(store.remote_arrays):
                 files.append(file)
-                layouts[0, :, i] = file.base + store.shard.header_bytes, store.dtype.itemsize
-                if isinstance(mask := store.shard.mask, RemoteFile):
-                    files.append(mask)
-                    layouts[1, :, i] = mask.base, 1
+                layouts[array, :, i] = file.base + start, width
         bases, widths = layouts[:, 0, which], layouts[:, 1, which]
         first, remote = bases + offsets * widths, widths > 0
         return Wanted(files, first[remote], (first + lengths * widths)[remote], np.tile(needs[ranges], (2, 1))[remote])

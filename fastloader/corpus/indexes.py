@@ -11,8 +11,7 @@ from fastloader.arrays import Ints, check_offsets
 from fastloader.corpus.documents import Documents
 from fastloader.errors import BadValueError
 from fastloader.io.cache import CacheKey
-from fastloader.io.locations import AnyFile
-from fastloader.io.remote.objects import RemoteFile
+from fastloader.io.paths import AnyFile
 
 _PAGE = 4096  # entries read at once
 _SEEN_LOCK = threading.Lock()
@@ -87,7 +86,7 @@ class OffsetsFile(Documents):
 
     def __init__(self, file: AnyFile, offset: int, size: int, n_tokens: int, *, ends_only: bool = False) -> None:
         self._file, self._offset, self._size, self._n_tokens = file, offset, size, n_tokens
-        self._implied, self.is_remote = np.zeros(int(ends_only), np.int64), isinstance(file, RemoteFile)
+        self._implied, self.is_remote = np.zeros(int(ends_only), np.int64), file.is_remote
         self._checked: SortedColumn | None = None
         self.cache_key, self.approximate_count = CacheKey([file], (offset, n_tokens, ends_only)), size
 
@@ -102,10 +101,7 @@ class OffsetsFile(Documents):
     def _load(self) -> Ints:
         # A copy and not a map: kernels trust the offsets, and the file may be overwritten after this check.
         offsets = np.zeros(self._count() + 1, np.int64)
-        if isinstance(self._file, RemoteFile):
-            offsets[len(self._implied) :] = self._file.map()[self._offset :].view(np.int64)
-        else:
-            self._file.read_into(offsets[len(self._implied) :], self._offset)
+        self._file.read_into(offsets[len(self._implied) :], self._offset)
         return check_offsets(self._file.path, offsets, self._n_tokens)
 
     def _count(self) -> int:
@@ -125,7 +121,7 @@ class ParsedFile(Documents):
     """An index that can only be read whole, by `parse`."""
 
     def __init__(self, file: AnyFile, parse: Callable[[AnyFile], Ints], n_tokens: int) -> None:
-        self._file, self._parse, self._n_tokens, self.is_remote = file, parse, n_tokens, isinstance(file, RemoteFile)
+        self._file, self._parse, self._n_tokens, self.is_remote = file, parse, n_tokens, file.is_remote
         self.cache_key, self.approximate_count = CacheKey([file], ("parsed", n_tokens)), file.size // 8
 
     def _load(self) -> Ints:

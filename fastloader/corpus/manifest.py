@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastloader.errors import MAX_COUNT, BadValueError, file_errors
-from fastloader.io.locations import AnyPath
+from fastloader.io.paths import AnyPath
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from fastloader.arrays import digest_of
 from fastloader.errors import BadValueError, file_errors
-from fastloader.io.locations import AnyPath
+from fastloader.io.paths import AnyPath
 from fastloader.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_files
 
 _MAX_LOADED = 4

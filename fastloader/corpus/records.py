@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints
 from fastloader.errors import BadValueError, FastloaderError
-from fastloader.io.locations import AnyFile
+from fastloader.io.paths import AnyFile
 from fastloader.io.ranged import RangedFile
 from fastloader.io.remote.fetching import in_parallel
 

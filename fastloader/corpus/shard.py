@@ -10,7 +10,7 @@ from fastloader.corpus.documents import Documents
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import Records
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile
+from fastloader.io.paths import AnyFile
 
 
 class Hints(NamedTuple):

@@ -2,18 +2,15 @@
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus.shard import Shard
-from fastloader.io.local import File, copy_mapped, read_scattered
-from fastloader.io.locations import AnyFile
-from fastloader.io.remote.fetching import fetch_ranges
+from fastloader.io.local import LocalFile, copy_mapped
 from fastloader.io.remote.objects import RemoteFile
-from fastloader.ranges import packed_starts
 
 
 class Store(abc.ABC):
@@ -25,7 +22,9 @@ class Store(abc.ABC):
     addresses: tuple[int, int] | None = None  # of the tokens, and of the mask or 0, if kernels can read them in place
     is_remote = False
     runs_user_code = False
-    local_files: Sequence[File] = ()
+    local_files: Sequence[LocalFile] = ()
+    # For the tokens and then the mask, if they are in a bucket: the file, the array's first byte, and bytes per token.
+    remote_arrays: Sequence[tuple[RemoteFile, int, int]] = ()
 
     @property
     def kind(self) -> Hashable:
@@ -46,14 +45,14 @@ class Store(abc.ABC):
         """Starts reading these ranges from disk, without waiting."""
 
 
-def _local_files(shard: Shard) -> list[File]:
-    return [file for file in (shard.file, shard.mask) if isinstance(file, File)]
+def _local_files(shard: Shard) -> list[LocalFile]:
+    return [file for file in (shard.file, shard.mask) if file and not file.is_remote]
 
 
 class MemoryStore(Store):
     """Arrays in memory, or mapped files. A map stays readable after its file is replaced."""
 
-    def __init__(self, tokens: NDArray[Any], mask: NDArray[Any] | None, *, mapped: Sequence[File] = ()) -> None:
+    def __init__(self, tokens: NDArray[Any], mask: NDArray[Any] | None, *, mapped: Sequence[LocalFile] = ()) -> None:
         self.local_files = mapped
         self._tokens, self._mask, self._copy = tokens, mask, copy_mapped if mapped else np.copyto
         self.n_tokens, self.dtype, self.has_mask = len(tokens), tokens.dtype, mask is not None
@@ -61,8 +60,8 @@ class MemoryStore(Store):
 
     @classmethod
     def map(cls, shard: Shard) -> "MemoryStore":
-        tokens = cast(File, shard.file).map(random=True)[shard.header_bytes :].view(shard.dtype)
-        mask = cast(File, shard.mask).map(random=True) if shard.mask else shard.derived_mask
+        tokens = shard.file.map(random=True)[shard.header_bytes :].view(shard.dtype)
+        mask = shard.mask.map(random=True) if shard.mask else shard.derived_mask
         return cls(tokens, mask, mapped=_local_files(shard))
 
     @staticmethod
@@ -83,21 +82,14 @@ class MemoryStore(Store):
         return np.asarray(cls._gather(stores, masks, which, offsets, counts) != 0)
 
 
-def _read_bytes(files: Sequence[AnyFile], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
-    """`sizes[i]` bytes at `offsets[i]` of `files[which[i]]`, end to end. The files are all local or all remote."""
-    if isinstance(files[0], RemoteFile):
-        return fetch_ranges(cast(Sequence[RemoteFile], files), which, offsets, sizes)
-    out = np.empty(sizes.sum(), np.uint8)
-    read_scattered(cast(Sequence[File], files), which, offsets, sizes, packed_starts(sizes), out)
-    return out
-
-
 class ShardStore(Store):
     """A shard whose ranges are read when they are needed: by `pread`, or by requests to an object store."""
 
     def __init__(self, shard: Shard) -> None:
-        self.shard, self.is_remote, self.local_files = shard, isinstance(shard.file, RemoteFile), _local_files(shard)
+        self.shard, self.is_remote, self.local_files = shard, shard.file.is_remote, _local_files(shard)
         self.n_tokens, self.dtype, self.has_mask = shard.n_tokens, shard.dtype, shard.has_mask
+        arrays = (shard.file, shard.header_bytes, shard.dtype.itemsize), (shard.mask, 0, 1)
+        self.remote_arrays = [(file, start, width) for file, start, width in arrays if file and file.is_remote]
 
     @property
     def kind(self) -> Hashable:
@@ -107,20 +99,18 @@ class ShardStore(Store):
     def read(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
         dtype, headers = stores[0].dtype, np.array([store.shard.header_bytes for store in stores])
         files, at = [store.shard.file for store in stores], headers[which] + offsets * dtype.itemsize
-        return _read_bytes(files, which, at, counts * dtype.itemsize).view(dtype)
+        return files[0].gather(files, which, at, counts * dtype.itemsize).view(dtype)
 
     @classmethod
     def read_mask(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
         if masks := [mask for store in stores if (mask := store.shard.derived_mask) is not None]:
             ranges = zip(which.tolist(), offsets.tolist(), counts.tolist(), strict=True)
             return np.concatenate([masks[i][offset : offset + n] for i, offset, n in ranges])
-        return np.not_equal(
-            _read_bytes([store.shard.mask for store in stores if store.shard.mask], which, offsets, counts), 0
-        )
+        files = [store.shard.mask for store in stores if store.shard.mask]
+        return np.not_equal(files[0].gather(files, which, offsets, counts), 0)
 
     def prefetch(self, offsets: Ints, counts: Ints) -> None:
         shard, width = self.shard, self.dtype.itemsize
-        if isinstance(shard.file, File):
-            shard.file.prefetch(shard.header_bytes + offsets * width, counts * width)
-        if isinstance(shard.mask, File):
+        shard.file.prefetch(shard.header_bytes + offsets * width, counts * width)
+        if shard.mask:
             shard.mask.prefetch(offsets, counts)

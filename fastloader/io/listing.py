@@ -8,36 +8,14 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastloader.errors import BadTypeError, BadValueError, MissingFileError
-
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Iterable[PathLike]
+from fastloader.errors import MissingFileError
+from fastloader.io.paths import PathLike, Paths, as_items, as_path
 
 
 def natural_key(path: object) -> tuple[list[str | int], str]:
     """Sorts `shard2` before `shard10`."""
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
-
-
-def as_list(paths: Paths, name: str = "paths") -> list[Path]:
-    return [as_path(item, name) for item in as_items(paths, name)]
-
-
-def as_items(paths: Paths, name: str = "paths") -> list[object]:
-    """One path or many, unchecked, as a list."""
-    items: list[object] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
-    if not items:
-        raise BadValueError(f"{name} is empty. Give at least one file or glob.")
-    return items
-
-
-def as_path(path: object, name: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise BadTypeError(f"{name} must be a path or paths, but holds a {type(path).__name__}.")
-    if path == "":
-        raise BadValueError(f"{name} holds an empty string. Give a path.")
-    return Path(path).expanduser()
 
 
 def _has_marks(path: Path | str) -> bool:
@@ -113,7 +91,7 @@ def resolve_shards(paths: Paths, *, root: PathLike | None = None) -> list[Path]:
     """
     base = Path() if root is None else as_path(root, "root")
     named, matched = [], []
-    for path in as_list(paths):
+    for path in [as_path(item, "paths") for item in as_items(paths)]:
         if (base / path).is_file():
             named.append(base / path)
         elif is_glob(path):

@@ -1,21 +1,28 @@
-"""Maps and reads files without holding a descriptor for each, and notices when one has changed."""
+"""`LocalFile`: one version of one file on a disk, read with `pread` or mapped.
+
+A corpus may have more shards than a process may have open files, so no descriptor is kept for each file.
+"""
 
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
 import os
 import resource
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints
 from fastloader.errors import StorageError, file_errors
+from fastloader.io.file import STREAM_BUFFER_BYTES, File
+from fastloader.ranges import packed_starts
 from fastloader_kernels.files import read_ranges
 
 # Python's own `mmap` keeps a descriptor open for each map, which thousands of shards would exhaust.
@@ -31,36 +38,47 @@ _MAX_ADVICE = 1 << 17  # Linux cuts a request down to the device's read-ahead, w
 
 
 @dataclass(frozen=True)
-class File:
-    """One version of a file. Reading it after it was replaced or changed is an error."""
+class LocalFile(File):
+    """Reading it after the file was replaced or changed is an error. Get one with `at`."""
 
     path: Path
     size: int
     stamp: tuple[int, int]  # inode and modification time
-    # ctime is in the cache key, so a rewrite with a restored mtime is noticed. Reads ignore it: `chmod` changes it.
+    # ctime is in cache keys, so a rewrite with a restored mtime is noticed. Reads ignore it: `chmod` changes it.
     change_time: int = field(compare=False)
+    is_pipe: bool = field(default=False, compare=False)
+    is_remote: ClassVar[Literal[False]] = False
 
-    @classmethod
-    def at(cls, path: Path) -> "File":
+    @staticmethod
+    def at(path: Path, remedy: str = "Check the path and its permissions.") -> "LocalFile":
         try:
             status = path.stat()
         except OSError:
-            link = (
-                f"It is a link to {os.readlink(path)}. Restore that, or remove the link."
-                if os.path.islink(path)
-                else ""
-            )
-            with file_errors(path, link) if link else file_errors(path):
+            if os.path.islink(path):
+                remedy = f"It is a link to {os.readlink(path)}. Restore that, or remove the link."
+            with file_errors(path, remedy):
                 raise
-        return cls(path.absolute(), status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+        stamp, is_pipe = (status.st_ino, status.st_mtime_ns), not stat.S_ISREG(status.st_mode)
+        return LocalFile(path.absolute(), status.st_size, stamp, status.st_ctime_ns, is_pipe)
+
+    def __repr__(self) -> str:
+        """This is part of the keys of cached indexes."""
+        return f"File(path={self.path!r}, size={self.size}, stamp={self.stamp}, change_time={self.change_time})"
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @property
+    def version(self) -> object:
+        return self.stamp[1], self.change_time
 
     def changed(self) -> StorageError:
         return StorageError(f"{self.path} changed, or could not be read, after it was opened. Open it again.")
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Up to `size` bytes."""
         size = max(0, self.size - offset if size is None else min(size, self.size - offset))
-        if size == 0:
+        if size == 0 or self.is_pipe:
             return b""
         opened = _recently_opened(self)
         with contextlib.suppress(OSError):  # `read_into` raises it with the file's name, and retries a short read
@@ -72,7 +90,6 @@ class File:
         return out.tobytes()
 
     def read_into(self, out: NDArray[Any], offset: int) -> None:
-        """Fills a contiguous array from the bytes at `offset`."""
         opened, left = _recently_opened(self), out.reshape(-1).view(np.uint8)
         with file_errors(self.path):
             while len(left):
@@ -81,16 +98,40 @@ class File:
                 left, offset = left[n:], offset + n
         opened.check(self)  # afterwards, so that a write during the read is noticed too
 
+    @classmethod
+    def gather(cls, files: Sequence[Any], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
+        read_scattered(files, which, offsets, sizes, packed_starts(sizes), out := np.empty(sizes.sum(), np.uint8))
+        return out
+
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
-        """Asks the system to start reading these byte ranges, on systems that support it."""
         if hasattr(os, "posix_fadvise"):
             opened = _open(self)
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
                 os.posix_fadvise(opened.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def map(self, *, random: bool = False) -> NDArray[np.uint8]:
-        """The whole file, read-only, mapped for as long as any view of it lives."""
+        """The array is read-only, and the file stays mapped for as long as any view of the array lives."""
         return np.asarray(_Map(self, random)) if self.size else np.empty(0, np.uint8)
+
+    @contextlib.contextmanager
+    def stream(self, likely_end: int | None = None) -> Iterator[io.BufferedReader]:
+        remedy = "Check the path and its permissions, on every worker."
+        with file_errors(self.path, remedy), io.FileIO(self.path) if self.is_pipe else _CheckedStream(self) as raw:
+            yield io.BufferedReader(raw, STREAM_BUFFER_BYTES)
+
+
+class _CheckedStream(io.FileIO):
+    """Raises if the file has changed. It ignores the inode, which may differ on a worker's machine."""
+
+    def __init__(self, file: LocalFile) -> None:
+        super().__init__(file.path)
+        self._file = file
+
+    def readinto(self, buffer: Any) -> int:
+        n, status = super().readinto(buffer), os.fstat(self.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self._file.size, self._file.stamp[1]):
+            raise self._file.changed_since_listing()
+        return n
 
 
 class _Opened:
@@ -98,11 +139,11 @@ class _Opened:
 
     descriptor = -1
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: LocalFile) -> None:
         with file_errors(file.path):
             self.descriptor = os.open(file.path, os.O_RDONLY)
 
-    def check(self, file: File) -> "_Opened":
+    def check(self, file: LocalFile) -> "_Opened":
         status = os.fstat(self.descriptor)
         if (status.st_size, (status.st_ino, status.st_mtime_ns)) != (file.size, file.stamp):
             raise file.changed()
@@ -116,11 +157,13 @@ class _Opened:
 _recently_opened = functools.lru_cache(maxsize=64)(_Opened)
 
 
-def _open(file: File) -> _Opened:
+def _open(file: LocalFile) -> _Opened:
     return _recently_opened(file).check(file)
 
 
-def read_scattered(files: Sequence[File], which: Ints, offsets: Ints, sizes: Ints, at: Ints, out: NDArray[Any]) -> None:
+def read_scattered(
+    files: Sequence[LocalFile], which: Ints, offsets: Ints, sizes: Ints, at: Ints, out: NDArray[Any]
+) -> None:
     """Reads `sizes[i]` bytes at `offsets[i]` of `files[which[i]]` to byte `at[i]` of `out`."""
     raw = out.reshape(-1).view(np.uint8)
     if len(numbers := set(which.tolist())) > _MAX_OPEN:
@@ -135,9 +178,11 @@ def read_scattered(files: Sequence[File], which: Ints, offsets: Ints, sizes: Int
 
 
 class _Map:
+    """A read-only map that NumPy can wrap. It is unmapped when the last array over it is freed."""
+
     address = -1
 
-    def __init__(self, file: File, random: bool) -> None:
+    def __init__(self, file: LocalFile, random: bool) -> None:
         opened, self.size = _Opened(file).check(file), file.size
         self.address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.descriptor, 0)
         if self.address == -1:
@@ -153,14 +198,14 @@ class _Map:
             unmap(self.address, self.size)
 
 
-def copy_mapped(out: NDArray[Any], source: NDArray[Any]) -> None:
-    """Copies part of a map. Read-ahead is off for our maps, so the pages are requested first."""
-    if source.nbytes > mmap.PAGESIZE:
-        first = source.ctypes.data - source.ctypes.data % mmap.PAGESIZE
-        end = source.ctypes.data + source.nbytes
+def copy_mapped(out: NDArray[Any], mapped: NDArray[Any]) -> None:
+    """Copies a slice of a mapped file. Our maps have read-ahead turned off, so the pages are requested first."""
+    if mapped.nbytes > mmap.PAGESIZE:
+        first = mapped.ctypes.data - mapped.ctypes.data % mmap.PAGESIZE
+        end = mapped.ctypes.data + mapped.nbytes
         for address in range(first, end, _MAX_ADVICE):
             _libc.madvise(address, min(_MAX_ADVICE, end - address), mmap.MADV_WILLNEED)
-    out[:] = source
+    out[:] = mapped
 
 
 class DiskWatch:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fastloader.errors import ChangedError
-from fastloader.io.local import File
+from fastloader.io.local import LocalFile
 from fastloader.ranges import packed_starts
 from fastloader_kernels.files import hash_statuses
 
@@ -23,7 +23,7 @@ _MANY_FILES = 256
 _HAS_STAT = hasattr(ctypes.CDLL(None), "stat")  # glibc exports it from version 2.33
 
 
-def _was_rewritten(file: File) -> bool:
+def _was_rewritten(file: LocalFile) -> bool:
     try:
         status = os.stat(file.path)
     except OSError:  # deleted or moved, which leaves a map as it was
@@ -34,9 +34,9 @@ def _was_rewritten(file: File) -> bool:
 class Watch:
     """Thread-safe without a lock: threads that find a check due each make it, so none reads ahead of the result."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[LocalFile]) -> None:
         self._files, self._due, self._last_took = files, 0.0, 0.0
-        self._rewritten: File | None = None
+        self._rewritten: LocalFile | None = None
         paths = [os.fsencode(file.path) + b"\0" for file in files] if len(files) > _MANY_FILES and _HAS_STAT else []
         self._paths = np.frombuffer(b"".join(paths), np.uint8)
         self._starts = packed_starts(np.array([len(path) for path in paths], np.int64))
@@ -45,7 +45,7 @@ class Watch:
     def check(self) -> None:
         """Checks every file now. After one failure, every later check fails."""
         hashes = np.empty_like(self._hashes)
-        suspects: Iterable[File] = self._files
+        suspects: Iterable[LocalFile] = self._files
         if len(hashes):
             hash_statuses(self._paths, self._starts, hashes)
             suspects = [self._files[i] for i in np.flatnonzero(hashes != self._hashes).tolist()]

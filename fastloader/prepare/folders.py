@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.errors import BadValueError, ExistsError, MissingFileError, file_errors
-from fastloader.io.listing import as_path
-from fastloader.io.locations import AnyPath
+from fastloader.io.paths import AnyPath, as_path
 from fastloader.io.remote.client import Client, check_process, connect
 from fastloader.io.remote.urls import Url, parse_url
 from fastloader.prepare.token_files import sha256_of

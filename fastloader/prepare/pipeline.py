@@ -13,8 +13,8 @@ from typing import Any
 from fastloader.corpus import Manifest
 from fastloader.corpus import manifest as layout
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
-from fastloader.io.input_files import InputFile
-from fastloader.io.listing import PathLike
+from fastloader.io.file import File
+from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.prepare.folders import BucketFolder, LocalFolder, folder_at
 from fastloader.prepare.joining import join
@@ -200,7 +200,7 @@ def prepare(
     sources.list_datasets()
     encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
     DocumentReader(options, encoder)  # raises now, rather than on a worker, if the chat template is unusable
-    if any(isinstance(s, InputFile) and (format or format_of(s.name)) == "text" for s in sources.sources):
+    if any(isinstance(s, File) and (format or format_of(s.name)) == "text" for s in sources.sources):
         encoder.load()  # these cannot hold ids, so a default tokenizer that cannot be fetched fails now
     recorded, total_bytes = encoder.tokenizer, sources.total_bytes
     stored_files, tally = recorded.contents(), Tally(options.keep)

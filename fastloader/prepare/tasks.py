@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.errors import BadValueError
-from fastloader.io.input_files import InputFile
+from fastloader.io.file import File
+from fastloader.io.paths import file_at
 from fastloader.prepare.outcomes import Outcome
 from fastloader.text.documents import Document, DocumentReader, ReadOptions
 from fastloader.text.encoding import Encoder
@@ -39,7 +40,7 @@ def task_bytes(total: int | None) -> int:
 class FileTask:
     """Whole files, or a span of one file's bytes."""
 
-    files: list[InputFile]
+    files: list[File]
     span: range | None = None
 
     @property
@@ -86,13 +87,13 @@ class Planner:
     ) -> None:
         self._inputs, self._options, self._encoder = inputs, options, encoder
         self._limit, self._counted, self._size = limit, counted, task_bytes(inputs.total_bytes)
-        self._small: list[InputFile] = []
+        self._small: list[File] = []
         self._small_bytes = self._n_sent = self._n_documents = 0
         self._has_uncounted = False
 
     def __iter__(self) -> Iterator[Task | None]:
         for source in self._inputs.sources:
-            yield from self._add_file(source) if isinstance(source, InputFile) else self._add_records(source)
+            yield from self._add_file(source) if isinstance(source, File) else self._add_records(source)
             if self._n_documents == self._limit:
                 break
         yield from self._flush()
@@ -102,7 +103,7 @@ class Planner:
         if files:
             yield FileTask(files)
 
-    def _add_file(self, file: InputFile) -> Iterator[Task]:
+    def _add_file(self, file: File) -> Iterator[Task]:
         self._has_uncounted = self._limit is not None
         if file.size < self._size and not file.is_pipe:
             self._small.append(file)
@@ -123,7 +124,7 @@ class Planner:
                 if task.documents or reader.findings.skipped:
                     yield from self._send(task, reader)
                     task, reader = RecordTask(), DocumentReader(self._options, self._encoder)
-                yield from self._add_file(InputFile.at(Path(record)))
+                yield from self._add_file(file_at(Path(record)))
                 continue
             if self._has_uncounted:
                 yield from self._flush()

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from fastloader.arrays import Ints as Ints
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
-from fastloader.io.bundle import Arrays as Arrays
+from fastloader.io.cache import Arrays as Arrays
 from fastloader.samplers.assignments import hold
 from fastloader.samplers.routes import Filter, Footprint, Route
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import grain
 
-from fastloader.corpus.evidence import Sampled, sample_every_file
+from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
-from fastloader.io.listing import Paths, resolve_shards
-from fastloader.io.local import File
+from fastloader.io.file import File
+from fastloader.io.listing import resolve_shards
+from fastloader.io.local import LocalFile
+from fastloader.io.paths import Paths
 from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import State, damaged
@@ -45,7 +47,7 @@ def _character_around(data: bytes, at: int) -> tuple[int, int]:
     return start, end
 
 
-def content_digest(files: Sequence[Sampled]) -> str:
+def content_digest(files: Sequence[File]) -> str:
     """Returns a fingerprint of the files' sizes and samples of their content. Paths and mtimes do not affect it."""
     digest = hashlib.sha256(repr([file.size for file in files]).encode())
     for file in files[:: max(1, len(files) // 16)]:
@@ -58,7 +60,7 @@ def content_digest(files: Sequence[Sampled]) -> str:
 class _ChunkReader:
     """Reads the chunk at any position. It has no position of its own, so all iterators of a dataset share it."""
 
-    files: list[File]
+    files: list[LocalFile]
     chunk_bytes: int
     start_offset: int
 
@@ -115,7 +117,7 @@ class TextChunks(grain.IterDataset):
     ) -> None:
         super().__init__()
         self.shards = resolve_shards(paths)
-        files = [File.at(path) for path in self.shards]
+        files = [LocalFile.at(path) for path in self.shards]
         chunk_bytes = check_int("chunk_bytes", chunk_bytes)
         total = sum(file.size for file in files)
         start_offset = check_int(f"start_offset (the shards have {total} bytes in total)", start_offset, 0, total)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from fastloader.arrays import digest_of
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
-from fastloader.io.input_files import InputFile
-from fastloader.io.listing import PathLike
+from fastloader.io.file import File
+from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.iterators.cursor import cannot_go_back
 from fastloader.iterators.stream import StreamIterator
@@ -51,7 +51,7 @@ class _RankInputs:
             world_size,
         )
         self._started: set[int] = set()  # indices of the sources that any iterator has started to read
-        self._files = [source for source in inputs.sources if isinstance(source, InputFile)]
+        self._files = [source for source in inputs.sources if isinstance(source, File)]
         self.digest = content_digest(self._files)
 
     @cached_property

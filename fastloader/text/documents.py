@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from fastloader.corpus import tokenized
 from fastloader.errors import BadTypeError, BadValueError, check_choice
-from fastloader.io.input_files import InputFile
+from fastloader.io.file import File
+from fastloader.io.paths import file_at
 from fastloader.text.columns import KeptColumns, check_keep
 from fastloader.text.conversations.reading import ConversationReader
 from fastloader.text.encoding import Encoder
@@ -262,7 +263,7 @@ class DocumentReader:
 
         return split_document(blocks(), self._options.strip, self._encoder.can_cut)
 
-    def _read_plain_text(self, source: Source, file: InputFile, where: str) -> Iterator[Document]:
+    def _read_plain_text(self, source: Source, file: File, where: str) -> Iterator[Document]:
         """The file is one document, of any size. A long one is read again whenever its fragments are asked for."""
         if tuning := self._encoder.tuning:
             option = "chat=True" if tuning.chat else "mask_prompt=True"
@@ -290,21 +291,21 @@ class DocumentReader:
                 collections.deque(rest, maxlen=0)
             yield self._document(_Repeatable(again), "", file.name, where, 1)
 
-    def read(self, source: InputFile | Iterable[Any]) -> Iterator[Document]:
+    def read(self, source: File | Iterable[Any]) -> Iterator[Document]:
         """The documents of a whole source. A path among an iterable's records stands for its file."""
-        if isinstance(source, InputFile):
+        if isinstance(source, File):
             yield from self.read_file(source)
             return
         line = 0
         for path, where, line, record in records_of(source):
             if isinstance(record, os.PathLike):
-                yield from self.read_file(InputFile.at(Path(record)))
+                yield from self.read_file(file_at(Path(record)))
             elif document := self.read_record(record, path, where, line):
                 yield document
         if line == 0:
             self.note_no_records()
 
-    def read_file(self, file: InputFile, span: range | None = None) -> Iterator[Document]:
+    def read_file(self, file: File, span: range | None = None) -> Iterator[Document]:
         """The documents of a file, or of the records that start in a span of its bytes."""
         options, self._source = self._options, None
         unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow") else "line"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadValueError
-from fastloader.io.listing import PathLike
+from fastloader.io.paths import PathLike
 from fastloader.text.conversations.masks import answer_masks, chat_encoder, common_prefix_length
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.fragments import Fragment

@@ -3,6 +3,7 @@
 A revision is resolved to a commit once, when the dataset is opened, so a later push changes neither rows nor files.
 """
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -16,11 +17,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from fastloader.errors import BadValueError, FastloaderError, StorageError, file_errors, require
-from fastloader.io.hub import PREFIX, RESUME, HubFile
+from fastloader.errors import BadValueError, StorageError, file_errors, require
+from fastloader.io.file import File
+from fastloader.io.hub.files import PREFIX, RESUME, HubFile
+from fastloader.io.hub.requests import hub_errors, split_revision, with_retries
+from fastloader.io.local import LocalFile
 from fastloader.text.readers import format_of
 from fastloader.text.readers.archives import COMPRESSED_SUFFIXES
-from fastloader.tokenizers.hub import explain, split_revision, with_retries
 
 # For each builder of `datasets`, the formats of ours that read its files.
 _FORMATS = {"parquet": ("parquet",), "arrow": ("arrow",), "json": ("json", "jsonl")}
@@ -43,19 +46,15 @@ class _Location:
     revision: str | None = None
     is_local: bool = False
 
-    def error(self, error: Exception, verb: str, remedy: str) -> StorageError:
+    def errors(self, verb: str, remedy: str) -> contextlib.AbstractContextManager[None]:
         offline = "Check the network. To use a copy that `datasets` has already downloaded, set HF_HUB_OFFLINE=1."
         action, page = f"Cannot {verb} {self.address}", f"datasets/{self.name}"
-        return explain(error, action, page, self.revision, offline=offline, otherwise=remedy)
+        return hub_errors(action, page, self.revision, offline=offline, otherwise=remedy)
 
     def request(self, call: Callable[[], _T]) -> _T:
         """Calls `call` with retries, and turns any failure into one of our errors."""
-        try:
+        with self.errors("open", "Check the name, and the dataset's files and card."):
             return call() if self.is_local else with_retries(call)
-        except FastloaderError:
-            raise
-        except Exception as error:  # `datasets` raises many exception types
-            raise self.error(error, "open", "Check the name, and the dataset's files and card.") from error
 
 
 class StreamedDataset:
@@ -94,12 +93,10 @@ class StreamedDataset:
     def __iter__(self) -> Iterator[Any]:
         # Not done when opening, because for some extensions it makes a request for every file.
         rows = self._location.request(lambda: self._builder.as_streaming_dataset(self._split))
-        try:
+        with self._location.errors("read", RESUME):
             yield from rows
-        except Exception as error:
-            raise self._location.error(error, "read", RESUME) from error
 
-    def data_files(self) -> list[HubFile | Path] | None:
+    def data_files(self) -> list[File] | None:
         """Returns the files in the order of their rows, or None if our readers would not give the streamed rows.
 
         Column types are checked in the first file only. In JSON, our readers leave out keys that streaming fills with
@@ -117,7 +114,7 @@ class StreamedDataset:
         if not self._streaming_keeps_values():
             return None
         if location.is_local:
-            return [Path(file) for file in self._files]
+            return [LocalFile.at(Path(file)) for file in self._files]
         paths = [file.removeprefix(root) for file in self._files]
         sizes: list[int] = []
         for at in range(0, len(paths), _PATHS_PER_REQUEST):

@@ -11,10 +11,10 @@ from typing import Any
 
 from fastloader.corpus.manifest import is_own_file
 from fastloader.errors import BadTypeError, BadValueError, MissingFileError, file_errors
-from fastloader.io.hub import PREFIX
-from fastloader.io.input_files import InputFile
-from fastloader.io.listing import as_path, is_glob, matches, natural_key
-from fastloader.io.locations import AnyPath
+from fastloader.io.file import File
+from fastloader.io.hub.files import PREFIX
+from fastloader.io.listing import is_glob, matches, natural_key
+from fastloader.io.paths import AnyPath, as_path, file_at
 from fastloader.io.remote.urls import Bucket, Url, parse_url
 from fastloader.text import hub_datasets as hub
 from fastloader.text.readers import format_of
@@ -26,7 +26,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|_SUCCE
 _LEFTOVER = re.compile(r"(^|/)(_temporary/|cache-[0-9a-f]{16}[^/]*\.arrow$)")  # of Spark, and of `datasets`
 _log = logging.getLogger("fastloader")
 
-Source = InputFile | Iterable[Any]
+Source = File | Iterable[Any]
 
 
 class Named(list[str]):
@@ -152,7 +152,7 @@ class Inputs:
                 self.skipped["file named twice"] += 1
             else:
                 self._seen.add(real)
-                files.append(InputFile.at(file))
+                files.append(file_at(file))
         self.sources += files
         self.described.append({"path": str(path.absolute()), "files": len(files), "bytes": sum(f.size for f in files)})
 
@@ -161,7 +161,7 @@ class Inputs:
         listed: list[Source] = []
         for source in self.sources:
             files = source.data_files() if isinstance(source, hub.StreamedDataset) else None
-            listed += [source] if files is None else map(InputFile.at, files)
+            listed += [source] if files is None else files
         self.sources = listed
 
     def _files(self, path: AnyPath) -> list[AnyPath]:
@@ -238,5 +238,5 @@ class Inputs:
     @property
     def total_bytes(self) -> int | None:
         """The total size of the input files, or None if any source is not a regular file."""
-        files = [source for source in self.sources if isinstance(source, InputFile) and not source.is_pipe]
+        files = [source for source in self.sources if isinstance(source, File) and not source.is_pipe]
         return sum(file.size for file in files) if len(files) == len(self.sources) else None

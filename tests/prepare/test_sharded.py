@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 import fastloader as fl
 from fastloader.cli import main
 from fastloader.corpus.manifest import read_manifest
-from fastloader.io.input_files import InputFile
+from fastloader.io.local import LocalFile
 from fastloader.prepare import folders, worker
 from fastloader.prepare import writer as shards
 from helpers import (
@@ -155,13 +155,13 @@ def test_sharded_and_plain_corpora_give_the_same_rows_and_states(tmp_path, texts
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "json"])
 def test_one_large_file_is_divided_and_only_workers_read_it(tmp_path, kind):
     path, _ = write_input(tmp_path, kind, TEXTS)
-    readers, opened = set(), InputFile.open
+    readers, opened = set(), LocalFile.stream
 
     def noting(self, *args):
         readers.add(threading.current_thread())
         return opened(self, *args)
 
-    with mock.patch.object(InputFile, "open", noting):
+    with mock.patch.object(LocalFile, "stream", noting):
         assert len(prepare_bytes(path, tmp_path / "out", sharded=True).shards) > 3
     assert readers and threading.current_thread() not in readers and texts_in(tmp_path / "out") == TEXTS
 
@@ -234,9 +234,9 @@ def test_a_rerun_reads_only_what_is_unfinished_or_changed(tmp_path):
     times = paths[1].stat()
     paths[1].write_bytes(paths[1].read_bytes().replace(b"document", b"DOCUMENT"))
     os.utime(paths[1], ns=(times.st_atime_ns, times.st_mtime_ns))
-    with mock.patch.object(InputFile, "open", autospec=True, side_effect=InputFile.open) as opened:
+    with mock.patch.object(LocalFile, "stream", autospec=True, side_effect=LocalFile.stream) as opened:
         prepare_bytes(folder, tmp_path / "out", sharded=True)
-    assert {call.args[0].place.name for call in opened.call_args_list} == {"1.jsonl", "3.jsonl"}
+    assert {call.args[0].path.name for call in opened.call_args_list} == {"1.jsonl", "3.jsonl"}
     prepare_bytes(folder, tmp_path / "clean", sharded=True)
     assert files_in(tmp_path / "out") == files_in(tmp_path / "clean")
 
@@ -385,9 +385,9 @@ def test_a_script_needs_no_main_guard_and_the_command_uses_processes(tmp_path):
     code = """
         import runpy, sys
         from fastloader.cli import main
-        from fastloader.io.input_files import InputFile
+        from fastloader.io.local import LocalFile
         runpy.run_path(sys.argv[1], run_name="__main__")
-        del InputFile.open  # so only other processes can read the input
+        del LocalFile.stream  # so only other processes can read the input
         sys.exit(main(["prepare", *sys.argv[2:], "--tokenizer", "bytes"]))
     """
     process = start_python(code, script, source, "--out", tmp_path / "command")

@@ -110,7 +110,7 @@ def test_an_index_is_searched_in_pages(tmp_path_factory, kind, shards, shuffle):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(indexes, "_PAGE", 3)
         patch.setattr("fastloader.corpus.open.files._EAGER_INDEX_BYTES", 0)
-        patch.setattr("fastloader.io.local.File.map", None)
+        patch.setattr("fastloader.io.local.LocalFile.map", None)
         corpora = fl.open_corpus(paths, read="pread"), documents_of([n for lengths in shards for n in lengths])
         for view in lambda c: c, lambda c: c.select(range(len(shards[0]) // 3, c.n_documents)):
             ours, theirs = (fl.Loader(fl.Packed(view(c), 6, shuffle=shuffle), 4, output="numpy") for c in corpora)

@@ -21,8 +21,9 @@ import pyarrow.parquet
 import pytest
 
 import fastloader as fl
-from fastloader.io.hub import PREFIX, HubFile
-from fastloader.io.input_files import InputFile
+from fastloader.io.hub import requests
+from fastloader.io.hub.files import PREFIX, HubFile
+from fastloader.io.local import LocalFile
 from fastloader.prepare import tasks
 from fastloader.text.hub_datasets import open_dataset
 from fastloader.text.readers import read_records
@@ -51,7 +52,7 @@ def call(function, arguments, environment):
     """Returns the result and the waits between attempts, which pass on a fake clock."""
     waits = []
     clock = mock.Mock(sleep=waits.append, monotonic=lambda: sum(waits), time=time.time)
-    with mock.patch.dict(os.environ, environment), mock.patch.object(tokenizer_hub, "time", clock):
+    with mock.patch.dict(os.environ, environment), mock.patch.object(requests, "time", clock):
         try:
             return function(*arguments), waits
         except Exception as error:
@@ -142,7 +143,7 @@ def test_an_outage_is_given_up_at_the_bound(hub, client, name):
     hub.fail(502, times=100)
     with refuses(FileNotFoundError, "HTTP 502", "again later"):
         client(fetched, name)
-    assert sum(client.waits) == pytest.approx(tokenizer_hub.RETRY_SECONDS) and len(hub.requests) < 12
+    assert sum(client.waits) == pytest.approx(requests.RETRY_SECONDS) and len(hub.requests) < 12
 
 
 def test_a_wait_may_be_a_date_or_a_rate_limit(hub, client, name):
@@ -250,7 +251,7 @@ def declared(dtype):
 
 
 def records_of(file):
-    with open_source(InputFile.at(file), None, None) as source:
+    with open_source(file, None, None) as source:
         return [record for _, record in read_records(source, None, Wanted(("text",), (), False))]
 
 
@@ -412,7 +413,7 @@ def test_a_downloaded_copy_is_used_offline_but_never_for_another_commit(hub, cli
 def test_a_local_folder_may_move(hub, client, tmp_path):
     (folder := tmp_path / "stories@v1").mkdir()
     (folder / "a.jsonl").write_bytes(jsonl("a", "b"))
-    assert client(listed, f"{PREFIX}{folder}") == [folder / "a.jsonl"]
+    assert client(listed, f"{PREFIX}{folder}") == [LocalFile.at(folder / "a.jsonl")]
     assert client(both_ways, f"{PREFIX}{folder}") == (rows("a", "b"),) * 2
     before, folder = client(identity, f"{PREFIX}{folder}"), folder.rename(tmp_path / "moved")
     assert client(identity, f"{PREFIX}{folder}") == before

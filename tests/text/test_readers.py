@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastloader as fl
-from fastloader.io.input_files import InputFile
+from fastloader.io.local import LocalFile
 from fastloader.text import documents, fragments
 from fastloader.text.encoding import Encoder
 from fastloader.text.readers import jsons, text
@@ -90,7 +90,7 @@ def test_an_array_is_read_alike_in_blocks_of_any_size(tmp_path_factory, values, 
         patch.setattr(jsons, "BLOCK", block)
         reader = documents.DocumentReader(documents.ReadOptions(strip=False), Encoder.for_tokenizer("bytes"))
         assert [
-            fragment.text for document in reader.read(InputFile.at(path)) for fragment in document.fragments
+            fragment.text for document in reader.read(LocalFile.at(path)) for fragment in document.fragments
         ] == values
 
 

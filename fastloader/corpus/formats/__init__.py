@@ -3,7 +3,7 @@
 from fastloader.corpus.formats import bare, datatrove, huggingface, llmc, masks, megatron, native, npy, olmo
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyPath, appended, file_at
+from fastloader.io.paths import AnyPath, appended, file_at
 
 # Sidecars and magic numbers come first, extensions last.
 _FORMATS = (megatron, npy, llmc, datatrove, olmo)

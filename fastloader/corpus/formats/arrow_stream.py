@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile, read_each
+from fastloader.io.paths import AnyFile
 
 # The numbers of Arrow's Message.fbs and Schema.fbs.
 _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
@@ -202,7 +202,7 @@ class Stream:
             raise damaged
         if not 0 <= size - _n_bytes(dtype, n_values) < _MAX_PADDING:
             raise damaged
-        data = read_each(self.file, needed)
+        data = self.file.read_each(needed)
         if width:
             offsets = np.frombuffer(data[sizes[0] :], f"<i{width}").astype(np.int64)
         elif (each := field.table(3).number(0, "I")) and each * n_rows == n_values:

@@ -7,7 +7,7 @@ import numpy as np
 from fastloader.corpus.formats import foreign
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile
+from fastloader.io.paths import AnyFile
 
 FORMAT = "bare"
 

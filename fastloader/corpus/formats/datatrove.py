@@ -8,7 +8,7 @@ from fastloader.corpus.formats import bare
 from fastloader.corpus.indexes import OffsetsFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile, appended, sidecar
+from fastloader.io.paths import AnyFile, appended, sidecar
 
 FORMAT = "datatrove"
 

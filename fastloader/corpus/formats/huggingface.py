@@ -25,11 +25,9 @@ from fastloader.corpus.tokenized import (
     tokens_and_mask,
 )
 from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError, file_errors
-from fastloader.io.bundle import Arrays
-from fastloader.io.cache import CacheKey, cached
-from fastloader.io.locations import AnyFile, AnyPath, file_at
+from fastloader.io.cache import Arrays, CacheKey, cached
+from fastloader.io.paths import AnyFile, AnyPath, file_at, is_remote
 from fastloader.io.remote.fetching import in_parallel
-from fastloader.io.remote.urls import Url
 
 FORMAT, STATE, _SPLITS = "Arrow", "state.json", "dataset_dict.json"
 _CACHE_BYTES = 1 << 22  # a smaller file is scanned each time
@@ -171,7 +169,7 @@ def open_dataset(path: AnyPath) -> list[Shard] | None:
     """A shard for each data file that has rows, or None if the path does not stand for a dataset."""
     if path.name != STATE:
         return None
-    shards = in_parallel(_open_file, _data_files(path), _REMOTE_SCANS if isinstance(path, Url) else 1)
+    shards = in_parallel(_open_file, _data_files(path), _REMOTE_SCANS if is_remote(path) else 1)
     if not any(shard.n_used for shard in shards):
         raise BadValueError(f"{path.parent} is empty: it holds no tokens. Leave it out, or save it again.")
     return [shard for shard in shards if shard.documents and shard.documents.count]

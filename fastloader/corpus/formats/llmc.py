@@ -6,7 +6,7 @@ import numpy as np
 
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile
+from fastloader.io.paths import AnyFile
 
 _HEADER_BYTES = 1024
 _EVALUATION = 20240522

@@ -1,6 +1,6 @@
 """OLMo's fine-tuning masks: `labels_mask_part_0.npy`, a bare byte a token, beside `token_ids_part_0.npy`."""
 
-from fastloader.io.locations import AnyFile, AnyPath, sidecar
+from fastloader.io.paths import AnyFile, AnyPath, sidecar
 
 _TOKENS, _MASK = "token_ids", "labels_mask"
 

@@ -12,8 +12,7 @@ from fastloader.corpus.indexes import SortedColumn
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 from fastloader.io.cache import CacheKey
-from fastloader.io.locations import AnyFile, read_each, sidecar
-from fastloader.io.remote.objects import RemoteFile
+from fastloader.io.paths import AnyFile, sidecar
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: np.uint8, 2: np.int8, 3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}
@@ -31,12 +30,12 @@ class _Index(Documents):
         self._index, self._itemsize, self._n_tokens = index, itemsize, n_tokens
         self._pointers = SortedColumn(index, _HEADER.size + 4 * n_sequences, n_sequences, n_tokens * itemsize)
         self._boundaries = SortedColumn(index, _HEADER.size + 12 * n_sequences, n_boundaries, n_sequences)
-        self.is_remote = isinstance(index, RemoteFile)
+        self.is_remote = index.is_remote
         self.cache_key, self.approximate_count = CacheKey([index], ("Megatron", n_tokens)), n_boundaries
 
     def _reader(self) -> Callable[[int, int], Any]:
         """An object is fetched whole. A file is read in parts and never mapped, since it may be overwritten."""
-        if not isinstance(self._index, RemoteFile):
+        if not self.is_remote:
             return self._index.read
         data = self._index.map()
         return lambda offset, size: data[offset : offset + size]
@@ -120,7 +119,7 @@ def probe(file: AnyFile, hints: Hints) -> Shard | None:
         # The last sequence's length and byte offset.
         last = [(_HEADER.size + 4 * n_sequences - 4, 4), (_HEADER.size + 12 * n_sequences - 8, 8)]
         modes = [(size, min(n_sequences, SCAN_TOKENS))] if index.size > size and hints.check_tokens else []
-        data = read_each(index, last + modes)
+        data = index.read_each(last + modes)
         length, pointer = struct.unpack_from("<iq", data)
         if modes:
             _refuse_other_modes(index, size, data[12:])

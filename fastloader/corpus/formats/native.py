@@ -17,7 +17,7 @@ from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import StoredRecords
 from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError, MissingFileError
-from fastloader.io.locations import AnyFile, AnyPath, file_at, listed_file
+from fastloader.io.paths import AnyFile, AnyPath, file_at, listed_file
 
 FORMAT = "fastloader"
 

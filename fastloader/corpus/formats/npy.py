@@ -10,7 +10,7 @@ import numpy as np
 from fastloader.corpus.formats.masks import mask_beside
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile
+from fastloader.io.paths import AnyFile
 
 
 def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:

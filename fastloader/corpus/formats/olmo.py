@@ -14,7 +14,7 @@ from fastloader.corpus.formats import bare, masks
 from fastloader.corpus.indexes import ParsedFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyFile, sidecar
+from fastloader.io.paths import AnyFile, sidecar
 
 FORMAT = "OLMo"
 

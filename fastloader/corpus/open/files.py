@@ -1,7 +1,7 @@
 """The contents of a corpus of token files, which are mapped, read with `pread` or fetched from an object store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +19,8 @@ from fastloader.corpus.shard import Hints, Shard
 from fastloader.corpus.stores import MemoryStore, ShardStore, Store
 from fastloader.errors import BadValueError, ForkError, StorageError
 from fastloader.io.cache import CacheKey
-from fastloader.io.local import File
-from fastloader.io.locations import AnyPath, as_given
+from fastloader.io.paths import AnyPath, is_remote
 from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
-from fastloader.io.remote.urls import Bucket, Url, parse_url
 from fastloader_kernels.extents import FIRST
 
 # Larger indexes are read and checked when documents are first needed, so that opening stays instant.
@@ -39,7 +37,6 @@ class OpenOptions:
     doc_len: int | None
     read: str
     tokenizer: str | None
-    storage_options: dict[str, Any] = field(repr=False)
     check_tokens: bool = True
 
 
@@ -56,9 +53,9 @@ class FileContents(Contents):
 
     def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
         self.paths, self.options = paths, options
-        is_remote = any(isinstance(path, Url) for path in paths)
+        any_remote = any(map(is_remote, paths))
         hints = Hints(options.dtype, options.check_tokens)
-        opened = in_parallel(lambda path: open_shards(path, hints), paths, MAX_THREADS if is_remote else 1)
+        opened = in_parallel(lambda path: open_shards(path, hints), paths, MAX_THREADS if any_remote else 1)
         found = [shard for own in opened for shard in own]
         self.shards = shards = without_empty(found)
         documents_given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
@@ -80,13 +77,12 @@ class FileContents(Contents):
             separators = shared_value(shards, "eos_id"), shared_value(shards, "bos_id")
         self.set_document_options(*separators, options.doc_len or shared_value(shards, "doc_len"))
 
-        mapped = [options.read == "mmap" and isinstance(shard.file, File) for shard in shards]
         self._stores = [
-            MemoryStore.map(s) if map_it else ShardStore(s) for s, map_it in zip(shards, mapped, strict=True)
+            ShardStore(s) if options.read == "pread" or s.file.is_remote else MemoryStore.map(s) for s in shards
         ]
         self._indexed = self._indexed_documents()
         index_bytes = sum(shard.index.size for shard in shards if shard.index)
-        many_requests = is_remote and len(shards) > len(paths)
+        many_requests = any_remote and len(shards) > len(paths)
         if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
             self._indexed.offsets  # noqa: B018
 
@@ -154,8 +150,7 @@ class FileContents(Contents):
         return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len, *parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        paths = [as_given(path) for path in self.paths]
-        return _reopen, (paths, self.options, self.identity)
+        return _reopen, (self.paths, self.options, self.identity)
 
 
 class _Unusable:
@@ -168,10 +163,9 @@ class _Unusable:
         raise self._error
 
 
-def _reopen(paths: list[Any], options: OpenOptions, identity: dict[str, Any]) -> FileContents | _Unusable:
-    buckets: dict[str, Bucket] = {}
+def _reopen(paths: Sequence[AnyPath], options: OpenOptions, identity: dict[str, Any]) -> FileContents | _Unusable:
     try:
-        contents = FileContents([parse_url(path, options.storage_options, buckets) or path for path in paths], options)
+        contents = FileContents(paths, options)
     except ForkError as error:
         return _Unusable(error)
     if contents.identity != identity:

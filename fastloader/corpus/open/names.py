@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fastloader.corpus import manifest as layout
 from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.errors import BadValueError
-from fastloader.io.locations import AnyPath
+from fastloader.io.paths import AnyPath
 
 _HELD_OUT = re.compile(r"(val|valid|validation|test|testing|dev|eval|evaluation|heldout|holdout)(?:set)?")
 _WORD = re.compile(r"(?i:h[eo]ld[-_]?out)|[A-Z]?[a-z]+|[A-Z]+")

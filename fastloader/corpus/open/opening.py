@@ -17,11 +17,11 @@ from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.open.files import FileContents, OpenOptions
 from fastloader.corpus.open.names import held_out_among, missing_shards, refuse_strays, unused_sidecar
 from fastloader.errors import BadValueError, MissingFileError, check_choice, check_optional_int, file_errors
-from fastloader.io.listing import PathLike, Paths, as_items, as_path, is_glob, matches, natural_key
-from fastloader.io.locations import AnyPath, appended
+from fastloader.io.listing import is_glob, matches, natural_key
+from fastloader.io.paths import AnyPath, PathLike, Paths, appended, as_items, parse_path
 from fastloader.io.remote.client import check_options
 from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
-from fastloader.io.remote.urls import Bucket, Url, parse_url
+from fastloader.io.remote.urls import Bucket, Url
 
 
 def _is_sidecar(path: AnyPath) -> bool:
@@ -218,11 +218,11 @@ def open_corpus(
         doc_len=check_optional_int("doc_len", doc_len),
         read=check_choice("read", read, ("mmap", "pread")),
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        storage_options=check_options(storage_options),
         check_tokens=bool(check_tokens),
     )
     buckets: dict[str, Bucket] = {}
-    given = [parse_url(path, options.storage_options, buckets) or as_path(path, "paths") for path in as_items(paths)]
+    storage_options = check_options(storage_options)
+    given = [parse_path(path, "paths", storage_options, buckets) for path in as_items(paths)]
     doubts: list[str] = []
     contents = FileContents(_resolve(given, doubts), options)
     for doubt in sorted(doubts)[:1] + contents.doubts:

@@ -150,16 +150,6 @@ def fetch_each(file: Readable, ranges: Sequence[tuple[int, int]]) -> list[NDArra
     return [np.asarray(request.data) for request in requests]
 
 
-def fetch_into(file: Readable, offset: int, out: NDArray[np.uint8]) -> None:
-    """Fills `out` from one range of a header or index, holding at most 64 MB of replies beside it."""
-    step = _MAX_REQUEST // 2
-    for first in range(0, len(out), 32 * step):
-        places = range(first, min(first + 32 * step, len(out)), step)
-        parts = fetch_each(file, [(offset + at, min(step, len(out) - at)) for at in places])
-        for at, part in zip(places, parts, strict=True):
-            out[at : at + step] = part
-
-
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], threads: int = MAX_THREADS) -> list[Result]:
     """`function` of each item, for work that mostly waits for requests. An error drops the items not yet started."""
     if len(items) < 2 or threads < 2:

@@ -1,81 +1,93 @@
-"""One version of one object, with the reading methods of a local `File`."""
+"""`RemoteFile`: one version of one object in a bucket or on a web server."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.arrays import Ints
 from fastloader.errors import ChangedError, MissingFileError
-from fastloader.io.remote.client import Client, replaced
-from fastloader.io.remote.fetching import MAX_GAP, fetch_each, fetch_into
+from fastloader.io.file import File
+from fastloader.io.remote.client import replaced
+from fastloader.io.remote.fetching import MAX_GAP, fetch_each, fetch_ranges
+from fastloader.io.remote.urls import Meta, Url
 
 _HEAD_BYTES = 1024  # every format looks at the start of a file, so it is fetched once
 _SMALL = 1 << 19  # a smaller reply may be a slice of the HTTP client's buffer, and would keep all of that alive
+_REQUEST_BYTES, _BYTES_AT_ONCE = 2 << 20, 64 << 20  # how `read_into` divides a long read, which bounds its memory
 
 _base_lock, _next_base = threading.Lock(), 0
 
 
 def _reserve(size: int) -> int:
-    """Numbers for an object's bytes, far enough from the next object's that no request is merged across them."""
+    """Returns a new object's `base`. The gap after each object keeps requests from being merged across two objects."""
     global _next_base
     with _base_lock:
         base, _next_base = _next_base, _next_base + size + MAX_GAP + 1
     return base
 
 
-def _version(meta: Mapping[str, Any]) -> tuple[int, object]:
-    """The size, and the ETag or else the modification time. Listings and replies may quote an ETag differently."""
+def _version(meta: Meta) -> tuple[int, object]:
+    """Returns the size, and the ETag or else the modification time. A listing and a reply may differ in quotes."""
     tag = meta["e_tag"]
     return meta["size"], tag.removeprefix("W/").strip('"') if tag else meta["last_modified"].replace(microsecond=0)
 
 
-class RemoteFile:
-    """One version of an object. Reading it after it was replaced is an error.
+class RemoteFile(File):
+    """Reading it after the object was replaced is an error.
 
-    `label` tells this version from others in any process: an ETag, a time, or a manifest's checksum. The version is the
-    one that the first read finds, unless the file comes from `described`.
+    Args:
+        label: identifies the content in every process: an ETag, a time, or a manifest's checksum.
+        meta: the version to read, from a listing or a HEAD request. The default is the one that the first read finds.
     """
 
-    def __init__(self, client: Client, key: str, path: Any, size: int, label: object) -> None:
-        self._client, self._key, self._label = client, key, label
-        self.path, self.size, self.base = path, size, _reserve(size)
-        self._version: tuple[int, object] | None = None
-        self._condition: dict[str, str] = {}
+    is_remote: ClassVar[Literal[True]] = True
+
+    def __init__(self, path: Url, size: int, label: object, meta: Meta | None = None) -> None:
+        self.path, self.size, self._label, self._meta = path, size, label, meta
+        self.base = _reserve(size)  # see `Readable`
         self._head: bytes | None = None
 
     @staticmethod
-    def described(client: Client, key: str, path: Any, meta: Mapping[str, Any]) -> "RemoteFile":
-        """Pinned to the version in a listing or in the reply to a HEAD request."""
-        file = RemoteFile(client, key, path, *_version(meta))
-        file._pin(meta)
-        return file
+    def at(path: Url) -> "RemoteFile":
+        meta = path.describe()
+        return RemoteFile(path, *_version(meta), meta)
 
-    def _pin(self, meta: Mapping[str, Any]) -> None:
-        tag, self._version = meta["e_tag"], _version(meta)
-        self._condition = {"if_match": tag} if tag and not tag.startswith("W/") else {}  # weak tags never match
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.path, self.size, self._label, self._meta)  # another process needs a new `base`
 
     def __repr__(self) -> str:
-        """Keys the cache of derived indexes."""
+        """This is part of the keys of cached indexes."""
         return f"RemoteFile({self.path}, {(self.size, self._label)})"
 
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @property
+    def version(self) -> object:
+        return {key: self._meta[key] for key in ("size", "e_tag", "last_modified")} if self._meta else self._label
+
     async def get(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """Makes one request. This runs on the event loop of `Fetcher`."""
+        client, tag = self.path.bucket.client, self._meta["e_tag"] if self._meta else None
+        condition = {"if_match": tag} if tag and not tag.startswith("W/") else {}  # weak tags never match
         try:
-            options = {"range": (offset, offset + size), **self._condition}
-            store = self._client.store if size < _SMALL else self._client.bulk_store
-            reply = await store.get_async(self._key, options=options)
-            if self._version is None and reply.meta["size"] == self.size:
-                self._pin(reply.meta)
-            # Checked here too, because a web server may ignore If-Match.
-            if _version(reply.meta) == self._version:
+            store = client.store if size < _SMALL else client.bulk_store
+            reply = await store.get_async(self.path.key, options={"range": (offset, offset + size), **condition})
+            if self._meta is None and reply.meta["size"] == self.size:
+                self._meta = reply.meta
+            # The version is checked here too, because a web server may ignore If-Match.
+            if self._meta and _version(reply.meta) == _version(self._meta):
                 data = np.frombuffer(await reply.bytes_async(), np.uint8)
                 if len(data) == size:
                     return data.copy() if size < _SMALL else data
             failure = replaced(self.path)
         except Exception as error:
-            failure = self._client.explain(self.path, error)
-        if self._version is None and isinstance(failure, MissingFileError | ChangedError):
+            failure = client.explain(self.path, error)
+        if self._meta is None and isinstance(failure, MissingFileError | ChangedError):
             problem = "does not exist" if isinstance(failure, MissingFileError) else f"does not have {self.size} bytes"
             raise type(failure)(
                 f"{self.path} {problem}, which contradicts the manifest. Copy the whole folder again or, if the corpus "
@@ -86,22 +98,25 @@ class RemoteFile:
         raise failure
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
-        """Up to `size` bytes."""
         stop = self.size if size is None else min(offset + size, self.size)
         if stop > _HEAD_BYTES:
-            return self._fetch(offset, stop).tobytes()
+            self.read_into(out := np.empty(max(0, stop - offset), np.uint8), offset)
+            return out.tobytes()
         if self._head is None:
-            self._head = self._fetch(0, min(_HEAD_BYTES, self.size)).tobytes()
+            self._head = self.read_each([(0, min(_HEAD_BYTES, self.size))]) if self.size else b""
         return self._head[offset:stop]
 
-    def read_whole(self) -> bytes:
-        """In one request."""
-        return fetch_each(self, [(0, self.size)])[0].tobytes() if self.size else b""
+    def read_each(self, ranges: Sequence[tuple[int, int]]) -> bytes:
+        return b"".join(reply.tobytes() for reply in fetch_each(self, ranges))
 
-    def map(self) -> NDArray[np.uint8]:
-        """The whole object, in memory."""
-        return self._fetch(0, self.size)
+    def read_into(self, out: NDArray[Any], offset: int) -> None:
+        raw = out.reshape(-1).view(np.uint8)
+        for first in range(0, len(raw), _BYTES_AT_ONCE):
+            starts = range(first, min(first + _BYTES_AT_ONCE, len(raw)), _REQUEST_BYTES)
+            replies = fetch_each(self, [(offset + at, min(_REQUEST_BYTES, len(raw) - at)) for at in starts])
+            for at, reply in zip(starts, replies, strict=True):
+                raw[at : at + _REQUEST_BYTES] = reply
 
-    def _fetch(self, start: int, stop: int) -> NDArray[np.uint8]:
-        fetch_into(self, start, out := np.empty(max(0, stop - start), np.uint8))
-        return out
+    @classmethod
+    def gather(cls, files: Sequence[Any], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
+        return fetch_ranges(files, which, offsets, sizes)

@@ -19,7 +19,6 @@ from typing import Any
 from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
 from fastloader.io.remote.client import STORES, Client, check_process, connect
 from fastloader.io.remote.fetching import in_parallel
-from fastloader.io.remote.objects import RemoteFile
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
@@ -33,7 +32,7 @@ class Bucket:
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         self.root, self.options = root, options
-        self.contents: dict[str, bytes] = {}  # of the objects that were read whole, such as a manifest
+        self._contents: dict[str, bytes] = {}  # of the objects that were read whole, such as a manifest
         self._folders: dict[str, tuple[list[str], list[str]]] = {}
         self._objects: dict[str, Meta | StorageError] = {}
         self._hides_missing: dict[str, bool] = {}  # by folder
@@ -92,6 +91,14 @@ class Bucket:
                 return MissingFileError(f"{Url(self, key)} does not exist. Check the URL.")
             known = self._objects[key] = self._ask(key, lambda store: store.head(key))
         return known
+
+    def read(self, key: str) -> bytes:
+        """Returns a whole object, from one request."""
+        if key not in self._contents:
+            if isinstance(data := self._ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
+                raise data
+            self._contents[key] = data
+        return self._contents[key]
 
     def has(self, key: str) -> bool:
         found = self.describe(key)
@@ -154,10 +161,6 @@ class Url:
     def absolute(self) -> "Url":
         return self
 
-    def as_given(self) -> str:
-        """The text that `parse_url` turns into this."""
-        return str(self) if self.bucket.client.can_list else f"{self.bucket.root}/{urllib.parse.quote(self.key)}"
-
     def is_file(self) -> bool:
         return self.bucket.has(self.key)
 
@@ -176,13 +179,8 @@ class Url:
             raise found
         return found
 
-    def open(self) -> RemoteFile:
-        return RemoteFile.described(self.bucket.client, self.key, self, self.describe())
-
     def read_bytes(self) -> bytes:
-        if self.key not in self.bucket.contents:
-            self.bucket.contents[self.key] = self.open().read_whole()
-        return self.bucket.contents[self.key]
+        return self.bucket.read(self.key)
 
     def glob(self) -> list["Url"]:
         """The objects that this pattern matches, by the rules of `glob.glob` with `recursive=True`."""

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from fastloader.errors import FastloaderError
-from fastloader.io.input_files import InputFile
+from fastloader.io.file import File
 from fastloader.text.readers.archives import COMPRESSED_SUFFIXES, decompressed
 
 MAX_RECORD = 1 << 26  # characters
@@ -99,7 +99,7 @@ class Source:
         hints: warnings about the file, by kind.
     """
 
-    def __init__(self, file: InputFile, raw: io.BufferedReader, span: range | None, encoding: str | None) -> None:
+    def __init__(self, file: File, raw: io.BufferedReader, span: range | None, encoding: str | None) -> None:
         self.name, self.size, self.span, self._raw, self._given_encoding = file.name, file.size, span, raw, encoding
         self.line, self.counts_from_span = 1, False
         self.hints: dict[str, str] = {}
@@ -176,9 +176,9 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(file: InputFile, span: range | None, encoding: str | None) -> Iterator[Source]:
+def open_source(file: File, span: range | None, encoding: str | None) -> Iterator[Source]:
     """Opens a file. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
-    with file.open(span.stop if span else None) as raw:
+    with file.stream(span.stop if span else None) as raw:
         source = Source(file, raw, span, encoding)
         try:
             if file.name.lower().endswith(COMPRESSED_SUFFIXES) and not source.compressed and len(source.head) < 10:

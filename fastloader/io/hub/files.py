@@ -1,39 +1,40 @@
-"""Reads byte ranges of a dataset's files from the Hugging Face Hub."""
+"""`HubFile`: one file of a dataset on the Hugging Face Hub, read by ranged requests."""
 
 import http.client
 import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from fastloader.errors import FastloaderError, StorageError, check_int
-from fastloader.tokenizers.hub import explain, with_retries
+from fastloader.errors import StorageError, check_int
+from fastloader.io.file import File
+from fastloader.io.hub.requests import hub_errors, with_retries
 
 PREFIX = "hf://datasets/"
 RESUME = "Run it again to resume."
 
 
 @dataclass(frozen=True)
-class HubFile:
+class HubFile(File):
     """A file of `size` bytes at `hf://datasets/NAME@COMMIT/PATH`. Reading it does not need `datasets`."""
 
     address: str
     size: int
+    is_remote = True
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Returns `size` bytes from `offset`, or fewer at the end of the file, using one ranged request."""
+    @property
+    def name(self) -> str:
+        return self.address
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
         start = check_int("offset", offset, 0)
-        stop = min(start + check_int("size", size, 0), self.size)
+        stop = self.size if size is None else min(start + check_int("size", size, 0), self.size)
         if start >= stop:
             return b""
         name, _, rest = self.address.removeprefix(PREFIX).partition("@")
         commit, _, path = rest.partition("/")
-        try:
+        action, offline = f"Cannot read {self.address}", f"Check the network. {RESUME}"
+        with hub_errors(action, f"datasets/{name}", commit, offline=offline, otherwise=RESUME):
             return with_retries(lambda: self._request(name, commit, path, start, stop))
-        except FastloaderError:
-            raise
-        except Exception as error:  # the client's errors depend on its version and its HTTP library
-            action, offline = f"Cannot read {self.address}", f"Check the network. {RESUME}"
-            raise explain(error, action, f"datasets/{name}", commit, offline=offline, otherwise=RESUME) from error
 
     def _request(self, name: str, commit: str, path: str, start: int, stop: int) -> bytes:
         # HfFileSystem would first look up the repository and the file, in every worker.

@@ -1,0 +1,82 @@
+"""Paths on a disk and in a bucket, and the operations that differ between the two.
+
+A `Url` has the `pathlib.Path` methods that the package uses, and the functions here cover the rest. So code outside
+this package handles an `AnyPath` without asking which kind it is.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastloader.errors import BadTypeError, BadValueError
+from fastloader.io.local import LocalFile
+from fastloader.io.remote.objects import RemoteFile
+from fastloader.io.remote.urls import Bucket, Url, parse_url
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+AnyPath = Path | Url
+AnyFile = LocalFile | RemoteFile  # the files that have a `path`, and so can have other files beside them
+
+
+def as_items(paths: Paths) -> list[object]:
+    """Returns a `paths` argument, which may be one path or many, as a list. The items are not checked."""
+    items: list[object] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    if not items:
+        raise BadValueError("paths is empty. Give at least one file or glob.")
+    return items
+
+
+def as_path(path: object, name: str) -> Path:
+    """Checks a local path from the argument called `name`, and expands `~`."""
+    if not isinstance(path, str | os.PathLike):
+        raise BadTypeError(f"{name} must be a path or paths, but holds a {type(path).__name__}.")
+    if path == "":
+        raise BadValueError(f"{name} holds an empty string. Give a path.")
+    return Path(path).expanduser()
+
+
+def parse_path(
+    path: object, name: str, storage_options: Mapping[str, Any], buckets: dict[str, Bucket] | None = None
+) -> AnyPath:
+    """Like `as_path`, but takes URLs too. URLs that are parsed with the same `buckets` reuse each other's listings."""
+    return parse_url(path, storage_options, {} if buckets is None else buckets) or as_path(path, name)
+
+
+def is_remote(path: AnyPath) -> bool:
+    return isinstance(path, Url)
+
+
+def real_name(path: AnyPath) -> str:
+    """Returns a string that is equal for all spellings of a path, and all symbolic links to it."""
+    return str(path) if isinstance(path, Url) else os.path.realpath(path)
+
+
+def appended(path: AnyPath, suffix: str) -> AnyPath:
+    return path.parent / (path.name + suffix)
+
+
+def is_file(path: AnyPath) -> bool:
+    """Pipes count as files. So do dangling links, so that a lost file is reported when it is opened, not skipped."""
+    return path.is_file() if isinstance(path, Url) else os.path.lexists(path) and not os.path.isdir(path)
+
+
+def file_at(path: AnyPath) -> AnyFile:
+    """Returns the current version of a file, which must exist."""
+    return RemoteFile.at(path) if isinstance(path, Url) else LocalFile.at(path)
+
+
+def sidecar(path: AnyPath) -> AnyFile | None:
+    """Like `file_at`, but returns None if there is no such file. It is for optional files, such as an index."""
+    return file_at(path) if is_file(path) else None
+
+
+def listed_file(path: AnyPath, size: int, checksum: str) -> AnyFile:
+    """Returns a file that a manifest lists. In a bucket this makes no request: the first read checks the size."""
+    if isinstance(path, Url):
+        return RemoteFile(path, size, checksum)
+    file = LocalFile.at(path, "The manifest lists this file. Copy the whole folder, or prepare the corpus again.")
+    if file.size != size:
+        raise BadValueError(f"{path} has {file.size} bytes, but the manifest promises {size}. Copy it again.")
+    return file
