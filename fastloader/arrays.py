@@ -1,4 +1,4 @@
-"""Checks on the arrays that make up a corpus, and the samples of them that saved states record."""
+"""Checks the arrays that make up a corpus, and samples and hashes them for saved states."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ _SAMPLES, _SAMPLE_TOKENS = 16, 64
 
 
 def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
-    """`values` as one dimension of contiguous, aligned, native integers, copied only if necessary."""
+    """Returns `values` as a flat, contiguous, aligned array of native integers. Copies only if necessary."""
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -54,31 +54,31 @@ def mask_array(name: str, values: ArrayLike, n_tokens: int) -> Mask:
 
 
 def check_offsets(name: object, offsets: Ints, n_tokens: int) -> Ints:
-    """Document offsets, if they rise from 0 to `n_tokens`."""
+    """Checks that document offsets run from 0 to `n_tokens` without decreasing, and returns them."""
     remedy = "It must hold each document's start and then the total, for these tokens."
     if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] != n_tokens:
         found = f"runs from {offsets[0]} to {offsets[-1]}" if len(offsets) else "is empty"
         raise BadValueError(f"{name} {found}, but there are {n_tokens} tokens. {remedy}")
     for at in range(0, len(offsets), SCAN_TOKENS):
-        part = offsets[at : at + SCAN_TOKENS + 1]
-        if (falls := part[1:] < part[:-1]).any():
+        chunk = offsets[at : at + SCAN_TOKENS + 1]
+        if (falls := chunk[1:] < chunk[:-1]).any():
             i = at + int(falls.argmax())
             raise BadValueError(f"{name} is out of order: entry {i} is {offsets[i]}, then {offsets[i + 1]}. {remedy}")
     return offsets
 
 
 def offsets_array(name: str, values: ArrayLike, n_tokens: int) -> Ints:
-    """A checked copy of a user's document offsets. Kernels trust them, so later edits must not reach them."""
+    """Checks and copies a user's document offsets. Kernels trust them, so later edits must not reach them."""
     return check_offsets(name, token_array(name, values).astype(np.int64), n_tokens)
 
 
 def sample_ranges(n: int) -> tuple[Ints, Ints]:
-    """The starts and counts of the fixed samples that a state takes of a sequence of `n` values."""
+    """Returns the starts and lengths of the evenly spaced samples that a state takes from `n` values."""
     width = min(n, _SAMPLE_TOKENS)
     return np.array([(n - width) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]), np.full(_SAMPLES, width)
 
 
 def digest_of(values: NDArray[Any] | list[Any]) -> str:
-    """A short digest of an array of integers, whatever its dtype, or of a list that is plain JSON."""
+    """Returns a short digest of an integer array, independent of its dtype, or of a list that is plain JSON."""
     data = json.dumps(values).encode() if isinstance(values, list) else values.astype("<i8").tobytes()
     return hashlib.sha256(data).hexdigest()[:16]

@@ -53,7 +53,7 @@ class ForkError(StorageError):
 
 
 class OutageError(StorageError):
-    """An object store kept failing. `time` is when the request was given up, by `time.monotonic`."""
+    """An object store kept failing. `time` is the `time.monotonic()` at which the request was abandoned."""
 
     time = 0.0
 
@@ -63,7 +63,7 @@ class MissingPackageError(FastloaderError, ImportError):
 
 
 def check_int(name: str, value: Any, low: int = 1, high: int = MAX_COUNT) -> int:
-    """`value` as a plain int, if it is an integer from `low` to `high`."""
+    """Checks that `value` is an integer from `low` to `high`, inclusive, and returns it as a plain int."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise BadTypeError(f"{name} must be an integer, but is {value!r}.")
     number = operator.index(value)

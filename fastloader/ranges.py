@@ -8,7 +8,7 @@ from fastloader.arrays import Ints
 
 
 class Overlaps(NamedTuple):
-    """Part `k` is `[starts[k], stops[k])`, where range `ranges[k]` meets interval `intervals[k]`."""
+    """Overlap `k` is `[starts[k], stops[k])`, the intersection of range `ranges[k]` and interval `intervals[k]`."""
 
     ranges: Ints
     intervals: Ints
@@ -17,20 +17,20 @@ class Overlaps(NamedTuple):
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """For groups of these sizes, end to end: the group of each item, and its place in that group."""
+    """For consecutive groups of these sizes, returns each item's group and its index within that group."""
     groups = np.repeat(np.arange(len(counts)), counts)
     return groups, np.arange(len(groups)) - packed_starts(counts)[groups]
 
 
 def packed_starts(counts: Ints) -> Ints:
-    """Where ranges of these lengths start when they are laid end to end."""
+    """Returns where ranges of these lengths start when they are laid end to end."""
     return np.cumsum(counts) - counts
 
 
 def overlaps(firsts: Ints, ends: Ints, starts: Ints, stops: Ints) -> Overlaps:
-    """Cuts ranges, in any order, at the sorted, disjoint and non-empty intervals `[firsts, ends)`.
+    """Intersects ranges, in any order, with the sorted, disjoint and non-empty intervals `[firsts, ends)`.
 
-    Parts come in the order of the ranges. What lies in no interval is left out.
+    The overlaps come in the order of the ranges. Positions that lie in no interval are left out.
     """
     low = np.searchsorted(ends, starts, "right")
     ranges, nth = expand(np.where(starts < stops, np.searchsorted(firsts, stops) - low, 0))
@@ -40,7 +40,7 @@ def overlaps(firsts: Ints, ends: Ints, starts: Ints, stops: Ints) -> Overlaps:
 
 
 def disjoint(starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints]:
-    """The same positions as sorted, disjoint, non-empty ranges: the index that each came from, its start and stop."""
+    """Sorts ranges, trims their overlaps and drops the empty ones. Returns their original indices, starts and stops."""
     order = np.argsort(starts, kind="stable")
     starts, stops = starts[order], stops[order]
     np.maximum(starts[1:], np.maximum.accumulate(stops)[:-1], out=starts[1:])

@@ -1,4 +1,4 @@
-"""Pooling on the device, from boundaries."""
+"""Averages latents over frames on the device, from the frames' boundaries."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from fastloader.errors import BadValueError
 
 
 def mean_pool(features: ArrayLike, bounds: ArrayLike) -> jax.Array:
-    """`[..., frames, dim]`: the mean of `features[..., bounds[j]:bounds[j + 1], :]` for each frame `j`.
+    """Returns `[..., frames, dim]`: the mean of `features[..., bounds[j]:bounds[j + 1], :]` for each frame `j`.
 
     `features` is `[..., latents, dim]` and `bounds` is `[..., frames + 1]`. It equals `pool @ features`, works
     under `jit` and `grad`, and gives zeros for an empty frame.

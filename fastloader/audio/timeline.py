@@ -77,6 +77,6 @@ class Timeline:
 
 
 def kernel_constants(timeline: Timeline) -> dict[str, int]:
-    """The constants that the kernels take, in their order."""
+    """Returns the constants that the audio kernels take, in argument order."""
     names = "chunk_frames", "hop_frames", "hop_latents", "margin_frames", "rate_latents", "rate_frames"
     return {name: getattr(timeline, name) for name in names}

@@ -1,11 +1,11 @@
-"""Flags that several commands have."""
+"""Defines the flags that several commands have in common."""
 
 import argparse
 
 
 def _storage_option(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
-    if not equals:  # the text is not quoted, since it may be a secret
+    if not equals:  # the error does not repeat the text, which may be a secret
         raise argparse.ArgumentTypeError("write each as KEY=VALUE, such as skip_signature=true")
     return name, value
 

@@ -15,7 +15,7 @@ def escaped(text: str) -> str:
 
 
 def _decoded(ids: NDArray[Any], tokenizer: Tokenizer) -> str:
-    """An id that the tokenizer lacks is shown as `<id N>`."""
+    """Decodes `ids`, and shows an id that the tokenizer lacks as `<id N>`."""
     unknown = (ids < 0) | (ids >= tokenizer.vocab_size)
     if not unknown.any():
         try:
@@ -29,7 +29,7 @@ def _decoded(ids: NDArray[Any], tokenizer: Tokenizer) -> str:
 
 
 def runs_of(ids: NDArray[Any], mask: NDArray[Any], tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
-    """The text of each stretch of tokens that is learned or not. Without a tokenizer, its ids."""
+    """Splits tokens into runs that are all learned or all masked, and decodes each. With no tokenizer, shows ids."""
     cuts = np.flatnonzero(np.diff(mask)) + 1
     return [
         {"learned": bool(flags[0]), "text": _decoded(run, tokenizer) if tokenizer else " ".join(map(str, run))}
@@ -39,5 +39,5 @@ def runs_of(ids: NDArray[Any], mask: NDArray[Any], tokenizer: Tokenizer | None) 
 
 
 def text_of(runs: list[dict[str, Any]]) -> str:
-    """What is not learned stands in `[[ ]]`."""
+    """Joins runs into one escaped line, with `[[ ]]` around the text that is not learned."""
     return "".join(("{}" if run["learned"] else "[[{}]]").format(escaped(run["text"])) for run in runs)

@@ -1,4 +1,4 @@
-"""Records that are already tokenized, in the fields that Hugging Face's trainers use."""
+"""Reads ids and masks from records that are already tokenized, in the fields that Hugging Face's trainers use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,9 @@ from fastloader.arrays import Mask, as_int32, mask_array, token_array
 from fastloader.errors import BadValueError
 
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
-MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # 1 to learn
+MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # in these, 1 marks a token to learn
 FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
-PACKED = "seq_lengths"  # TRL's field for the documents of a record that it has packed
+PACKED = "seq_lengths"  # when TRL packs several documents into a record, this field has their lengths
 PACKED_WARNING = (
     f"Records have {PACKED}, so each holds several packed documents. Each record is read as one, whose documents will "
     "attend to each other. Use the records from before packing, or remove that column if this is meant."
@@ -21,9 +21,9 @@ IGNORED_LABEL = -100
 
 
 def real_and_learned(record: Mapping[str, Any], ids: NDArray[Any]) -> tuple[Mask | None, Mask | None]:
-    """For each of a record's ids: whether it is not padding, and whether all of the record's masks say to learn it.
+    """Returns two masks over `ids`: the tokens that are not padding, and the tokens that every loss mask selects.
 
-    Either is None if the record does not say. A field that is None counts as missing, as in Parquet.
+    Either is None if the record has no field for it. A field that is None counts as missing, as in Parquet.
     """
     masks = [mask_array(name, record[name], len(ids)) for name in MASKS if record.get(name) is not None]
     real = None if record.get(ATTENTION) is None else mask_array(ATTENTION, record[ATTENTION], len(ids))
@@ -39,12 +39,12 @@ def real_and_learned(record: Mapping[str, Any], ids: NDArray[Any]) -> tuple[Mask
 
 
 def has_inner_padding(real: Mask) -> bool:
-    places = np.flatnonzero(real)
-    return bool(len(places) and places[-1] - places[0] >= len(places))
+    indices = np.flatnonzero(real)
+    return bool(len(indices) and indices[-1] - indices[0] >= len(indices))
 
 
 def tokens_and_mask(record: Mapping[str, Any]) -> tuple[NDArray[np.int32], Mask | None]:
-    """A record's ids without their padding, and which to learn. The mask is None if the record has none."""
+    """Returns a record's ids without padding, and its loss mask, or None if it has no mask."""
     ids = as_int32(IDS, token_array(IDS, record[IDS]))
     real, learned = real_and_learned(record, ids)
     if real is None:

@@ -1,1 +1,1 @@
-"""What the loader and the streaming datasets share: closing, saved states and their checks."""
+"""Base classes for the iterators of the loader and the streaming datasets: closing, saved states and their checks."""

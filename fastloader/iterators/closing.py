@@ -15,7 +15,8 @@ from fastloader.state.compare import Snapshot
 
 Result = TypeVar("Result")
 
-# Limited, because the garbage collector may close an iterator on a thread that holds a lock which a worker needs.
+# The wait has a limit, because the garbage collector may close an iterator on a thread that holds a lock which a
+# worker needs.
 _CLOSE_SECONDS = 10
 
 _live: "weakref.WeakSet[ClosingIterator]" = weakref.WeakSet()
@@ -37,7 +38,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Gate:
-    """Background work runs through this, so that closing can wait for what has started and turn away the rest."""
+    """Runs background work, so that closing can wait for the work that has started and cancel the rest."""
 
     def __init__(self) -> None:
         self.is_open = True
@@ -45,7 +46,8 @@ class Gate:
         self._inside: set[int] = set()
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        # No lock: a thread enters before it looks at `is_open`, so `wait` sees it or it sees that the gate is shut.
+        # No lock is needed. A thread registers before it reads `is_open`, so either `wait` sees the thread, or the
+        # thread sees that the gate is shut.
         self._inside.add(thread := threading.get_ident())
         try:
             if not self.is_open:
@@ -93,7 +95,7 @@ class ClosingIterator(grain.DatasetIterator):
         """Stops background work, without waiting for it."""
 
     def _survives_fork(self) -> bool:
-        """False while it has threads, or open files whose offsets a child would share."""
+        """Whether a forked child can use this iterator. It cannot use its threads, or files with a shared offset."""
         raise NotImplementedError
 
     def _after_fork(self) -> None:
@@ -103,10 +105,10 @@ class ClosingIterator(grain.DatasetIterator):
         self._gate.forget_threads()
 
     def close(self) -> None:
-        """Waits for the work that is running, so that the files may be changed afterwards."""
+        """Stops background work, and waits for what is running, so that the files may be changed afterwards."""
         if not self._closed:
             self._closed, self._gate.is_open = True, False
-            if not self._forked:  # or the locks of its parts may never be free
+            if not self._forked:  # in a forked child, the workers' locks may never be released
                 self._release()
                 self._gate.wait()
 

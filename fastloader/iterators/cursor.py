@@ -12,10 +12,10 @@ from fastloader.iterators.closing import ClosingIterator
 from fastloader.state.compare import Snapshot, damaged
 
 
-def check_iterable(name: str, source: Any) -> Any:
-    if isinstance(source, str | bytes | dict) or not isinstance(source, Iterable):
-        raise BadTypeError(f"{name} must be an iterable or a Grain dataset, but is a {type(source).__name__}.")
-    return source
+def check_iterable(name: str, iterable: Any) -> Any:
+    if isinstance(iterable, str | bytes | dict) or not isinstance(iterable, Iterable):
+        raise BadTypeError(f"{name} must be an iterable or a Grain dataset, but is a {type(iterable).__name__}.")
+    return iterable
 
 
 def cannot_go_back() -> BadValueError:
@@ -26,12 +26,12 @@ def cannot_go_back() -> BadValueError:
 
 
 class Cursor:
-    """Iterates anything, with a state: a Grain iterator's own, or else the number of items taken."""
+    """Iterates over anything, with a state: that of a Grain iterator, or else the number of items taken."""
 
-    def __init__(self, source: Any) -> None:
-        self._source, self._taken = source, 0
-        self._indexed = isinstance(source, Sequence | np.ndarray | grain.MapDataset)
-        self.iterator: Any = None if self._indexed else iter(source)
+    def __init__(self, iterable: Any) -> None:
+        self._iterable, self._taken = iterable, 0
+        self._indexed = isinstance(iterable, Sequence | np.ndarray | grain.MapDataset)
+        self.iterator: Any = None if self._indexed else iter(iterable)
         self._stateful = isinstance(self.iterator, grain.DatasetIterator)
 
     def __iter__(self) -> Iterator[Any]:
@@ -42,10 +42,10 @@ class Cursor:
             item = next(self.iterator)
             self._taken += 1
             return item
-        while self._taken < len(self._source):
-            item = self._source[self._taken]
+        while self._taken < len(self._iterable):
+            item = self._iterable[self._taken]
             self._taken += 1
-            if item is not None or not isinstance(self._source, grain.MapDataset):  # None: Grain filtered it out
+            if item is not None or not isinstance(self._iterable, grain.MapDataset):  # None: Grain filtered it out
                 return item
         raise StopIteration
 
@@ -74,15 +74,15 @@ class Cursor:
         if not 0 <= taken <= MAX_COUNT:
             raise damaged("a stream")
         if not self._indexed:
-            if self.iterator is not self._source:
-                self.iterator, self._taken = iter(self._source), 0
+            if self.iterator is not self._iterable:
+                self.iterator, self._taken = iter(self._iterable), 0
             elif taken < self._taken or getattr(self.iterator, "gi_frame", True) is None:
                 raise cannot_go_back()
             self._taken += sum(1 for _ in itertools.islice(self.iterator, taken - self._taken))
-        if taken > (len(self._source) if self._indexed else self._taken):
+        if taken > (len(self._iterable) if self._indexed else self._taken):
             raise BadValueError(f"The state is {taken} items in, but the input has fewer. Pass the same input.")
         self._taken = taken
 
     def close(self) -> None:
-        if self._stateful and self.iterator is not self._source:
+        if self._stateful and self.iterator is not self._iterable:
             self.iterator.close()

@@ -11,11 +11,11 @@ from fastloader.errors import MAX_COUNT, BadValueError
 from fastloader.iterators.closing import ClosingIterator
 from fastloader.state.compare import STATE_VERSION, Snapshot, State, check_layout, check_settings, damaged
 
-_INNER_STATES = {"atomizer", "batches", "chunks", "samples"}  # entries of a position that their own readers check
+_INNER_STATES = {"atomizer", "batches", "chunks", "samples"}  # entries of a position that their owners validate
 
 
 def _checksum(position: State) -> str | None:
-    """The same after a trip through JSON. None if it is not JSON, as a state of the user's own code need not be."""
+    """Returns a checksum that survives a JSON round trip. None if `position` is not JSON, as a user's may not be."""
     try:
         return f"{zlib.crc32(json.dumps(json.loads(json.dumps(position)), sort_keys=True).encode()):08x}"
     except (TypeError, ValueError):
@@ -36,7 +36,7 @@ def _is_like(saved: Any, model: Any) -> bool:
 
 
 class StreamIterator(ClosingIterator):
-    """`_position` determines every later item. It is immutable: `_advance` assigns a new one."""
+    """An iterator whose `_position` determines every later item. Positions are immutable: `_advance` replaces it."""
 
     _position: Any
     _stale = False  # after an error the input may be past `_position`, and must be restored
@@ -55,7 +55,7 @@ class StreamIterator(ClosingIterator):
     def _restore(self, encoded: State) -> None: ...
 
     def _evidence(self) -> str | None:
-        """A digest of the input, stronger than that in the settings. It is compared only if both sides have one."""
+        """Returns a stronger digest of the input than the settings hold. It is compared only if both sides have one."""
         return None
 
     def _survives_fork(self) -> bool:
@@ -83,7 +83,7 @@ class StreamIterator(ClosingIterator):
 
     def _state(self, position: Any) -> State:
         encoded = self._encode(position)
-        # Most changes to a position give another valid one, so only a checksum can reveal them.
+        # Most edits to a position produce another valid one, so only a checksum can reveal them.
         checks = {"checksum": _checksum(encoded), "evidence": self._evidence()}
         state = {"version": STATE_VERSION, "settings": self._settings(), "position": encoded}
         return state | {name: value for name, value in checks.items() if value}

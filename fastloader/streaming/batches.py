@@ -15,7 +15,7 @@ from fastloader.streaming.atomizer import span_edges
 from fastloader_kernels.spans import pad_spans
 
 
-class _Block(NamedTuple):
+class _Buffer(NamedTuple):
     """Bytes that begin at the start of a span, and the boundaries of the complete spans in them."""
 
     data: bytes
@@ -40,7 +40,7 @@ class PacketBatches(grain.IterDataset):
 
 
 class _BatchIterator(StreamIterator):
-    """The position has three parts, from which the current block can be rebuilt.
+    """The position has three parts, from which the current buffer can be rebuilt.
 
     They are the state of the chunk iterator before the last read, the text that was still unused at that point, and the
     number of pairs yielded since.
@@ -48,15 +48,15 @@ class _BatchIterator(StreamIterator):
 
     def __init__(self, chunks: Any, batch_size: int, max_span_bytes: int) -> None:
         self._cursor, self._batch_size, self._max_span_bytes = Cursor(chunks), batch_size, max_span_bytes
-        self._start_block(_Block(b"", np.zeros(1, np.int64)))
+        self._start_buffer(_Buffer(b"", np.zeros(1, np.int64)))
         super().__init__()
 
-    def _start_block(self, leftover: _Block) -> None:
-        self._block, self._position = leftover, (self._cursor.snapshot(), leftover, 0)
+    def _start_buffer(self, leftover: _Buffer) -> None:
+        self._buffer, self._position = leftover, (self._cursor.snapshot(), leftover, 0)
 
     def _read_chunks(self) -> None:
         """Reads chunks until there are enough spans for a batch, or the input ends."""
-        data, edges = self._block
+        data, edges = self._buffer
         done, pending, found = [data[: edges[-1]]], data[edges[-1] :], [edges]
         n_spans, n_bytes = len(edges) - 1, int(edges[-1])
         for _, chunk, ends_shard in self._cursor:
@@ -67,16 +67,16 @@ class _BatchIterator(StreamIterator):
             pending, n_spans, n_bytes = text[edges[-1] :], n_spans + len(edges) - 1, n_bytes + int(edges[-1])
             if n_spans > self._batch_size:
                 break
-        self._block = _Block(b"".join([*done, pending]), np.concatenate(found))
-        self._bytes = np.frombuffer(self._block.data + bytes(8), np.uint8)  # the kernel reads 8 bytes at a time
+        self._buffer = _Buffer(b"".join([*done, pending]), np.concatenate(found))
+        self._bytes = np.frombuffer(self._buffer.data + bytes(8), np.uint8)  # the kernel reads 8 bytes at a time
 
     def _advance(self) -> Arrays:
-        (data, edges), used, size = self._block, self._position[2], self._batch_size
+        (data, edges), used, size = self._buffer, self._position[2], self._batch_size
         if len(edges) - 1 - used <= size:
-            self._start_block(_Block(data[edges[used] :], edges[used:] - edges[used]))
+            self._start_buffer(_Buffer(data[edges[used] :], edges[used:] - edges[used]))
             self._read_chunks()
         chunks, leftover, used = self._position
-        edges = self._block.edges[used : used + size + 2]
+        edges = self._buffer.edges[used : used + size + 2]
         if (n := len(edges) - 2) <= 0:
             raise StopIteration
         (inputs, targets), lengths = np.zeros((2, size, self._max_span_bytes), np.uint8), np.zeros((2, size), np.int32)
@@ -90,7 +90,7 @@ class _BatchIterator(StreamIterator):
     def _settings(self) -> State:
         return {"stream": "PacketBatches", "batch_size": self._batch_size, "max_span_bytes": self._max_span_bytes}
 
-    def _encode(self, position: tuple[Snapshot, _Block, int]) -> State:
+    def _encode(self, position: tuple[Snapshot, _Buffer, int]) -> State:
         chunks, leftover, used = position
         edges = " ".join(map(str, leftover.edges.tolist()))
         return {"chunks": chunks(), "text": leftover.data.hex(), "edges": edges, "used": used}
@@ -105,10 +105,13 @@ class _BatchIterator(StreamIterator):
         if edges[:1].tolist() != [0] or edges[-1] > len(data) or not fits:
             raise damaged("PacketBatches")
         self._cursor.restore(encoded["chunks"])
-        self._start_block(_Block(data, edges))
+        self._start_buffer(_Buffer(data, edges))
         if used := encoded["used"]:
             self._read_chunks()
-            self._position = (*self._position[:2], check_int("The state's 'used'", used, 0, len(self._block.edges) - 1))
+            self._position = (
+                *self._position[:2],
+                check_int("The state's 'used'", used, 0, len(self._buffer.edges) - 1),
+            )
 
     def _survives_fork(self) -> bool:
         return True  # its input decides for itself

@@ -115,7 +115,7 @@ class _PackIterator(StreamIterator):
         return self._position.stats
 
     def _tokens_and_mask(self, sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
-        """Returns the sample's tokens and loss mask. They are copies, because a source may reuse its arrays."""
+        """Returns the sample's tokens and loss mask. They are copies, because the input may reuse its arrays."""
         name = f"Sample {number}"
         if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
             return token_array(name, sample).copy(), None
@@ -266,7 +266,7 @@ def pack_stream(
     Args:
         samples: an iterable or Grain dataset of token arrays, or of dicts with `input_ids` and optionally
             `attention_mask` (0 on padding), `labels` (-100 on what is not learned), and `loss_mask`, `completion_mask`
-            or `assistant_masks` (1 on what is).
+            or `assistant_masks` (1 on what is learned).
         min_samples: how many pieces of documents to buffer before packing a row. Larger values leave less padding.
     """
     settings = _Settings(

@@ -33,7 +33,7 @@ class _ChunkStart(NamedTuple):
 
 @dataclass
 class _History:
-    """The recent packets and counts of one iterator. The dataset reports those of its newest iterator."""
+    """The recent packets and counts of one iterator. The dataset reports its newest iterator's history."""
 
     recent: deque[Any]
     counts: _Counts = field(default_factory=_Counts)
@@ -140,7 +140,7 @@ class _PairIterator(_HistoryMethods, StreamIterator):
         (start, used), packets, history = self._position, self._packets, self._history
         if not 0 < used < len(packets):
             return packets[used - 1] if used else self._next_packet(), self._next_packet()
-        # The usual case is `_next_packet` written out, because a call is a large share of a pair's cost.
+        # The usual case inlines `_next_packet`, because a call is a large fraction of a pair's cost.
         self._position, history.used = (start, used + 1), used + 1
         history.recent.append(packet := packets[used])
         return packets[used - 1], packet

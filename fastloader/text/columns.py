@@ -16,12 +16,12 @@ from fastloader.text.readers.base import Fault
 
 _WIDER_INTEGERS = ("number", "large integer")
 
-# For each column, the types that were seen, in order, each with its first place: "a.jsonl, line" and a number.
+# For each column, the types seen so far, in order, each with where it first appeared, such as ("a.jsonl, line", 7).
 Sightings = dict[str, dict[str, tuple[str, int]]]
 
 
 class ChangedType(BadValueError):
-    """Never skipped, since which of the two types is the wrong one cannot be told."""
+    """A kept column has two types. This is never skipped as a bad record, since either type may be the wrong one."""
 
 
 def check_keep(keep: Any) -> tuple[str, ...]:
@@ -42,7 +42,7 @@ def _as_stored(value: Any) -> Any:
 
 
 def _typed(value: Any) -> tuple[str, Any]:
-    """The value's type, and what is stored for it."""
+    """Returns the name of the value's type, and the value as it will be stored."""
     if isinstance(value, str):
         return "text", replace_surrogates(value)
     if value is None or isinstance(value, bool | float):
@@ -57,7 +57,7 @@ def _typed(value: Any) -> tuple[str, Any]:
 
 
 def common_type(types: Mapping[str, Any]) -> str | None:
-    """The type of a column that has values of these types, or None if they do not go together."""
+    """Returns the type of a column that holds values of these types, or None if they are incompatible."""
     found = set(types) - {"null"}
     if found.intersection(_WIDER_INTEGERS):
         found.discard("integer")  # JSON writers often give 1 for 1.0
@@ -65,7 +65,7 @@ def common_type(types: Mapping[str, Any]) -> str | None:
 
 
 def type_of(values: Iterable[Any]) -> str:
-    """The type to store some checked values with. Lists and objects are text by now."""
+    """Returns the column type for values that were already checked. Lists and objects are JSON text by now."""
     return common_type({_typed(value)[0]: 0 for value in {type(value): value for value in values}.values()}) or "number"
 
 
@@ -89,7 +89,7 @@ class KeptColumns:
                 )
 
     def add(self, seen: Sightings, lines_before: int) -> None:
-        """Continues with what another instance saw of the next stretch of input."""
+        """Merges in the types that another instance saw in the next stretch of input."""
         for name, types in seen.items():
             for kind, (where, line) in types.items():
                 self._see(name, kind, where, line + lines_before)

@@ -16,13 +16,13 @@ _JOINED_FIELDS = ("prompt", "question", "instruction", "input", "answer", "respo
 # When unread text is measured, a single word counts only in these fields, and nothing counts in metadata.
 _OFTEN_TEXT = {*_TEXT_FIELDS, *_JOINED_FIELDS, "chosen", "rejected", "context", "instances", "solution", "target"}
 _METADATA = re.compile(r"(.*_)?(id|url|meta|metadata|source|date|time|timestamp|path|license|created|added)", re.I)
-_WARN_SHARE = 0.1
+_WARN_FRACTION = 0.1
 
 MISSING = object()
 
 
 def field_names(argument: str, value: Any) -> tuple[str, ...]:
-    """A checked argument that is one name, or a sequence of names."""
+    """Checks an argument that is one field name or a sequence of names, and returns the distinct names."""
     names = [value] if isinstance(value, str) else value
     if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
         raise BadTypeError(f"{argument} must be a field's name or a list of names, but is {value!r}.")
@@ -30,7 +30,7 @@ def field_names(argument: str, value: Any) -> tuple[str, ...]:
 
 
 def look_up(record: Any, name: str) -> Any:
-    """A dot reaches into an object, unless the record has a field of the whole name."""
+    """Returns a field's value, or `MISSING`. "a.b" means `record["a"]["b"]`, unless a field has that whole name."""
     if not isinstance(record, Mapping):
         return None if record is None else MISSING
     if name in record:
@@ -54,20 +54,23 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def unread_warning(characters: Mapping[str, int]) -> str | None:
-    """For the counts of `TextFields.characters`."""
+    """Returns a warning if the counts in `TextFields.characters` show that much of the text went unread."""
     total = sum(characters.values())
     unread = Counter({name: n for name, n in characters.items() if name and n})
-    if not unread or unread.total() < _WARN_SHARE * total:
+    if not unread or unread.total() < _WARN_FRACTION * total:
         return None
-    shares = ", ".join(f"{name!r} ({n / total:.0%})" for name, n in unread.most_common(5))
+    largest = ", ".join(f"{name!r} ({n / total:.0%})" for name, n in unread.most_common(5))
     return (
-        f"About {unread.total() / total:.0%} of the records' text is in fields that were not read: {shares}. Name the "
+        f"About {unread.total() / total:.0%} of the records' text is in fields that were not read: {largest}. Name the "
         "fields that you want with text_field= (--text-field, or --join-fields for several)."
     )
 
 
 class TextFields:
-    """`characters` estimates the text in each unread field, and under "" the text that was read."""
+    """Extracts the text of records.
+
+    `characters` estimates the amount of text in each unread field. Its key "" counts the text that was read.
+    """
 
     def __init__(self, given: tuple[str, ...], keep: tuple[str, ...]) -> None:
         self._given, self._keep = given, keep
@@ -95,7 +98,7 @@ class TextFields:
         return "\n\n".join(filter(None, parts))
 
     def is_tokenized(self, record: Any) -> bool:
-        """A record that has text beside its ids is read as text, unless `text_field` names the ids."""
+        """Whether to read the record's ids. If it also has text, the text wins unless `text_field` names the ids."""
         if not isinstance(record, dict | Mapping) or IDS not in record:
             return False
         return self._given == (IDS,) or not (self._given or any(name in record for name in self.wanted.text))

@@ -12,9 +12,9 @@ from fastloader.text.readers.base import SURROGATE, Fault, has_surrogate
 
 FRAGMENT_CHARACTERS = 1 << 18  # minimum length of a fragment, except for a document's last
 MAX_UNBROKEN = 1 << 24  # maximum number of characters without a place to cut
-SURROGATES = "documents in which a lone surrogate became U+FFFD"  # how they are counted
+SURROGATES = "documents in which a lone surrogate became U+FFFD"  # the label of their count
 _CONTEXT_CHARACTERS = 64
-_TRIES = 64  # of each kind of place, in each stretch of FRAGMENT_CHARACTERS
+_TRIES = 64  # cuts to try for each pattern below, in each stretch of FRAGMENT_CHARACTERS
 
 # The usual places to cut: before a space that follows a non-space, or after a single newline that is between a
 # non-space and a letter or digit. Text without spaces may have neither, and is then cut at a line's or sentence's end.
@@ -31,8 +31,8 @@ class Fragment(NamedTuple):
     context: str = ""  # the end of the previous fragment; empty in a document's first fragment
     last: bool = True  # whether this fragment ends its document
     turns: tuple[tuple[int, int], ...] = ()  # for fine-tuning: the ranges of characters to learn
-    ids: bytes = b""  # in place of text, for a record that is already tokenized: int32
-    mask: bytes | None = None  # a bool for each of those, if the record has a mask
+    ids: bytes = b""  # int32 token ids in place of text, for a record that is already tokenized
+    mask: bytes | None = None  # a bool for each id, if the record has a mask
 
 
 def replace_surrogates(text: str) -> str:
@@ -40,7 +40,7 @@ def replace_surrogates(text: str) -> str:
 
 
 def _find_cut(text: str, start: int, can_cut: CanCut) -> int | None:
-    """The first place in the stretch from `start` that the tokenizer accepts."""
+    """Returns the first position in the stretch from `start` at which `can_cut` allows a cut, or None."""
     for pattern in _USUAL_CUT, _OTHER_CUT:
         for match in itertools.islice(pattern.finditer(text, start, start + FRAGMENT_CHARACTERS), _TRIES):
             at = match.start()
@@ -50,11 +50,11 @@ def _find_cut(text: str, start: int, can_cut: CanCut) -> int | None:
     return None
 
 
-def split_document(blocks: Iterable[str], strip: bool, can_cut: CanCut) -> Iterator[Fragment]:
-    """Yields the fragments of one document, or nothing if it is blank. Block boundaries do not affect them."""
+def split_document(chunks: Iterable[str], strip: bool, can_cut: CanCut) -> Iterator[Fragment]:
+    """Yields the fragments of one document, or nothing if it is blank. They do not depend on how it is chunked."""
     pending, context, start = "", "", FRAGMENT_CHARACTERS
-    for block in blocks:
-        pending += block.lstrip() if strip and not pending and not context else block
+    for chunk in chunks:
+        pending += chunk.lstrip() if strip and not pending and not context else chunk
         while len(pending) >= start + FRAGMENT_CHARACTERS + _CONTEXT_CHARACTERS:
             if (at := _find_cut(pending, start, can_cut)) is not None:
                 yield Fragment(pending[:at], context, False)

@@ -12,7 +12,7 @@ from fastloader.text.readers.base import Fault
 
 
 def _parsed(name: str, value: Any) -> Any:
-    """A CSV cell holds JSON text."""
+    """Parses a string as JSON, which is how a CSV cell holds a list. Other values pass through."""
     try:
         return json.loads(value.strip() or "null") if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -20,7 +20,7 @@ def _parsed(name: str, value: Any) -> Any:
 
 
 def read_ids(record: Mapping[str, Any], encoder: Encoder) -> list[Fragment]:
-    """The record's one fragment, or none if it has no tokens."""
+    """Returns the record's ids and mask as one fragment, or no fragment if it has no tokens."""
     if option := encoder.option_for_text:
         raise Fault("already tokenized", f"{IDS} are stored as they are, so {option} cannot apply. Remove that option")
     if (fields := {name: _parsed(name, record.get(name)) for name in FIELDS})[IDS] is None:

@@ -34,7 +34,7 @@ def _from_file(path: Path, family: str | None, mtimes: tuple[int, ...]) -> Token
 
 
 def tokenizer_from_files(name: str, files: Mapping[str, bytes]) -> Tokenizer:
-    """Makes a tokenizer again from its `name` and `files`."""
+    """Rebuilds a tokenizer from its saved `name` and `files`."""
     if RANK_FILE in files:
         path, _, family = name.rpartition(":")
         return parse_rank_file(Path(path), files[RANK_FILE], family)

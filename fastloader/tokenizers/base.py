@@ -31,12 +31,12 @@ class Tokenizer(abc.ABC):
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """What `tokenizer_from_files` needs, by file name. Empty if the name alone fixes the tokenizer."""
+        """The files that `tokenizer_from_files` needs, by name. Empty if `name` alone identifies the tokenizer."""
         return {}
 
     @cached_property
     def leaked_tokens(self) -> dict[int, str]:
-        """The special tokens that `encode` can still give, by id."""
+        """The special tokens that `encode` can produce even from ordinary text, by id."""
         return {}
 
     @abc.abstractmethod

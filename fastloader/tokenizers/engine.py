@@ -16,7 +16,7 @@ def is_compiled() -> bool:
 
 
 def use_one_thread() -> None:
-    """For a worker process, which has other processes beside it on the other cores."""
+    """Limits `tokenizers` to one thread. Worker processes call this, since other workers use the other cores."""
     import tokenizers
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # what releases before 1.0 obey

@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers, from a `tokenizer.json`, its folder, or the name of a repository."""
+"""Loads Hugging Face tokenizers from a `tokenizer.json`, its folder, or the name of a repository."""
 
 import contextlib
 import hashlib
@@ -109,7 +109,7 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def leaked_tokens(self) -> dict[int, str]:
-        """Some models, such as T5's, list their special tokens as ordinary pieces too."""
+        """Some models, such as T5's, list their special tokens in the ordinary vocabulary too."""
         encoded = zip(self.special_tokens, self.encode(self.special_tokens), strict=True)
         return {
             self._ids[token]: token
@@ -137,7 +137,7 @@ class HuggingFace(Tokenizer):
         return Engine(self._definition, parse_special=True)
 
     def chat_templates(self) -> dict[str, str]:
-        """By name, such as "default" and "tool_use". As in `transformers`, files override the configuration."""
+        """Returns templates by name, such as "default" or "tool_use". As in `transformers`, files override config."""
         listed = self._config.get("chat_template")
         if file := self._find_optional(_TEMPLATE):
             files = {"default": file, "tool_use": self._find_optional(_TOOL_TEMPLATE)}

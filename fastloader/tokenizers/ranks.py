@@ -57,7 +57,7 @@ _LONG_WHITESPACE = re.compile(r"(?<!\s)\s{100000}")
 
 
 class Tiktoken(Tokenizer):
-    """Gives the ids of tiktoken's `encode_ordinary`, for a splitting pattern and BPE ranks."""
+    """Produces the same ids as tiktoken's `encode_ordinary`, from a splitting pattern and BPE ranks."""
 
     def __init__(self, name: str, pattern: str, ranks: dict[bytes, int], specials: dict[str, int]) -> None:
         self.name, self._pattern, self._ranks, self._specials = name, pattern, ranks, specials

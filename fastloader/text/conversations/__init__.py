@@ -1,1 +1,1 @@
-"""Fine-tuning records: from any record shape to a conversation, then to text, then to tokens with a loss mask."""
+"""Turns fine-tuning records of any shape into conversations, then text, then tokens with a loss mask."""

@@ -6,9 +6,9 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from fastloader.text.conversations.marking import CALL, CONTENT, REASONING, THOUGHT, Marked, Part, Rendering
+from fastloader.text.conversations.marking import CALL, CONTENT, REASONING, THOUGHT, Marked, Passage, Rendering
 from fastloader.text.conversations.messages import REASONING_KEYS, Conversation, function_of, said
-from fastloader.text.conversations.options import OWN_VARIABLES, Tuning
+from fastloader.text.conversations.options import RESERVED_VARIABLES, Tuning
 from fastloader.text.conversations.template import Template
 from fastloader.text.conversations.turns import Controls, Turn, TurnFinder, no_mask
 from fastloader.text.fragments import MAX_UNBROKEN, Fragment
@@ -19,10 +19,11 @@ _MUST_BE_SHOWN = ("function_calls", "functions", "tools", "refusal")  # keys of 
 _NEVER_SHOWN = ("id", "tool_call_id", *REASONING_KEYS)  # reasoning is checked by its text, under whichever key
 
 
-class _Layout(NamedTuple):
-    """What a template does with plain messages of some roles, whatever they say.
+class _Outline(NamedTuple):
+    """How a template renders plain messages with one sequence of roles, whatever their content.
 
-    `gaps` is its text around the messages. A turn's `start` and `end` count from those of its message's content.
+    `gaps` is the template's text around the messages. Each turn's `start` is an offset from the start of its message's
+    content, and its `end` an offset from the end.
     """
 
     gaps: list[str]
@@ -36,30 +37,30 @@ def _not_shown(what: str) -> Fault:
     )
 
 
-def _described(part: Part) -> str:
-    place = "a tool" if part.message < 0 else f"the {part.kind} of message {part.message}"
-    return f"{place}, {part.text!r:.60}"
+def _described(passage: Passage) -> str:
+    where = "a tool" if passage.message < 0 else f"the {passage.kind} of message {passage.message}"
+    return f"{where}, {passage.text!r:.60}"
 
 
 def _fragment(conversation: Conversation, text: str, turns: list[Turn], eos: str) -> Fragment:
-    """Inserts the end token where a reply has none, and keeps the turns that are learned."""
-    pieces, ranges, copied, shift = [], [], 0, 0
+    """Inserts the end token after each reply that lacks one, and records the ranges of the replies to learn."""
+    strings, ranges, copied, shift = [], [], 0, 0
     for turn in turns:
         start = turn.start + shift
         if not turn.closed:
-            pieces += [text[copied : turn.end], eos]
+            strings += [text[copied : turn.end], eos]
             copied, shift = turn.end, shift + len(eos)
         if conversation.messages[turn.message].learned:
             ranges.append((start, turn.end + shift))
-    return Fragment("".join([*pieces, text[copied:]]), turns=tuple(ranges))
+    return Fragment("".join([*strings, text[copied:]]), turns=tuple(ranges))
 
 
 class _Renderer:
-    """For one template. Nothing that it caches depends on which records came before."""
+    """Renders conversations with one template. Its caches never make a result depend on earlier records."""
 
     def __init__(self, template: Template, controls: Controls) -> None:
         self.template, self._controls, self._closes = template, controls, controls.are_used_by(template)
-        self._layout = functools.lru_cache(maxsize=512)(self._find_layout)
+        self._outline = functools.lru_cache(maxsize=512)(self._find_outline)
 
     def _mark(self, conversation: Conversation, text: str) -> tuple[Marked, Rendering]:
         for inside_tags in False, True:
@@ -71,20 +72,23 @@ class _Renderer:
                 continue
         raise no_mask("lets a message's content change the text around it")
 
-    def _check_parts(self, marked: Marked, whole: Rendering, finder: TurnFinder, altered: Counter[str]) -> None:
-        """A part is dropped by design if the template does show it when its reply is the last message."""
+    def _check_passages(self, marked: Marked, whole: Rendering, finder: TurnFinder, altered: Counter[str]) -> None:
+        """Raises if the template leaves out a passage, unless it does so by design, which is counted in `altered`.
+
+        Reasoning, or text beside a call, is dropped by design if the template shows it when its reply comes last.
+        """
         shown, by_design, messages = whole.shown(), set(), marked.conversation.messages
-        for k, part in enumerate(marked.parts):
+        for k, passage in enumerate(marked.passages):
             if k in shown:
                 continue
-            i = part.message
-            kind = part.kind, i >= 0 and bool(messages[i].calls), i == len(messages) - 1
+            i = passage.message
+            kind = passage.kind, i >= 0 and bool(messages[i].calls), i == len(messages) - 1
             if kind not in by_design:
-                may_drop = part.kind in (REASONING, THOUGHT) or kind[:2] == (CONTENT, True)
+                may_drop = passage.kind in (REASONING, THOUGHT) or kind[:2] == (CONTENT, True)
                 if not (may_drop and (prefix := finder.prefix(i + 1)) and k in prefix.shown()):
-                    raise _not_shown(_described(part))
+                    raise _not_shown(_described(passage))
                 by_design.add(kind)
-            what = "text beside a call" if part.kind == CONTENT else "reasoning"
+            what = "text beside a call" if passage.kind == CONTENT else "reasoning"
             altered[f"earlier replies whose {what} the chat template drops"] += 1
 
     def _check_keys(self, conversation: Conversation, text: str, turns: list[Turn], altered: Counter[str]) -> None:
@@ -96,19 +100,19 @@ class _Renderer:
                 if isinstance(value, str) and value and not is_label and key not in self.template.words:
                     altered[f"messages whose {key!r} the chat template does not read"] += 1
             if message.calls:
-                own = "".join(text[turn.start : turn.end] for turn in turns if turn.message == i)
+                reply = "".join(text[turn.start : turn.end] for turn in turns if turn.message == i)
                 for key in (key for call in message.calls for key in function_of(call)["arguments"]):
-                    if str(key).isascii() and str(key).isidentifier() and key not in own and own:
+                    if str(key).isascii() and str(key).isidentifier() and key not in reply and reply:
                         raise _not_shown(f"the argument {key!r} of a {CALL} in message {i}")
 
     def _locate(self, conversation: Conversation, text: str, altered: Counter[str]) -> tuple[Rendering, list[Turn]]:
         marked, whole = self._mark(conversation, text)
         finder = TurnFinder(self.template, self._controls, self._closes, marked, whole)
-        self._check_parts(marked, whole, finder, altered)
+        self._check_passages(marked, whole, finder, altered)
         self._check_keys(conversation, text, turns := finder.turns(), altered)
         return whole, turns
 
-    def _find_layout(self, roles: tuple[str, ...], options: str) -> _Layout | None:
+    def _find_outline(self, roles: tuple[str, ...], options: str) -> _Outline | None:
         sample = Conversation([said(role, f"Sample {i}") for i, role in enumerate(roles)], (), json.loads(options))
         try:
             (text, markers), turns = self._locate(sample, self.template.render(sample), Counter())
@@ -117,36 +121,36 @@ class _Renderer:
         if [number for _, number in markers] != list(range(2 * len(roles))):
             return None
         edges = [0, *(position for position, _ in markers), len(text)]
-        return _Layout(
+        return _Outline(
             [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)],
             [Turn(i, start - edges[2 * i + 1], end - edges[2 * i + 2], closed) for i, start, end, closed in turns],
         )
 
-    def _by_layout(self, conversation: Conversation, text: str) -> list[Turn] | None:
-        """The turns of a plain conversation, with no further rendering. None if `text` does not fit the layout."""
+    def _by_outline(self, conversation: Conversation, text: str) -> list[Turn] | None:
+        """Finds the turns of a plain conversation without rendering again. None if `text` does not fit the outline."""
         roles, contents, _, reasoning, calls, extra = zip(*conversation.messages, strict=True)
         if conversation.tools or any(reasoning) or any(calls) or any(extra) or "</think>" in "".join(contents):
             return None
         try:
-            layout = self._layout(roles, json.dumps(conversation.options) if conversation.options else "{}")
+            outline = self._outline(roles, json.dumps(conversation.options) if conversation.options else "{}")
         except (TypeError, ValueError):  # the options are not JSON
             return None
-        if layout is None:
+        if outline is None:
             return None
-        pieces = [""] * (2 * len(roles) + 1)
-        pieces[::2] = layout.gaps
+        strings = [""] * (2 * len(roles) + 1)
+        strings[::2] = outline.gaps
         for shown in contents, map(str.strip, contents):
-            pieces[1::2] = shown
-            if "".join(pieces) == text:
-                ends = list(itertools.accumulate(map(len, pieces)))
-                return [Turn(i, ends[2 * i] + a, ends[2 * i + 1] + b, closed) for i, a, b, closed in layout.turns]
+            strings[1::2] = shown
+            if "".join(strings) == text:
+                ends = list(itertools.accumulate(map(len, strings)))
+                return [Turn(i, ends[2 * i] + a, ends[2 * i + 1] + b, closed) for i, a, b, closed in outline.turns]
         return None
 
     def render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         if len(text := self.template.render(conversation)) > MAX_UNBROKEN:
             raise Fault("record too large", f"the limit is {MAX_UNBROKEN:,} characters. Split the conversation")
         found: Counter[str] = Counter()
-        turns = self._by_layout(conversation, text) or self._locate(conversation, text, found)[1]
+        turns = self._by_outline(conversation, text) or self._locate(conversation, text, found)[1]
         for name in conversation.options.keys() - self.template.words:
             found[f"conversations with the option {name!r}, which the chat template does not read"] += 1
         if found:
@@ -155,7 +159,7 @@ class _Renderer:
 
 
 class Chat:
-    """A tokenizer's templates. `unread_options` are the `template_options` that none of them mentions."""
+    """Renders with a tokenizer's templates. `unread_options` lists the `template_options` that no template mentions."""
 
     def __init__(self, tokenizer: HuggingFace, tuning: Tuning) -> None:
         options = json.loads(tuning.options)
@@ -163,13 +167,13 @@ class Chat:
         eos = eos or (None if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]))
         controls = Controls(tokenizer.special_tokens, eos, tuning.eos_token)
         variables = ({"eos_token": controls.eos} if controls.eos else {}) | tokenizer.named_tokens | options
-        sources = filter(None, (tuning.template, tuning.tool_template))
-        self._renderers = [_Renderer(Template(source, variables), controls) for source in sources]
+        texts = filter(None, (tuning.template, tuning.tool_template))
+        self._renderers = [_Renderer(Template(text, variables), controls) for text in texts]
         self.unread_options = [name for name in options if all(name not in r.template.words for r in self._renderers)]
 
     def render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
-        """Adds what the template drops by design to `altered`."""
-        if conversation.options and (taken := [name for name in OWN_VARIABLES if name in conversation.options]):
+        """Returns the text and the ranges to learn. What the template drops by design is counted in `altered`."""
+        if conversation.options and (taken := [name for name in RESERVED_VARIABLES if name in conversation.options]):
             raise Fault("bad messages", f"'chat_template_kwargs' sets {taken[0]!r}. Remove that")
         default, for_tools = self._renderers[0], self._renderers[-1]
         if conversation.tools:

@@ -1,4 +1,4 @@
-"""Puts a marker on each side of every text in a conversation, so that one rendering tells where each is shown."""
+"""Puts a marker on each side of every passage in a conversation, so that one rendering shows where each ends up."""
 
 import re
 from typing import NamedTuple
@@ -12,8 +12,8 @@ _TAGS = re.compile(r"(?:\s|<[^<>]{0,40}>|/\w+)*")
 _TAGS_REVERSED = re.compile(r"(?:\s|>[^<>]{0,40}<|\w{1,40}/)*")
 
 
-class Part(NamedTuple):
-    """A text of the conversation. Part `k` lies between the markers `2k` and `2k + 1`."""
+class Passage(NamedTuple):
+    """One string of a conversation, such as a message's content. Passage `k` lies between markers `2k` and `2k + 1`."""
 
     message: int  # -1 for a tool
     kind: str
@@ -21,33 +21,33 @@ class Part(NamedTuple):
 
 
 class Rendering(NamedTuple):
-    """A text with its markers taken out, and the position and number of each, in order."""
+    """Rendered text with the markers removed. `markers` has each one's `(position, number)`, in text order."""
 
     text: str
     markers: list[tuple[int, int]]
 
     @staticmethod
     def of(marked: str) -> "Rendering":
-        pieces, markers, position = _MARKER.split(marked), [], 0
-        for before, number in zip(pieces[::2], pieces[1::2], strict=False):
+        split, markers, position = _MARKER.split(marked), [], 0
+        for before, number in zip(split[::2], split[1::2], strict=False):
             markers.append((position := position + len(before), int(number)))
-        return Rendering("".join(pieces[::2]), markers)
+        return Rendering("".join(split[::2]), markers)
 
     def shown(self) -> set[int]:
-        """The parts that have both their markers."""
+        """Returns the indices of the passages whose two markers both appear."""
         numbers = {number for _, number in self.markers}
         return {number // 2 for number in numbers if number ^ 1 in numbers}
 
 
 class Marked:
-    """Markers go inside a text's outer white space, so that trimming still works.
+    """A copy of a conversation with markers added, and the list of its passages.
 
-    With `inside_tags` they also go inside its outer tags and commands, for templates that look for `<tool_response>` or
-    `/nothink` at either end.
+    Markers go inside a passage's outer white space, so that a template can still trim it. With `inside_tags` they also
+    go inside its outer tags and commands, for templates that look for `<tool_response>` or `/nothink` at either end.
     """
 
     def __init__(self, conversation: Conversation, *, inside_tags: bool = False) -> None:
-        self.parts: list[Part] = []
+        self.passages: list[Passage] = []
         self._inside_tags = inside_tags
         self.conversation = conversation._replace(
             messages=[self._message(i, message) for i, message in enumerate(conversation.messages)],
@@ -57,8 +57,8 @@ class Marked:
     def _add(self, message: int, kind: str, text: str, start: int, end: int) -> str:
         if start > end or not text.strip():
             return text
-        number = 2 * len(self.parts)
-        self.parts.append(Part(message, kind, text))
+        number = 2 * len(self.passages)
+        self.passages.append(Passage(message, kind, text))
         return (
             f"{text[:start]}\U0010fffd{number}\U0010fffc{text[start:end]}\U0010fffd{number + 1}\U0010fffc{text[end:]}"
         )

@@ -1,7 +1,7 @@
 """Tokenizes each text once, and turns its ranges of characters into a mask of tokens.
 
-Tokenizers do not all report offsets. So the tokens before a place are counted by encoding the text up to it. Nothing
-merges across a special token, so only the text since the last of those has to be encoded.
+Not all tokenizers report offsets, so we count the tokens before a character by encoding the text up to it. Nothing
+merges across a special token, so only the text from the last special token on has to be encoded.
 """
 
 import bisect
@@ -29,7 +29,7 @@ def common_prefix_length(a: NDArray[Any], b: NDArray[Any]) -> int:
 
 
 def _n_within(prefix: list[int], ids: NDArray[Any], decode: Callable[[list[int]], str]) -> int:
-    """How many of `ids` lie wholly within the text that was encoded as `prefix`. One across its end does not."""
+    """Counts the leading `ids` that lie wholly within the text encoded as `prefix`, not one that straddles its end."""
     if ids[: len(prefix)].tolist() == prefix:
         return len(prefix)
     # The end of a text may be divided differently once more follows: GPT-2 splits a blank line before a word.
@@ -41,7 +41,7 @@ def _n_within(prefix: list[int], ids: NDArray[Any], decode: Callable[[list[int]]
 
 
 def answer_masks(tokenizer: Tokenizer, fragments: Sequence[Fragment], bodies: Sequence[NDArray[Any]]) -> list[Mask]:
-    """For texts that have no template, and whose one range runs to their end. `bodies` are their ids."""
+    """Returns the masks of untemplated texts, whose one learned range runs to the end. `bodies` holds their ids."""
     prompts = tokenizer.encode([fragment.text[: fragment.turns[0][0]] for fragment in fragments])
     pairs = zip(prompts, bodies, strict=True)
     return [np.arange(len(ids)) >= _n_within(prompt.tolist(), ids, tokenizer.decode) for prompt, ids in pairs]
@@ -63,15 +63,15 @@ class _ChatEncoder:
         matches, found = list(self._special.finditer(text)), np.flatnonzero(self._is_special[ids])
         if [self._ids[match[0]] for match in matches] != ids[found].tolist():  # as when a character is unknown
             matches = []
-        ends, places = [match.end() for match in matches], found.tolist()
+        ends, indices = [match.end() for match in matches], found.tolist()
 
         def since_special(edge: int) -> tuple[int, list[int]]:
-            """The index of a token, and the ids of the text from there to `edge`."""
+            """Returns the index of the last special token before `edge` (or 0), and the ids from it to `edge`."""
             if (k := bisect.bisect_right(ends, edge) - 1) >= 0:
-                piece = text[matches[k].start() : edge]
-                own = (self._encode_short if len(piece) <= _MAX_CACHED_CHARACTERS else self._encode)(piece)
-                if own[0] == self._ids[matches[k][0]]:
-                    return places[k], own
+                tail = text[matches[k].start() : edge]
+                tail_ids = (self._encode_short if len(tail) <= _MAX_CACHED_CHARACTERS else self._encode)(tail)
+                if tail_ids[0] == self._ids[matches[k][0]]:
+                    return indices[k], tail_ids
             return 0, self._encode(text[:edge])
 
         for start, end in fragment.turns:

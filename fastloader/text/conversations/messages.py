@@ -1,4 +1,4 @@
-"""The one conversation type, and how messages, calls and tools are read into it."""
+"""Defines the conversation type that every record becomes, and parses messages, tool calls and tools into it."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from fastloader.text.readers.base import Fault
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _WEIGHTS = ("weight", "loss_weight")
-_FLAGS = {"train": True, "training": True, "loss": True, "masked": False}  # with the value that means "learn this"
+_FLAGS = {"train": True, "training": True, "loss": True, "masked": False}  # each key's value for "learn this"
 _READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS}
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "tool", "function", "ipython", "environment")},
@@ -30,7 +30,7 @@ class Message(NamedTuple):
     content: str
     learned: bool = False
     reasoning: str | None = None
-    calls: tuple[Object, ...] = ()  # each with its arguments as an object
+    calls: tuple[Object, ...] = ()  # their arguments are parsed objects, not JSON text
     extra: Mapping[str, Any] = {}  # other keys, such as `name`, which go to the template as they are
 
 
@@ -46,7 +46,7 @@ def said(role: str, content: str) -> Message:
 
 
 def function_of(item: Object) -> Object:
-    """The part of a call or a tool that has its name. It may or may not be nested under "function"."""
+    """Returns the object that holds a call's or tool's name: `item["function"]` if nested, or else `item`."""
     return item["function"] if isinstance(item.get("function"), dict) else item
 
 

@@ -1,4 +1,4 @@
-"""The options of `prepare` for fine-tuning."""
+"""Checks the fine-tuning options of `prepare`, and describes them for the manifest."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from fastloader.errors import BadTypeError, BadValueError, file_errors
 from fastloader.tokenizers import Tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
-OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _MAX_RECORDED_CHARACTERS = 200
 
 
@@ -35,20 +35,20 @@ def _options_text(given: Any) -> str:
         text = json.dumps(dict(given))
     except (TypeError, ValueError):
         raise BadTypeError(f"template_options must be a dict of names and JSON values, but is {given!r}.") from None
-    if taken := [name for name in OWN_VARIABLES if name in given]:
+    if taken := [name for name in RESERVED_VARIABLES if name in given]:
         raise BadValueError(f"template_options sets {taken[0]!r}, which is set for each record. Remove it.")
     return text
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """It holds the templates' text, so that workers need no file. Make it with `checked`.
+    """The checked options; build it with `checked`. It holds the templates' text, so workers need no file.
 
     Attributes:
-        template: None with `mask_prompt`, and with `chat` until `with_templates` has found the tokenizer's.
+        template: the chat template's text. None with `mask_prompt`, or until `with_templates` finds the tokenizer's.
         tool_template: the tokenizer's template named `tool_use`, if it has one.
         options: `template_options`, as JSON.
-        eos_token: as it was given. It closes replies if the template does not.
+        eos_token: the user's `eos_token=`, if any. It closes replies if the template does not.
     """
 
     chat: bool
@@ -62,7 +62,7 @@ class Tuning:
     def checked(
         *, chat: Any, mask_prompt: Any, preferences: Any, chat_template: Any, template_options: Any, eos_token: Any
     ) -> "Tuning | None":
-        """None for plain text."""
+        """Checks the arguments of `prepare`. Returns None if they ask for plain text."""
         if chat and mask_prompt:
             raise BadValueError(
                 "chat=True already masks the prompt. Remove mask_prompt=True, or for no template, chat."
@@ -97,7 +97,7 @@ class Tuning:
 
 
 def records_within(max_documents: int | None, tuning: Tuning | None) -> int | None:
-    """A pair is two documents, and is read whole or not at all."""
+    """Converts `max_documents` to a limit on records. A preference pair is two documents, and is never split."""
     if max_documents is None or not (tuning and tuning.preferences):
         return max_documents
     if max_documents < 2:
@@ -112,7 +112,7 @@ def _recorded(template: str | None) -> str | None:
 
 
 def settings_of(tuning: Tuning | None) -> dict[str, Any]:
-    """For the manifest."""
+    """Returns the fine-tuning settings that the manifest records."""
     if tuning is None:
         return {"chat": False}
     return {

@@ -17,14 +17,14 @@ _chat = functools.lru_cache(maxsize=4)(Chat)  # every task makes a reader, and c
 
 
 class Rendered(NamedTuple):
-    fragments: list[Fragment]  # one for each document: none if the record is blank, and two for a pair
-    prompt: str | None  # of a pair
+    fragments: list[Fragment]  # one for each document: none if the record is blank, and two for a preference pair
+    prompt: str | None  # the common prompt, for a preference pair
     unread: dict[str, Any]
     altered: Counter[str]
 
 
 def _without_template(conversation: Conversation, altered: Counter[str]) -> Fragment:
-    """Joins the messages by blank lines, as the fields of plain text are joined. The last is learned."""
+    """Joins the messages with blank lines, like the fields of plain text. Only the last message is learned."""
     *before, answer = messages = conversation.messages
     if conversation.tools or conversation.options or any(m.calls or m.reasoning for m in messages):
         raise Fault("needs a chat template", "mask_prompt=True cannot show tools, reasoning or options. Use chat=True")
@@ -42,7 +42,7 @@ def _without_template(conversation: Conversation, altered: Counter[str]) -> Frag
 
 
 class ConversationReader:
-    """`named` is `text_field`. `hints` has warnings, by kind."""
+    """Renders fine-tuning records. `named` holds the names in `text_field`, and `hints` collects warnings by kind."""
 
     def __init__(
         self, tuning: Tuning, tokenizer: Tokenizer, named: tuple[str, ...], keep: tuple[str, ...], strip: bool

@@ -47,6 +47,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _given(messages: list[Message]) -> list[Message]:
+    """Returns the messages as prompt, with none of them learned."""
     return [message._replace(learned=False) for message in messages]
 
 
@@ -55,7 +56,10 @@ def _replies(answer: str | list[Message]) -> list[Message]:
 
 
 def _common_start(chosen: str, rejected: str) -> str:
-    """Up to the last speaker's label or else the last whole word, since two replies often begin alike."""
+    """Infers a prompt from the common prefix of two sides.
+
+    Two replies often begin alike, so the prompt stops at the last speaker's label, or else at the last whole word.
+    """
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     if _SPEAKER.match(common) and (labels := list(_SPEAKER.finditer(common)))[-1][1] == "Assistant":
         return common[: labels[-1].end()].rstrip()
@@ -76,14 +80,15 @@ def _refuse_printed_messages(value: object, name: str) -> None:
 
 
 def _is_transcript(prompt: str) -> bool:
-    """Whether it is a transcript that ends where a reply is due."""
+    """Whether `prompt` is a "Human: ... Assistant:" transcript that ends where a reply is due."""
     return bool(_SPEAKER.match(prompt)) and prompt.rstrip().endswith("\n\nAssistant:")
 
 
 class Record:
-    """`named` is `text_field`. `unread` has the fields that have not been used so far.
+    """Reads one record as a conversation or a preference pair. `named` holds the names in `text_field`.
 
-    `guessed_prompt_beside` has the fields of prose that went unread although a pair's prompt had to be inferred.
+    `unread` has the fields that have not been used so far. If a pair's prompt had to be inferred,
+    `guessed_prompt_beside` names the unread fields of prose, since one of them may be the real prompt.
     """
 
     guessed_prompt_beside: Sequence[str] = ()
@@ -102,7 +107,7 @@ class Record:
         return Fault("unknown schema", f"found the columns {list(self._record)}, but {remedy}")
 
     def _first(self, names: tuple[str, ...]) -> str | None:
-        """The first of these fields that is not empty. A table gives every row every column, so many are."""
+        """Returns the first of `names` whose field is not empty. Many are, since a table's rows have every column."""
         for name in names:
             if name in self.unread and not (isinstance(value := self.unread[name], str | list) and not value):
                 return name
@@ -131,7 +136,7 @@ class Record:
         return messages
 
     def _prompt(self, named: tuple[str, ...]) -> tuple[list[Message], bool]:
-        """The messages before the answer, and whether they were given as messages."""
+        """Returns the messages before the answer, and whether the record held them as messages rather than text."""
         names = named or tuple(filter(None, (self._first(_QUESTIONS), *(self._first((c,)) for c in _CONTEXTS))))
         first = self._text_or_messages(names[0]) if names else ""
         if isinstance(first, str) and self._has_template and len(names) == 1 and _is_transcript(first):
@@ -143,18 +148,18 @@ class Record:
         return self._history() + [said("user", question)] * bool(question), False
 
     def _complete(self, *sides: list[Message], continues: bool = False) -> list[Conversation]:
-        """Adds what the record holds beside its messages."""
+        """Makes a conversation of each side, adding the record's system prompt, tools and template options."""
         unread = self.unread
         if (system := self._string(self._first(_SYSTEMS))).strip() and sides[0][0][:2] != ("system", system):
             sides = tuple([said("system", system), *side] for side in sides)
         tools = read_tools(unread.pop(name)) if (name := self._first(_TOOLS)) else ()
-        if name == "functions":  # OpenAI's older form of the same
+        if name == "functions":  # OpenAI's older form of "tools"
             tools = tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
         options = as_object(unread.pop("chat_template_kwargs", None), "'chat_template_kwargs'")
         return [Conversation(side, tools, options, continues) for side in sides]
 
     def conversation(self, *, verbatim: bool) -> list[Conversation]:
-        """One conversation, or none if the record is blank. With `verbatim`, a completion continues its prompt."""
+        """Returns one conversation, or none for a blank record. With `verbatim`, a completion continues its prompt."""
         named, fields = self._named, self._fields
         if fields.get("label") in ("False", "false") or fields.get("label") is False:
             raise Fault("labelled false", "'label' marks this answer as a bad one, as in KTO data. Remove the record")
@@ -192,7 +197,7 @@ class Record:
         return self._complete(prompt + replies, continues=verbatim and bool(named or "prompt" in fields))
 
     def pair(self, *, verbatim: bool) -> list[Conversation]:
-        """Chosen, then rejected. Nothing in their common start is learned."""
+        """Returns the chosen and the rejected conversation. Messages before their first difference are not learned."""
         if not all(name in self._record for name in _SIDES):
             raise self._unknown(f"preferences=True needs {list(_SIDES)}. Rename the columns, or remove that option")
         values = [self._text_or_messages(name) for name in _SIDES]
@@ -204,7 +209,7 @@ class Record:
         prompt, continues = self._prompt(self._named)[0], verbatim and bool(self._named or "prompt" in self._fields)
         if (listed := self._first(_LISTS)) and not prompt:
             prompt = read_messages(self.unread.pop(listed), listed)
-        elif listed:  # it usually repeats the chosen side, which can only be told once it is parsed
+        elif listed:  # it usually repeats the chosen side, but that shows only once it is parsed
             self.unread[listed] = as_list(self.unread[listed], repr(listed))
         if not prompt and isinstance(values[0], str) and isinstance(values[1], str):
             texts = values[0], values[1]
@@ -230,7 +235,7 @@ class Record:
         return self._complete(*(_given(side[:n]) + side[n:] for side in (chosen, rejected)), continues=continues)
 
     def _not_repeated(self, prompt: list[Message], chosen: list[Message]) -> list[Message]:
-        """What to put before the sides. Many data sets have the prompt both in a field and at the start of each."""
+        """Returns the messages to put before each side. Many data sets repeat the prompt at the start of both."""
         if prompt[-len(chosen) :] == chosen:  # `messages` is the chosen conversation
             return prompt[: -len(chosen)]
         if chosen[: len(prompt)] == prompt:

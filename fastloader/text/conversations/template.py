@@ -23,7 +23,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _READS_FUNCTION = re.compile(r"""\.function\b|[\[(]\s*["']function["']""")
 _FIXED_DATE = datetime.datetime(2025, 1, 1)  # fixed, so that the same input always gives the same corpus
 
-# Samples, to find out what a template expects.
+# Sample messages, which are rendered to find out what form a template expects.
 _QUESTION, _REPLY = said("user", "Sample question"), said("assistant", "Sample reply")
 _ARGUMENTS = {"sample_key": "sample value"}
 _CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": _ARGUMENTS}}
@@ -46,7 +46,7 @@ def _nested(item: Object) -> Object:
     return {"type": "function", "function": inner} | ({"id": item["id"]} if "id" in item else {})
 
 
-def _compile(source: str) -> Any:
+def _compile(text: str) -> Any:
     import jinja2
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -54,7 +54,7 @@ def _compile(source: str) -> Any:
 
     class Sandbox(ImmutableSandboxedEnvironment):
         def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-            """The check is half of a simple template's time, and depends only on the type and the name."""
+            """Caches the check, which is half of a simple template's time and depends only on the type and name."""
             if (key := (type(obj), attr)) not in verdicts:
                 verdicts[key] = super().is_safe_attribute(obj, attr, value)
             return verdicts[key]
@@ -63,9 +63,9 @@ def _compile(source: str) -> Any:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
     # Few templates have generation tags, and those that do disagree on what they enclose, so they are ignored.
-    source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+    text = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", text)
     try:
-        template = environment.from_string(source)
+        template = environment.from_string(text)
     except jinja2.TemplateError as error:
         raise BadValueError(f"The chat template is broken ({error}). Fix it, or pass chat_template=.") from None
     template.globals = dict(template.globals)  # every rendering copies them, which is slow for a ChainMap
@@ -80,14 +80,14 @@ class _Dialect(NamedTuple):
 
 
 class Template:
-    """`words` are all the words of its source, so a name that is not among them is one that it never reads."""
+    """A compiled chat template. `words` holds every word in its text, so it never reads a name that is not there."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._template = _compile(source)
+    def __init__(self, text: str, variables: Mapping[str, Any]) -> None:
+        self._template = _compile(text)
         self._variables = {"documents": None, **variables}
-        self.words = frozenset(re.findall(r"\w+", source))
+        self.words = frozenset(re.findall(r"\w+", text))
         self._reasoning_keys = [key for key in REASONING_KEYS if key in self.words]
-        self._nests_calls = bool(_READS_FUNCTION.search(source))
+        self._nests_calls = bool(_READS_FUNCTION.search(text))
         self._dialect = self._find_dialect()
 
     def _shows(self, dialect: _Dialect, reply: Message, *texts: str, tools: tuple[Object, ...] = ()) -> bool:
@@ -98,7 +98,7 @@ class Template:
         return all(wanted in text for wanted in texts) and repr(_ARGUMENTS) not in text
 
     def _find_dialect(self) -> _Dialect:
-        """Departs from the usual form only where the template cannot show that, and can show another."""
+        """Finds the form of message that the template can render, preferring the usual form where that works."""
         plain = (_Dialect(content_parts=parts) for parts in (False, True))
         found = next((d for d in plain if self._shows(d, _REPLY, _QUESTION.content, _REPLY.content)), _Dialect())
         if "tool_calls" in self.words:
@@ -138,5 +138,5 @@ class Template:
         return text
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
-        """With `prompt`, the text ends with the generation prompt."""
+        """Renders a conversation. With `prompt`, the text ends with the generation prompt."""
         return self._render(conversation, prompt, self._dialect)

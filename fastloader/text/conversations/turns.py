@@ -1,10 +1,10 @@
 """Finds what the model would generate in a rendered conversation: from each generation prompt through a stop token.
 
-Markers give the position of every message's text. What is left to divide is the template's own text in the gaps between
-them. The conversation is rendered up to a reply, to see where the generation prompt ends, and through the reply, to see
-how it is closed. Such a prefix is compared with the whole only from the last marker on, because many templates rewrite
-earlier turns. Equal gaps are divided alike, so a long conversation needs no more renderings than a short one unless its
-gaps differ, as they do when they hold the arguments of calls.
+Markers locate the text of every message. The template adds text in the gaps between markers, and each gap must be split
+between prompt and reply. To do that, we render the conversation up to a reply, to see where the generation prompt ends,
+and through the reply, to see how it is closed. Such a prefix is compared with the full rendering only from its last
+marker, the *anchor*, because many templates rewrite earlier turns. Equal gaps are split in the same way, so a long
+conversation needs no more renderings than a short one unless its gaps differ, as when they hold the arguments of calls.
 """
 
 import itertools
@@ -21,7 +21,7 @@ _PLACEHOLDER = "\U0010fffb"
 
 
 class Turn(NamedTuple):
-    """The characters of a reply. If it is not `closed`, the end token has yet to be inserted at `end`."""
+    """The range of characters of a reply. If it is not `closed`, the end token must still be inserted at `end`."""
 
     message: int
     start: int
@@ -40,12 +40,12 @@ def no_mask(why: str, remedy: str = "Pass another chat_template=") -> Fault:
 
 
 def any_of(tokens: Iterable[str]) -> str:
-    """A pattern that matches the longest of these."""
+    """Returns a regular expression that matches any of `tokens`, preferring the longest."""
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 class Controls:
-    """The tokens that can close a reply. `given_eos` is `eos_token=`, and `eos` is that or the tokenizer's own."""
+    """The tokens that can close a reply. `eos` is `given_eos`, the user's `eos_token=`, or else the tokenizer's."""
 
     def __init__(self, special: Iterable[str], eos: str | None, given_eos: str | None) -> None:
         self.eos, self.given_eos = given_eos or eos, given_eos
@@ -54,7 +54,7 @@ class Controls:
         self._unit = re.compile(rf"{pattern}|<[^<>\s]+>|\w+|.", re.S)
 
     def common(self, a: str, b: str) -> int:
-        """The length of the common start, without cutting a control token, a tag or a word."""
+        """Returns the length of the common prefix of `a` and `b`, without cutting a control token, tag or word."""
         if b.startswith(a):
             return len(a)
         pairs = zip(self._unit.finditer(a), self._unit.finditer(b), strict=False)
@@ -70,7 +70,7 @@ class Controls:
 
 
 class TurnFinder:
-    """For one conversation. `whole` is the rendering of `marked`, and `closes` is from `Controls.are_used_by`."""
+    """Finds the turns of one conversation. `whole` is `marked` rendered, and `closes` is `Controls.are_used_by`."""
 
     def __init__(self, template: Template, controls: Controls, closes: bool, marked: Marked, whole: Rendering) -> None:
         self._template, self._controls, self._closes = template, controls, closes
@@ -79,7 +79,7 @@ class TurnFinder:
         self._tails: dict[tuple[object, ...], str | None] = {}
 
     def prefix(self, n: int, *, prompt: bool = False, then_reply: bool = False) -> Rendering | None:
-        """The first `n` messages, or None if the template refuses them."""
+        """Renders the first `n` messages. Returns None if the template refuses them."""
         if n == len(self._messages):
             return self._whole
         messages = self._messages[:n] + [said("assistant", _PLACEHOLDER)] * then_reply
@@ -93,7 +93,7 @@ class TurnFinder:
         if rendering is None or anchor.marker < 0:
             return rendering and rendering.text
         positions = [position for position, marker in rendering.markers if marker == anchor.marker]
-        is_name = self._marked.parts[anchor.marker // 2].kind == CALL
+        is_name = self._marked.passages[anchor.marker // 2].kind == CALL
         return rendering.text[positions[0 if is_name else -1] :] if positions else None
 
     def _tail(self, find: Callable[[int, _Anchor], str | None], i: int, anchor: _Anchor, limit: int) -> str | None:
@@ -104,7 +104,7 @@ class TurnFinder:
         return self._tails[key]
 
     def _prompt(self, i: int, anchor: _Anchor) -> str | None:
-        """What the model is given between the anchor and reply `i`."""
+        """Returns the text that the model is given between the anchor and reply `i`."""
         if i == 0 and (first := self._first_prompt(anchor)):
             return first
         prompt = self._after(anchor, self.prefix(i, prompt=True))
@@ -115,10 +115,10 @@ class TurnFinder:
         return prompt if not found or (prompt and head.rstrip(" ") == prompt) else head
 
     def _first_prompt(self, anchor: _Anchor) -> str | None:
-        """For a conversation that opens with a reply. None if the template has no generation prompt.
+        """Returns the prompt of a reply that opens the conversation, or None if there is no generation prompt.
 
-        With no messages, a template may fail, or leave out a default system prompt. So the generation prompt is taken
-        from after a user's message, and is looked for in the rendering of a first reply.
+        With no messages, a template may fail, or leave out a default system prompt. So we take the generation prompt
+        from after a user's message, and look for it in the rendering of a first reply.
         """
         sample = self._marked.conversation._replace(messages=[said("user", "Sample")])
         try:
@@ -127,7 +127,7 @@ class TurnFinder:
             return None
         opening = prompted[self._controls.common(bare, prompted) :]
         head = (self._after(anchor, self.prefix(0, then_reply=True)) or "").partition(_PLACEHOLDER)[0]
-        # The longest start of it that is there: its end may open reasoning that the reply is shown without.
+        # Match as much of the generation prompt as is there. Its end may open reasoning that the rendered reply lacks.
         length, at = max(
             ((self._controls.common(opening, head[at:]), at) for at in range(max(0, len(head) - 256), len(head))),
             default=(0, 0),
@@ -135,7 +135,7 @@ class TurnFinder:
         return head[:at] + opening if opening[:length].strip() else head if opening else None
 
     def _closing(self, i: int, anchor: _Anchor) -> str | None:
-        """What follows the anchor if reply `i` is the last message."""
+        """Returns the text that follows the anchor when reply `i` is the last message."""
         return self._after(anchor, self.prefix(i + 1))
 
     def _start(self, i: int, anchor: _Anchor, limit: int) -> int:
@@ -143,7 +143,7 @@ class TurnFinder:
             raise no_mask(f"cannot render the prompt of message {i}")
         if self._text.startswith(prompt, anchor.position):
             return anchor.position + len(prompt)
-        # Usually the prompt opens a block of reasoning that this reply is shown without.
+        # Usually the prompt ends by opening a section of reasoning that the rendered reply lacks.
         gap = self._text[anchor.position : limit]
         n = self._controls.common(prompt, gap)
         if not gap[n:].strip():
@@ -181,13 +181,13 @@ class TurnFinder:
                 return Turn(i, start, following.end())
             if shared and not text[shared[-1].end() : end].strip():
                 return Turn(i, start, shared[-1].end())
-            if following and (unshared or not closing):  # the last turn has a stop token of its own
+            if following and (unshared or not closing):  # a final turn ends with a different stop token
                 return Turn(i, start, following.end())
             if shared and not self._messages[i].calls:  # a separator follows the stop token
                 return Turn(i, start, shared[0].end())
             if unshared and reply_follows:  # the template joins the two replies into one turn
                 return Turn(i, start, end)
-        # Such a model stops by opening the next speaker's turn.
+        # With no stop token in the reply, the model stops by opening the next speaker's turn.
         if following and (controls.given_eos in (None, following[1]) or self._messages[i].calls) and not reply_follows:
             return Turn(i, start, following.end())
         if controls.given_eos is None:
@@ -196,14 +196,17 @@ class TurnFinder:
         return Turn(i, start, first + len(text[first:end].rstrip()), closed=False)
 
     def _runs(self) -> list[tuple[int, list[_Anchor]]]:
-        """Each stretch of the text that belongs to one message, with its anchors. An empty reply has none."""
+        """Splits the anchors into runs that each belong to one message, as `(message, anchors)`.
+
+        An empty reply gets a run with no anchors.
+        """
         anchors, seen = [], set()
         for position, marker in self._whole.markers:
-            part = self._marked.parts[marker // 2]
-            if marker not in seen or part.message < 0 or self._messages[part.message].role != "assistant":
-                anchors.append(_Anchor(position, marker, part.message))
-            elif part.kind != CALL:  # a call's name is often repeated with its result
-                raise no_mask(f"does not render message {part.message} exactly once")
+            passage = self._marked.passages[marker // 2]
+            if marker not in seen or passage.message < 0 or self._messages[passage.message].role != "assistant":
+                anchors.append(_Anchor(position, marker, passage.message))
+            elif passage.kind != CALL:  # a call's name is often repeated with its result
+                raise no_mask(f"does not render message {passage.message} exactly once")
             seen.add(marker)
         runs = [(i, list(run)) for i, run in itertools.groupby(anchors, lambda anchor: anchor.message)]
         anchored = {i for i, _ in runs}
@@ -213,7 +216,7 @@ class TurnFinder:
         return runs
 
     def turns(self) -> list[Turn]:
-        """In the order of the text. A reply has two if the template shows the result of its call inside it."""
+        """Returns the turns in text order. A reply has two if the template puts its call's result inside it."""
         runs, anchor, started = self._runs(), _Anchor(0, -1, -1), set()
         replies = {i for i, message in enumerate(self._messages) if message.role == "assistant"}
         turns: list[Turn] = []

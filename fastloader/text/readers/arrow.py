@@ -15,7 +15,7 @@ MAX_UNPACKED_BYTES, MAX_EXPANSION = 1 << 28, 100
 
 
 def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
-    """The columns to read in every row, and those to read in sampled rows."""
+    """Returns the columns to read in every row, and the extra columns to read only in sampled rows."""
     if set(schema.names).isdisjoint((wanted := wanted.among(schema.names)).text):
         raise unknown_schema(schema.names, wanted.text)
     names = {*wanted.text, *wanted.others, *(name.partition(".")[0] for name in wanted.others)}
@@ -25,9 +25,9 @@ def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
 
 
 def _to_json(kind: Any) -> Callable[[Any], Any] | None:
-    """Turns a value of this Arrow type, other than None, into what JSON would give. None if it already is that.
+    """Returns a function that converts a non-null value of this Arrow type to its JSON form, or None if it has it.
 
-    A struct has every key of every row, and None for those that this row lacks.
+    Arrow pads a struct with None for the keys that only other rows have, so those keys are dropped.
     """
     from pyarrow import types
 
@@ -63,7 +63,7 @@ def _row_or_fault(batch: Any) -> Any:
 
 
 def _checked(batches: Any, columns: list[str]) -> Iterator[Any]:
-    """Arrow trusts the offsets in a file, and would read out of bounds if they are damaged."""
+    """Validates each batch, because Arrow trusts a file's offsets and would read out of bounds if they are damaged."""
     import pyarrow
 
     for batch in batches:
@@ -98,8 +98,8 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
         yield source.bytes
         return
     with tempfile.TemporaryFile() as unpacked:
-        while block := source.bytes.read(1 << 22):
-            unpacked.write(block)
+        while chunk := source.bytes.read(1 << 22):
+            unpacked.write(chunk)
             if source.bytes_read and unpacked.tell() > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * source.bytes_read):
                 raise Fault(
                     "archive too large",
@@ -111,7 +111,7 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
 
 
 def _groups_in_span(source: Source, metadata: Any) -> list[int]:
-    """The row groups that fall to the source's span. Moves `source.line` to their first row."""
+    """Returns the row groups that belong to the input's span, and moves its `line` to their first row."""
     groups, position = [], 0
     sizes = [metadata.row_group(i).total_byte_size + 1 for i in range(metadata.num_row_groups)]
     total = sum(sizes)
@@ -126,7 +126,7 @@ def _groups_in_span(source: Source, metadata: Any) -> list[int]:
 
 
 def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
-    """Reads the source's span, if it has one. It must then be Parquet, and not in an archive."""
+    """Yields the rows of a table, or only of the input's span. A span requires Parquet that is not in an archive."""
     import pyarrow
     import pyarrow.parquet
 
@@ -137,7 +137,7 @@ def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
                 file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
                 columns, sampled = _columns(schema := file.schema_arrow, wanted)
                 groups = _groups_in_span(source, file.metadata)
-                # A group at a time, so that a damaged one takes no rows of the one before it along.
+                # Read one group at a time, so that a damaged group does not lose rows of the previous one.
                 each = (file.iter_batches(_ROWS_PER_SLICE, [g], columns + sampled, use_threads=False) for g in groups)
                 batches: Any = itertools.chain.from_iterable(each)
             elif is_stream:

@@ -13,9 +13,9 @@ _NO_QUOTES = "If quotes are ordinary text in this file, pass format='tsv' (--for
 
 
 def _header(line: str, delimiters: str, wanted: Wanted) -> tuple[str, list[str]]:
-    """The delimiter that best makes a text field a column of this line, and the columns.
+    """Parses a header line, and returns the delimiter and the columns. Prefers a delimiter that yields a text field.
 
-    Spreadsheets capitalise names, so a wanted field with no exact match ignores case.
+    Spreadsheets capitalise names, so a wanted field that has no exact match is matched ignoring case.
     """
     headers = {}
     for delimiter in delimiters:
@@ -30,7 +30,7 @@ def _may_be_a_title(header: list[str], wanted: Wanted) -> bool:
 
 
 def _title_fault(first: list[str], later: Sequence[tuple[int, str]], delimiters: str, wanted: Wanted) -> Fault | None:
-    """A fault if the first line is a title, and one of the numbered `later` lines is the real header."""
+    """Returns a fault if the first line is a title, and one of the numbered `later` lines is the real header."""
     # A title may itself be a field's name, such as "Text". Then only a line of several plain names is a better header.
     is_usable = not set(first).isdisjoint(wanted.text)
     for number, line in later[:3] if is_usable else later:
@@ -42,7 +42,10 @@ def _title_fault(first: list[str], later: Sequence[tuple[int, str]], delimiters:
 
 
 def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Records:
-    """The format "tsv" has tabs and no quoting, and "csv" has quoting. With neither, a doubtful quote is a fault."""
+    """Yields each row as a dict.
+
+    The format "tsv" has tabs and no quoting, and "csv" has quoting. If neither is given, an ambiguous quote is a fault.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # `csv` only has this global setting
     # Where delimiters tie, as for a single column, the first wins.
     delimiters = "\t" if given_format == "tsv" else "\t" * (".tsv" in source.name.lower()[-9:]) + _DELIMITERS
@@ -96,7 +99,7 @@ def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Record
             detail = f"a quote joins {len(spanned)} lines that each look like a row. {_NO_QUOTES}. If not, format='csv'"
             yield line, Fault("ambiguous quotes", detail)
         elif len(header) > 1 and taken[0][1].lstrip("\ufeff").strip() == first[1].strip():
-            yield line, Fault("repeated header", "", harmless=True)  # as `cat` of several files leaves
+            yield line, Fault("repeated header", "", harmless=True)  # left by `cat` of several files
         elif len(row) < len(header) or any(row[len(header) :]):
             detail = f"found {len(row)} values for {len(header)} columns. Quote values that contain {delimiter!r}"
             yield line, Fault("broken CSV", detail)

@@ -68,12 +68,12 @@ class _ValueStream:
         self._source, self._text, self._buffer, self._offset = source, text, buffer, 0
 
     def _read_more(self) -> bool:
-        """Appends a block to the buffer and drops what has been parsed. Returns False at the end of the file."""
+        """Appends a chunk to the buffer and drops what has been parsed. Returns False at the end of the file."""
         if len(self._buffer) - self._offset > MAX_RECORD:
             raise too_large()
-        block = self._text.read(max(BLOCK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
-        self._buffer, self._offset = self._buffer[self._offset :] + block, 0
-        return bool(block)
+        chunk = self._text.read(max(BLOCK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
+        self._buffer, self._offset = self._buffer[self._offset :] + chunk, 0
+        return bool(chunk)
 
     def _advance_to(self, to: int) -> None:
         self._source.line += self._buffer.count("\n", self._offset, to)
@@ -108,7 +108,7 @@ class _ValueStream:
                     continue
                 line += self._buffer.count("\n", self._offset, self._offset + error_offset - start_offset)
                 raise Fault("broken JSON", _error_detail(error), line) from None
-            if end == len(self._buffer):  # a number may continue in the next block
+            if end == len(self._buffer):  # a number may continue in the next chunk
                 size = end - self._offset
                 if self._read_more():
                     continue
@@ -131,7 +131,7 @@ def _parse_values(values: _ValueStream) -> Records:
 
 
 def json_lines(source: Source) -> Records:
-    """Reads the source's span, if it has one. It must then be uncompressed UTF-8."""
+    """Yields the records of a JSON Lines file, or only of the input's span. A span requires uncompressed UTF-8."""
     if not source.is_utf8:
         yield from _parse_lines(source, read_lines(source, source.text()))
         return

@@ -1,4 +1,4 @@
-"""Reads plain text, either as one document in blocks or as records between separators."""
+"""Reads plain text, either as one document in chunks or as records between separators."""
 
 import sys
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ BLOCK = 1 << 20  # characters per read
 
 def read_blocks(source: Source) -> Iterator[str]:
     text = source.text()
-    while block := text.read(BLOCK):
-        if fault := source.decoding_fault(block, source.line):
+    while chunk := text.read(BLOCK):
+        if fault := source.decoding_fault(chunk, source.line):
             raise fault
-        yield block
-        source.line += block.count("\n")
+        yield chunk
+        source.line += chunk.count("\n")
 
 
 def read_lines(source: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
@@ -32,7 +32,7 @@ def read_lines(source: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> 
 
 
 def read_span(source: Source, span: range) -> Iterator[bytes | None]:
-    """`read_lines`, for the lines that start in a span of a file's bytes."""
+    """Like `read_lines`, but yields only the lines that start within a span of the file's bytes."""
     source.counts_from_span, stream = True, source.bytes
     if span.start:
         stream.seek(span.start - 1)
@@ -44,8 +44,8 @@ def read_span(source: Source, span: range) -> Iterator[bytes | None]:
 def read_separated(source: Source, separator: str) -> Records:
     """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
     text, pending, discarding = source.text(), "", False
-    while block := text.read(BLOCK):
-        *records, pending = (pending + block).split(separator)
+    while chunk := text.read(BLOCK):
+        *records, pending = (pending + chunk).split(separator)
         for record in records:
             if not discarding:
                 yield source.line, source.decoding_fault(record, source.line) or record
