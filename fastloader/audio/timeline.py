@@ -50,9 +50,8 @@ class Timeline:
                     f"This timeline leaves frame {widths.argmin()} of a track of {n_frames} frames with no latents. "
                     "Increase rate_latents, or set hop_latents to about hop_frames * rate_latents / rate_frames."
                 )
-            if (
-                widest := (bounds[self.window_frames :] - bounds[: -self.window_frames]).max(initial=0)
-            ) > self.window_latents:
+            widest = (bounds[self.window_frames :] - bounds[: -self.window_frames]).max(initial=0)
+            if widest > self.window_latents:
                 raise BadValueError(
                     f"A window of {self.window_frames} frames can cover {widest} latents, but window_latents is "
                     f"{self.window_latents}. Increase window_latents."

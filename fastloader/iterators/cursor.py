@@ -9,6 +9,7 @@ import numpy as np
 
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, FastloaderError
 from fastloader.iterators.closing import ClosingIterator
+from fastloader.iterators.stream import StreamIterator
 from fastloader.state.compare import Snapshot, damaged
 
 
@@ -86,3 +87,15 @@ class Cursor:
     def close(self) -> None:
         if self._stateful and self.iterator is not self._iterable:
             self.iterator.close()
+
+
+class CursorIterator(StreamIterator):
+    """A stream whose only resource is the input that it reads through `_cursor`."""
+
+    _cursor: Cursor
+
+    def _survives_fork(self) -> bool:
+        return True  # if the input cannot survive a fork, it raises when it is read
+
+    def _release(self) -> None:
+        self._cursor.close()

@@ -6,8 +6,7 @@ import grain
 import numpy as np
 
 from fastloader.errors import check_int
-from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.stream import StreamIterator
+from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.state.compare import Snapshot, State, damaged
@@ -39,7 +38,7 @@ class PacketBatches(grain.IterDataset):
         return _BatchIterator(self._chunks, self._batch_size, self._max_span_bytes)
 
 
-class _BatchIterator(StreamIterator):
+class _BatchIterator(CursorIterator):
     """The position has three parts, from which the current buffer can be rebuilt.
 
     They are the state of the chunk iterator before the last read, the text that was still unused at that point, and the
@@ -112,9 +111,3 @@ class _BatchIterator(StreamIterator):
                 *self._position[:2],
                 check_int("The state's 'used'", used, 0, len(self._buffer.edges) - 1),
             )
-
-    def _survives_fork(self) -> bool:
-        return True  # its input decides for itself
-
-    def _release(self) -> None:
-        self._cursor.close()

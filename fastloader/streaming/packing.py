@@ -22,8 +22,8 @@ from fastloader.errors import (
     check_int,
     check_optional_int,
 )
-from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.stream import StreamIterator
+from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
+from fastloader.ranges import packed_starts
 from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays
 from fastloader.samplers.packed.planning import count_learned, cuts, list_pieces
@@ -65,7 +65,7 @@ class _Buffer(NamedTuple):
     def compact(self) -> "_Buffer":
         """Returns a copy without the tokens of the pieces that were already packed."""
         mask = None if self.mask is None else np.concatenate(self.slices(self.mask))
-        return _Buffer(np.concatenate(self.slices(self.tokens)), mask, _piece_starts(self.lengths), self.lengths)
+        return _Buffer(np.concatenate(self.slices(self.tokens)), mask, packed_starts(self.lengths + 1), self.lengths)
 
 
 class _Position(NamedTuple):
@@ -73,10 +73,6 @@ class _Position(NamedTuple):
     buffer: _Buffer
     ended: bool
     stats: StreamStats
-
-
-def _piece_starts(lengths: Ints) -> Ints:
-    return np.cumsum(lengths + 1) - lengths - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +95,7 @@ class _PackedStream(grain.IterDataset):
         return _PackIterator(self._samples, self._options)
 
 
-class _PackIterator(StreamIterator):
+class _PackIterator(CursorIterator):
     _position: _Position
     _warned = False
 
@@ -164,11 +160,9 @@ class _PackIterator(StreamIterator):
         _, starts, lengths = list_pieces(full, remainders, edges, options.seq_len)
         pairs, mask = int(np.maximum(sizes - 1, 0).sum()), None
         truncated = pairs - int(lengths.sum()) if policy == "truncate" else 0
-        if old.mask is not None or any(own_mask is not None for _, own_mask in documents):
+        if old.mask is not None or any(learned is not None for _, learned in documents):
             masks = [(old.tokens, old.mask), *documents]
-            mask = np.concatenate(
-                [np.ones(len(ids), bool) if own_mask is None else own_mask for ids, own_mask in masks]
-            )
+            mask = np.concatenate([np.ones(len(ids), bool) if learned is None else learned for ids, learned in masks])
             has_loss = count_learned(mask, starts, lengths) > 0
             starts, lengths = starts[has_loss], lengths[has_loss]
 
@@ -241,14 +235,8 @@ class _PackIterator(StreamIterator):
         if not fits or np.sum(lengths + 1) != len(tokens) or len(mask) not in (0, len(tokens)):
             raise damaged("pack_stream")
         self._cursor.restore(encoded["samples"])
-        buffer = _Buffer(tokens, mask if len(mask) else None, _piece_starts(lengths), lengths)
+        buffer = _Buffer(tokens, mask if len(mask) else None, packed_starts(lengths + 1), lengths)
         self._position = _Position(self._cursor.snapshot(), buffer, encoded["ended"], StreamStats(**encoded["stats"]))
-
-    def _survives_fork(self) -> bool:
-        return True  # its input decides for itself
-
-    def _release(self) -> None:
-        self._cursor.close()
 
 
 def pack_stream(

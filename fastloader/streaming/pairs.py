@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import grain
 
 from fastloader.errors import BadTypeError, BadValueError, check_int
-from fastloader.iterators.cursor import Cursor, check_iterable
-from fastloader.iterators.stream import StreamIterator
+from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
 from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import Snapshot, State, damaged
 
@@ -39,10 +38,6 @@ class _History:
     counts: _Counts = field(default_factory=_Counts)
     used: int = 0  # packets yielded from the current chunk, which `counts.packets_seen` does not include yet
 
-    def stats(self) -> dict[str, int]:
-        bytes_seen, before, shard, epoch, _ = self.counts
-        return {"bytes_seen": bytes_seen, "packets_seen": before + self.used, "shard": shard, "epoch": epoch}
-
 
 class _HistoryMethods:
     """The methods that `PacketPairs` and its iterator have in common."""
@@ -59,7 +54,8 @@ class _HistoryMethods:
 
     def stats(self) -> dict[str, int]:
         """Returns `bytes_seen` (fed to the atomizer), `packets_seen` (yielded), and the current `shard` and `epoch`."""
-        return self._history.stats()
+        bytes_seen, before, shard, epoch, _ = self._history.counts
+        return {"bytes_seen": bytes_seen, "packets_seen": before + self._history.used, "shard": shard, "epoch": epoch}
 
 
 @fixed()
@@ -91,7 +87,7 @@ class PacketPairs(_HistoryMethods, grain.IterDataset):
         return _PairIterator(self._chunks, self._atomizer, self._history, reset=self._reset)
 
 
-class _PairIterator(_HistoryMethods, StreamIterator):
+class _PairIterator(_HistoryMethods, CursorIterator):
     """The position is the state before the current chunk, and the number of its packets yielded so far."""
 
     def __init__(self, chunks: Any, atomizer: Any, history: _History, *, reset: bool) -> None:
@@ -182,9 +178,3 @@ class _PairIterator(_HistoryMethods, StreamIterator):
             raise damaged("PacketPairs")
         for _ in range(encoded["used"]):
             self._next_packet()
-
-    def _survives_fork(self) -> bool:
-        return True  # its input decides for itself
-
-    def _release(self) -> None:
-        self._cursor.close()

@@ -56,7 +56,7 @@ def _typed(value: Any) -> tuple[str, Any]:
     return _typed(_as_stored(value))
 
 
-def common_type(types: Mapping[str, Any]) -> str | None:
+def common_type(types: Iterable[str]) -> str | None:
     """Returns the type of a column that holds values of these types, or None if they are incompatible."""
     found = set(types) - {"null"}
     if found.intersection(_WIDER_INTEGERS):
@@ -66,7 +66,7 @@ def common_type(types: Mapping[str, Any]) -> str | None:
 
 def type_of(values: Iterable[Any]) -> str:
     """Returns the column type for values that were already checked. Lists and objects are JSON text by now."""
-    return common_type({_typed(value)[0]: 0 for value in {type(value): value for value in values}.values()}) or "number"
+    return common_type(_typed(value)[0] for value in {type(value): value for value in values}.values()) or "number"
 
 
 class KeptColumns:
@@ -82,7 +82,7 @@ class KeptColumns:
         if kind not in types:
             types[kind] = where, line
             if common_type(types) is None:
-                first = next(other for other in types if common_type({other: 0, kind: 0}) is None)
+                first = next(other for other in types if common_type((other, kind)) is None)
                 raise ChangedType(
                     f"{where} {line}: the kept column {name!r} changes type from {first} to {kind}. It was {first} at "
                     f"{types[first][0]} {types[first][1]}. Give it one type in all records, or leave it out of keep."

@@ -163,8 +163,8 @@ class Chat:
 
     def __init__(self, tokenizer: HuggingFace, tuning: Tuning) -> None:
         options = json.loads(tuning.options)
-        eos = None if tokenizer.eos_id is None else tokenizer.named_tokens.get("eos_token")
-        eos = eos or (None if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]))
+        eos_id = tokenizer.eos_id
+        eos = None if eos_id is None else tokenizer.named_tokens.get("eos_token") or tokenizer.decode([eos_id])
         controls = Controls(tokenizer.special_tokens, eos, tuning.eos_token)
         variables = ({"eos_token": controls.eos} if controls.eos else {}) | tokenizer.named_tokens | options
         texts = filter(None, (tuning.template, tuning.tool_template))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,7 @@ class Tuning:
                 f"chat=True needs a chat template, and the tokenizer {tokenizer.name!r} has none. Give one with "
                 "chat_template= (--chat-template), or pass the tokenizer of an instruction-tuned model."
             )
-        default, for_tools = templates["default"], templates.get("tool_use")
-        return Tuning(True, self.preferences, default, self.options, self.eos_token, for_tools)
+        return replace(self, template=templates["default"], tool_template=templates.get("tool_use"))
 
 
 def records_within(max_documents: int | None, tuning: Tuning | None) -> int | None:
