@@ -94,7 +94,7 @@ SAMPLES = samples_of([3, 9, 1, 14, 5, 6, 0, 7] * 5, 0.8)
 
 
 @pytest.mark.parametrize(
-    "source",
+    "make_input",
     [
         lambda: SAMPLES,
         lambda: iter(SAMPLES),
@@ -102,9 +102,9 @@ SAMPLES = samples_of([3, 9, 1, 14, 5, 6, 0, 7] * 5, 0.8)
         lambda: grain.MapDataset.source(SAMPLES).to_iter_dataset(grain.ReadOptions(2, 4)),
     ],
 )
-def test_the_state_covers_the_buffer(source):
+def test_the_state_covers_the_buffer(make_input):
     def make():
-        return fl.pack_stream(source(), 8, 2, min_samples=5)
+        return fl.pack_stream(make_input(), 8, 2, min_samples=5)
 
     expected, running = list(make()), iter(make())
     for step in range(len(expected) + 1):

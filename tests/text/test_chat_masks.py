@@ -42,7 +42,7 @@ def run(tmp_path, tokenizer):
 
 
 @pytest.mark.parametrize(
-    "source, messages, expected",
+    "jinja, messages, expected",
     [
         pytest.param(
             template("<a>final<call>{{ m.content }}{{ '</s>' if loop.last else '<end>' }}"),
@@ -109,8 +109,8 @@ def run(tmp_path, tokenizer):
         ),
     ],
 )
-def test_what_is_learned(run, source, messages, expected):
-    assert run(messages, chat_template=source) == [expected]
+def test_what_is_learned(run, jinja, messages, expected):
+    assert run(messages, chat_template=jinja) == [expected]
 
 
 @pytest.mark.parametrize("key", ["weight", "loss_weight"])
@@ -120,18 +120,18 @@ def test_a_reply_of_weight_0_is_not_learned(run, key):
 
 
 def test_a_template_with_no_stop_token(run):
-    source = template("<a>{{ m.content }}", "<u>{{ m.content }}")
+    jinja = template("<a>{{ m.content }}", "<u>{{ m.content }}")
     with refuses(ValueError, "message 3", "eos_token="):
-        run(TWO_TURNS, chat_template=source)
-    assert run(TWO_TURNS, chat_template=source, eos_token="</s>") == ["<u>q<a>«one</s>»<u>r<a>«two</s>»"]
-    assert run(TWO_TURNS, chat_template=source, eos_token="<u>") == ["<u>q<a>«one<u>»r<a>«two<u>»"]
+        run(TWO_TURNS, chat_template=jinja)
+    assert run(TWO_TURNS, chat_template=jinja, eos_token="</s>") == ["<u>q<a>«one</s>»<u>r<a>«two</s>»"]
+    assert run(TWO_TURNS, chat_template=jinja, eos_token="<u>") == ["<u>q<a>«one<u>»r<a>«two<u>»"]
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
 def test_earlier_reasoning_may_be_dropped_and_is_counted(run, key):
     messages = [user("q"), reply("one", **{key: "early"}), user("r"), reply("two", **{key: "late"})]
-    source = template("<a>{{ m.thinking + ':' if loop.last }}{{ m.content }}<end>")
-    assert run(messages, chat_template=source) == ["<u>q<end><a>«one<end>»<u>r<end><a>«late:two<end>»"]
+    jinja = template("<a>{{ m.thinking + ':' if loop.last }}{{ m.content }}<end>")
+    assert run(messages, chat_template=jinja) == ["<u>q<end><a>«one<end>»<u>r<end><a>«late:two<end>»"]
     assert run.manifest.altered == {"earlier replies whose reasoning the chat template drops": 1}
 
 
@@ -147,9 +147,9 @@ def test_earlier_reasoning_may_be_dropped_and_is_counted(run, key):
     ],
 )
 def test_what_the_template_leaves_out_is_an_error(run, record, words):
-    source = template("<a>{{ m.content.split('</think>')[-1] }}<end>", "{{ m.content if m.role != 'system' }}")
+    jinja = template("<a>{{ m.content.split('</think>')[-1] }}<end>", "{{ m.content if m.role != 'system' }}")
     with refuses(ValueError, "record 1", words, "chat_template="):
-        run(record, chat_template=source)
+        run(record, chat_template=jinja)
 
 
 def test_the_tool_use_template_is_used_for_tools_and_calls(run, tmp_path):
@@ -166,8 +166,8 @@ def test_tokens_named_only_in_special_tokens_map(run, tmp_path):
     folder = write_tokenizer(tmp_path / "mapped", CONTROLS)
     (folder / "tokenizer_config.json").write_text("{}")
     (folder / "special_tokens_map.json").write_text('{"bos_token": {"content": "<call>"}, "eos_token": "<end>"}')
-    source = "{{ bos_token }}" + template("<a>{{ m.content + eos_token }}")
-    assert run(TWO_TURNS[:2], tokenizer=folder, chat_template=source) == ["<call><u>q<end><a>«one<end>»"]
+    jinja = "{{ bos_token }}" + template("<a>{{ m.content + eos_token }}")
+    assert run(TWO_TURNS[:2], tokenizer=folder, chat_template=jinja) == ["<call><u>q<end><a>«one<end>»"]
     assert run.manifest.eos_id == 256 + CONTROLS.index("<end>")
     with refuses(ValueError, "has none", "chat_template="):
         run(TWO_TURNS, tokenizer=folder)
@@ -252,8 +252,8 @@ def test_masks_equal_those_from_rendering_each_message_alone(tokenizer, tmp_path
 
 @pytest.mark.parametrize("before", ["{% if loop.first %}<s>Be kind.<end>{% endif %}", "{{ messages[0].role[:0] }}"])
 def test_a_conversation_that_opens_with_a_reply_learns_only_that(run, before):
-    source = template("<a>bot:{{ m.content }}<end>", prompt="{% if add_generation_prompt %}<a>bot:{% endif %}")
-    source = source.replace("{% for m in messages %}", "{% for m in messages %}" + before)
+    jinja = template("<a>bot:{{ m.content }}<end>", prompt="{% if add_generation_prompt %}<a>bot:{% endif %}")
+    jinja = jinja.replace("{% for m in messages %}", "{% for m in messages %}" + before)
     for first in reply("one"), reply("one", weight=1):  # the quick way to the mask, and the general one
-        (text,) = run([first, user("r"), reply("two")], chat_template=source)
+        (text,) = run([first, user("r"), reply("two")], chat_template=jinja)
         assert text.removeprefix("<s>Be kind.<end>") == "<a>bot:«one<end>»<u>r<end><a>bot:«two<end>»"

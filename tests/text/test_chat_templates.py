@@ -73,8 +73,8 @@ def forms(messages):
             yield [m | changes if m is CALL else m for m in messages]
 
 
-def peer(source, record, eos):
-    """The text and generation ranges from `transformers`, for each form that the template takes."""
+def peer(jinja, record, eos):
+    """Returns the text and generation ranges from `transformers`, for each form that the template takes."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from transformers.utils import chat_template_utils as utils
@@ -85,8 +85,8 @@ def peer(source, record, eos):
                     [messages],
                     record.get("tools"),
                     None,
-                    source,
-                    "endgeneration" in source,
+                    jinja,
+                    "endgeneration" in jinja,
                     bos_token="<s>",
                     eos_token=eos,
                 )
@@ -97,12 +97,12 @@ def peer(source, record, eos):
 
 def prepared(name, folder, cases=CASES):
     """The template, its end token, and for each case a refusal or the runs of text: masked and learned, in turn."""
-    source = (FOLDER / f"{name}.jinja").read_text()
-    controls = sorted({*re.findall(CONTROL, source), "<s>", "</s>"})
+    jinja = (FOLDER / f"{name}.jinja").read_text()
+    controls = sorted({*re.findall(CONTROL, jinja), "<s>", "</s>"})
     given = "<|user|>" if name.startswith("glm") else None
     eos = next((token for token in ENDS if token in controls), "</s>")
     options = {"chat": True, "mask_prompt": False, "preferences": False, "template_options": None}
-    tuning = Tuning.checked(**options, chat_template=source, eos_token=given)
+    tuning = Tuning.checked(**options, chat_template=jinja, eos_token=given)
     encoder = Encoder.for_tokenizer(write_tokenizer(folder / name, controls, eos_token=eos), tuning=tuning)
     reader, found = DocumentReader(ReadOptions(), encoder), {}
     for case, record in cases.items():
@@ -113,7 +113,7 @@ def prepared(name, folder, cases=CASES):
             continue
         cuts, decode = np.flatnonzero(np.diff(mask)) + 1, encoder.load().decode
         found[case] = [decode(run.tolist()) for run in np.split(tokens, cuts)]
-    return source, eos, found
+    return jinja, eos, found
 
 
 @pytest.fixture(scope="module")
@@ -154,10 +154,10 @@ def shows_all(text, record):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_text_and_mask(results, name):
-    source, eos, found = results[name]
+    jinja, eos, found = results[name]
     twin = FOLDER / f"{name}_training.jinja"
     for case, runs in found.items():
-        texts = [text for text, _ in peer(source, CASES[case], eos)]
+        texts = [text for text, _ in peer(jinja, CASES[case], eos)]
         if isinstance(runs, str):  # refused, which is right only if transformers fails too, or loses something
             assert not any(shows_all(text, CASES[case]) for text in texts), runs
             continue

@@ -83,11 +83,11 @@ def test_parquet_and_arrow(tmp_path):
 
 
 @given(st.lists(st.text().filter(str.strip), min_size=1, max_size=5), st.integers(1, 40), st.sampled_from([None, 2]))
-def test_an_array_is_read_alike_in_blocks_of_any_size(tmp_path_factory, values, block, indent):
+def test_an_array_is_read_alike_in_chunks_of_any_size(tmp_path_factory, values, chunk, indent):
     path = tmp_path_factory.mktemp("array") / "a.json"
     path.write_text(json.dumps([{"n": -1.5e-3, "ok": [True, None], "text": v} for v in values], indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsons, "BLOCK", block)
+        patch.setattr(jsons, "BLOCK", chunk)
         reader = documents.DocumentReader(documents.ReadOptions(strip=False), Encoder.for_tokenizer("bytes"))
         assert [
             fragment.text for document in reader.read(LocalFile.at(path)) for fragment in document.fragments

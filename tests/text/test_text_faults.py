@@ -55,11 +55,11 @@ def test_unread_text_is_reported_with_its_share(tmp_path, read, caplog, kind):
         return write_jsonl(tmp_path / "a.jsonl", records) if kind == "jsonl" else records
 
     unread = {"chosen": "b" * 30, "instances": [{"output": "c" * 50}]}
-    source = saved([{"prompt": "a" * 20, **unread}] * 300)
-    read(source)
+    data = saved([{"prompt": "a" * 20, **unread}] * 300)
+    read(data)
     assert len(caplog.records) == 1 and "80%" in caplog.text and "'instances' (50%), 'chosen' (30%)" in caplog.text
-    assert read(source, text_field=["prompt", "chosen"])[0] == "a" * 20 + "\n\n" + "b" * 30 and not caplog.text
-    read(source, keep=["chosen", "instances"])
+    assert read(data, text_field=["prompt", "chosen"])[0] == "a" * 20 + "\n\n" + "b" * 30 and not caplog.text
+    read(data, keep=["chosen", "instances"])
     assert not caplog.text
     read(saved([{"text": PROSE, "context": PROSE[::-1] * (i > 300)} for i in range(600)]))
     assert "not read" in caplog.text
@@ -150,10 +150,10 @@ def test_a_long_text_with_no_spaces_is_prepared(tmp_path, monkeypatch, line_end)
 
 def test_a_document_is_not_cut_inside_a_token_that_holds_a_space(tmp_path, monkeypatch):
     monkeypatch.setattr(fragments, "FRAGMENT_CHARACTERS", 100)
-    pieces = [*"<>/ab \n", "> ", "> <", "> </", "<eos>"]
+    words = [*"<>/ab \n", "> ", "> <", "> </", "<eos>"]
     model = {
         "type": "BPE",
-        "vocab": {p: i for i, p in enumerate(pieces)},
+        "vocab": {p: i for i, p in enumerate(words)},
         "merges": [[">", " "], ["> ", "<"], ["> <", "/"]],
     }
     (path := tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
@@ -172,8 +172,8 @@ def test_text_that_becomes_a_special_token_or_is_replaced_is_counted(tmp_path, r
 
 def test_an_archive_that_expands_without_end_is_refused_early(tmp_path, read, monkeypatch):
     monkeypatch.setattr(arrow, "MAX_UNPACKED_BYTES", 1 << 20)
-    block = zlib.compress(b"PAR1" + bytes(1 << 24), wbits=31)
-    (path := tmp_path / "a.parquet.gz").write_bytes(block * 4000)  # 64 GB
+    member = zlib.compress(b"PAR1" + bytes(1 << 24), wbits=31)
+    (path := tmp_path / "a.parquet.gz").write_bytes(member * 4000)  # 64 GB
     with refuses(ValueError, path.name, "limit", "Unpack"):
         read(path)
 
@@ -264,8 +264,8 @@ def test_files_that_repeat_others_draw_a_warning(tmp_path, read, caplog):
 def test_named_text_fields_may_be_nested_or_absent(tmp_path, read):
     records = [{"doc": {"body": "a"}, "title": "T"}, {"doc": {"body": "b"}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
-    for source in records, tmp_path / "a.parquet":
-        assert read(source, text_field=["title", "doc.body"]) == ["T\n\na", "b"]
+    for data in records, tmp_path / "a.parquet":
+        assert read(data, text_field=["title", "doc.body"]) == ["T\n\na", "b"]
 
 
 @pytest.mark.parametrize("sharded", [False, True])

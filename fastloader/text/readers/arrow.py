@@ -76,7 +76,7 @@ def _checked(batches: Any, columns: list[str]) -> Iterator[Any]:
         yield batch
 
 
-def _rows(source: Source, batches: Any, columns: list[str], sampled: list[str]) -> Records:
+def _rows(infile: Source, batches: Any, columns: list[str], sampled: list[str]) -> Records:
     for batch in batches:
         for at in range(0, batch.num_rows, _ROWS_PER_SLICE):
             part = batch.slice(at, _ROWS_PER_SLICE).select(columns)
@@ -85,22 +85,22 @@ def _rows(source: Source, batches: Any, columns: list[str], sampled: list[str]) 
             except UnicodeDecodeError:
                 records = [_row_or_fault(part.slice(i, 1)) for i in range(part.num_rows)]
             for i, record in enumerate(records, at):
-                if sampled and sample_weight(source.line) and isinstance(record, dict):
+                if sampled and sample_weight(infile.line) and isinstance(record, dict):
                     with contextlib.suppress(ValueError, OverflowError):  # these values are only measured
                         record |= batch.slice(i, 1).select(sampled).to_pylist()[0]
-                yield source.line, record
-                source.line += 1
+                yield infile.line, record
+                infile.line += 1
 
 
 @contextlib.contextmanager
-def _seekable(source: Source) -> Iterator[IO[bytes]]:
-    if not source.compressed and source.bytes.seekable():
-        yield source.bytes
+def _seekable(infile: Source) -> Iterator[IO[bytes]]:
+    if not infile.compressed and infile.bytes.seekable():
+        yield infile.bytes
         return
     with tempfile.TemporaryFile() as unpacked:
-        while chunk := source.bytes.read(1 << 22):
+        while chunk := infile.bytes.read(1 << 22):
             unpacked.write(chunk)
-            if source.bytes_read and unpacked.tell() > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * source.bytes_read):
+            if infile.bytes_read and unpacked.tell() > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * infile.bytes_read):
                 raise Fault(
                     "archive too large",
                     f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes and {MAX_EXPANSION} times its size, which is the "
@@ -110,33 +110,33 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
         yield unpacked
 
 
-def _groups_in_span(source: Source, metadata: Any) -> list[int]:
+def _groups_in_span(infile: Source, metadata: Any) -> list[int]:
     """Returns the row groups that belong to the input's span, and moves its `line` to their first row."""
     groups, position = [], 0
     sizes = [metadata.row_group(i).total_byte_size + 1 for i in range(metadata.num_row_groups)]
     total = sum(sizes)
     for number, size in enumerate(sizes):
         # Where the group would start if all were compressed alike. Some writers record wrong offsets.
-        start, position = position * source.size // total, position + size
-        if source.span is None or start in source.span:
+        start, position = position * infile.size // total, position + size
+        if infile.span is None or start in infile.span:
             groups.append(number)
-        elif start < source.span.start:
-            source.line += metadata.row_group(number).num_rows
+        elif start < infile.span.start:
+            infile.line += metadata.row_group(number).num_rows
     return groups
 
 
-def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
+def arrow_table(infile: Source, wanted: Wanted, *, parquet: bool) -> Records:
     """Yields the rows of a table, or only of the input's span. A span requires Parquet that is not in an archive."""
     import pyarrow
     import pyarrow.parquet
 
-    is_stream = not parquet and not source.head.startswith(b"ARROW1")
+    is_stream = not parquet and not infile.head.startswith(b"ARROW1")
     try:
-        with contextlib.nullcontext(source.bytes) if is_stream else _seekable(source) as data:
+        with contextlib.nullcontext(infile.bytes) if is_stream else _seekable(infile) as data:
             if parquet:
                 file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
                 columns, sampled = _columns(schema := file.schema_arrow, wanted)
-                groups = _groups_in_span(source, file.metadata)
+                groups = _groups_in_span(infile, file.metadata)
                 # Read one group at a time, so that a damaged group does not lose rows of the previous one.
                 each = (file.iter_batches(_ROWS_PER_SLICE, [g], columns + sampled, use_threads=False) for g in groups)
                 batches: Any = itertools.chain.from_iterable(each)
@@ -147,7 +147,7 @@ def arrow_table(source: Source, wanted: Wanted, *, parquet: bool) -> Records:
                 file = pyarrow.ipc.open_file(data)
                 columns, sampled = _columns(schema := file.schema, wanted)
                 batches = map(file.get_batch, range(file.num_record_batches))
-            rows = _rows(source, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
+            rows = _rows(infile, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
             yield from _as_json(rows, schema, wanted.as_json) if wanted.as_json else rows
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise Fault("damaged file", f"{error}. Copy the file again") from error

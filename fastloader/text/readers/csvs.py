@@ -41,20 +41,20 @@ def _title_fault(first: list[str], later: Sequence[tuple[int, str]], delimiters:
     return None
 
 
-def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Records:
+def csv_file(infile: Source, wanted: Wanted, given_format: str | None) -> Records:
     """Yields each row as a dict.
 
     The format "tsv" has tabs and no quoting, and "csv" has quoting. If neither is given, an ambiguous quote is a fault.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))  # `csv` only has this global setting
     # Where delimiters tie, as for a single column, the first wins.
-    delimiters = "\t" if given_format == "tsv" else "\t" * (".tsv" in source.name.lower()[-9:]) + _DELIMITERS
+    delimiters = "\t" if given_format == "tsv" else "\t" * (".tsv" in infile.name.lower()[-9:]) + _DELIMITERS
 
     def numbered_lines() -> Iterator[tuple[int, str]]:
-        for line in read_lines(source, source.text()):
+        for line in read_lines(infile, infile.text()):
             if line is None:
                 raise too_large()
-            yield source.line, line
+            yield infile.line, line
 
     lines = numbered_lines()
     first = next(
@@ -104,4 +104,4 @@ def csv_file(source: Source, wanted: Wanted, given_format: str | None) -> Record
             detail = f"found {len(row)} values for {len(header)} columns. Quote values that contain {delimiter!r}"
             yield line, Fault("broken CSV", detail)
         else:
-            yield line, source.decoding_fault("".join(row), line) or dict(zip(header, row, strict=False))
+            yield line, infile.decoding_fault("".join(row), line) or dict(zip(header, row, strict=False))

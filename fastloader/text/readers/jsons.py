@@ -36,11 +36,11 @@ def _error_detail(error: ValueError) -> str:
     return f"{str(getattr(error, 'msg', error)).removesuffix(' at').removesuffix(' starting')}. Fix the JSON"
 
 
-def _parse_line(source: Source, line: str) -> Any:
+def _parse_line(infile: Source, line: str) -> Any:
     try:
         return _check_depth(orjson.loads(line))
     except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
-        if fault := source.decoding_fault(line, source.line):
+        if fault := infile.decoding_fault(line, infile.line):
             return fault
     try:
         return _check_depth(_DECODER.decode(line.lstrip("\ufeff")))
@@ -50,12 +50,12 @@ def _parse_line(source: Source, line: str) -> Any:
         return Fault("broken JSON", _error_detail(error))
 
 
-def _parse_lines(source: Source, lines: Iterable[str | None]) -> Records:
+def _parse_lines(infile: Source, lines: Iterable[str | None]) -> Records:
     for line in lines:
         if line is None:
-            yield source.line, too_large()
+            yield infile.line, too_large()
         elif line.lstrip("\ufeff").strip():
-            yield source.line, _parse_line(source, line)
+            yield infile.line, _parse_line(infile, line)
 
 
 class _ValueStream:
@@ -64,8 +64,8 @@ class _ValueStream:
     ijson cannot replace this: it rejects NaN, reports no line numbers, and its C backend corrupts lone surrogates.
     """
 
-    def __init__(self, source: Source, text: io.TextIOWrapper, buffer: str) -> None:
-        self._source, self._text, self._buffer, self._offset = source, text, buffer, 0
+    def __init__(self, infile: Source, text: io.TextIOWrapper, buffer: str) -> None:
+        self._infile, self._text, self._buffer, self._offset = infile, text, buffer, 0
 
     def _read_more(self) -> bool:
         """Appends a chunk to the buffer and drops what has been parsed. Returns False at the end of the file."""
@@ -76,7 +76,7 @@ class _ValueStream:
         return bool(chunk)
 
     def _advance_to(self, to: int) -> None:
-        self._source.line += self._buffer.count("\n", self._offset, to)
+        self._infile.line += self._buffer.count("\n", self._offset, to)
         self._offset = to
 
     def peek(self) -> str:
@@ -95,7 +95,7 @@ class _ValueStream:
     def read_value(self) -> tuple[int, Any]:
         """Parses the next value. Returns the line that it starts on, and the value or a `Fault`."""
         self.peek()
-        line = self._source.line
+        line = self._infile.line
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._offset)
@@ -113,7 +113,7 @@ class _ValueStream:
                 if self._read_more():
                     continue
                 end = size
-            record = self._source.decoding_fault(self._buffer[self._offset : end], line) or _check_depth(value)
+            record = self._infile.decoding_fault(self._buffer[self._offset : end], line) or _check_depth(value)
             self._advance_to(end)
             return line, record
 
@@ -130,47 +130,47 @@ def _parse_values(values: _ValueStream) -> Records:
                 raise Fault("broken JSON", "expecting ',' or ']'. Fix the JSON")
 
 
-def json_lines(source: Source) -> Records:
+def json_lines(infile: Source) -> Records:
     """Yields the records of a JSON Lines file, or only of the input's span. A span requires uncompressed UTF-8."""
-    if not source.is_utf8:
-        yield from _parse_lines(source, read_lines(source, source.text()))
+    if not infile.is_utf8:
+        yield from _parse_lines(infile, read_lines(infile, infile.text()))
         return
     # Parsing bytes avoids decoding each line twice.
-    for line in read_lines(source, source.bytes) if source.span is None else read_span(source, source.span):
+    for line in read_lines(infile, infile.bytes) if infile.span is None else read_span(infile, infile.span):
         try:
             record = too_large() if line is None else _check_depth(orjson.loads(line))
         except ValueError:  # retry with the tolerant parser, treating a lone carriage return as a line ending
             for number, part in enumerate((line or b"").splitlines(keepends=True)):
-                source.line += number > 0
-                yield from _parse_lines(source, [part.decode(errors="surrogateescape")])
+                infile.line += number > 0
+                yield from _parse_lines(infile, [part.decode(errors="surrogateescape")])
         else:
-            yield source.line, record
+            yield infile.line, record
 
 
-def _is_whole_object(source: Source, line: str) -> bool:
-    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(source, line), Fault)
+def _is_whole_object(infile: Source, line: str) -> bool:
+    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(infile, line), Fault)
 
 
-def starts_as_json_lines(source: Source) -> bool:
+def starts_as_json_lines(infile: Source) -> bool:
     """Whether `json_file` would read this uncompressed UTF-8 file by lines."""
-    while (first := source.bytes.readline(BLOCK)).isspace():
+    while (first := infile.bytes.readline(BLOCK)).isspace():
         pass
-    source.bytes.seek(0)
-    return _is_whole_object(source, first.decode("utf-8-sig", "surrogateescape"))
+    infile.bytes.seek(0)
+    return _is_whole_object(infile, first.decode("utf-8-sig", "surrogateescape"))
 
 
-def json_file(source: Source) -> Records:
+def json_file(infile: Source) -> Records:
     """Reads a `.json` file, which may hold an array, consecutive multi-line objects, or JSON Lines."""
-    text = source.text()
+    text = infile.text()
     while (first := text.readline(BLOCK)).isspace():
-        source.line += first.endswith("\n")
-    if _is_whole_object(source, first):
-        yield from _parse_lines(source, [first])
-        source.line += 1
-        yield from _parse_lines(source, read_lines(source, text))
+        infile.line += first.endswith("\n")
+    if _is_whole_object(infile, first):
+        yield from _parse_lines(infile, [first])
+        infile.line += 1
+        yield from _parse_lines(infile, read_lines(infile, text))
     else:
         try:
-            yield from _parse_values(_ValueStream(source, text, first))
+            yield from _parse_values(_ValueStream(infile, text, first))
         except Fault as fault:
             if first.lstrip().startswith('{"'):
                 fault.detail += ". If the file is JSON Lines, pass format='jsonl' (--format jsonl) to read on"

@@ -9,17 +9,17 @@ from fastloader.text.readers.base import MAX_RECORD, Records, Source, too_large
 BLOCK = 1 << 20  # characters per read
 
 
-def read_blocks(source: Source) -> Iterator[str]:
-    text = source.text()
+def read_blocks(infile: Source) -> Iterator[str]:
+    text = infile.text()
     while chunk := text.read(BLOCK):
-        if fault := source.decoding_fault(chunk, source.line):
+        if fault := infile.decoding_fault(chunk, infile.line):
             raise fault
         yield chunk
-        source.line += chunk.count("\n")
+        infile.line += chunk.count("\n")
 
 
-def read_lines(source: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
-    """Yields each line that starts within `limit`, or None for one longer than `MAX_RECORD`. Updates `source.line`."""
+def read_lines(infile: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
+    """Yields each line that starts within `limit`, or None for one longer than `MAX_RECORD`. Updates `infile.line`."""
     while limit > 0 and (line := stream.readline(MAX_RECORD + 1)):
         limit -= len(line)
         if len(line) > MAX_RECORD:
@@ -28,32 +28,32 @@ def read_lines(source: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> 
                 limit -= len(line := stream.readline(BLOCK))
         else:
             yield line
-        source.line += 1
+        infile.line += 1
 
 
-def read_span(source: Source, span: range) -> Iterator[bytes | None]:
+def read_span(infile: Source, span: range) -> Iterator[bytes | None]:
     """Like `read_lines`, but yields only the lines that start within a span of the file's bytes."""
-    source.counts_from_span, stream = True, source.bytes
+    infile.counts_from_span, stream = True, infile.bytes
     if span.start:
         stream.seek(span.start - 1)
         while stream.tell() < span.stop and stream.readline(BLOCK)[-1:] not in (b"\n", b""):
             pass  # this line belongs to an earlier span
-    return read_lines(source, stream, span.stop - stream.tell())
+    return read_lines(infile, stream, span.stop - stream.tell())
 
 
-def read_separated(source: Source, separator: str) -> Records:
+def read_separated(infile: Source, separator: str) -> Records:
     """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
-    text, pending, discarding = source.text(), "", False
+    text, pending, discarding = infile.text(), "", False
     while chunk := text.read(BLOCK):
         *records, pending = (pending + chunk).split(separator)
         for record in records:
             if not discarding:
-                yield source.line, source.decoding_fault(record, source.line) or record
-            source.line, discarding = source.line + record.count("\n") + separator.count("\n"), False
+                yield infile.line, infile.decoding_fault(record, infile.line) or record
+            infile.line, discarding = infile.line + record.count("\n") + separator.count("\n"), False
         if len(pending) > MAX_RECORD:
             if not discarding:
-                yield source.line, too_large()
-            source.line += pending.count("\n", 0, -len(separator))
+                yield infile.line, too_large()
+            infile.line += pending.count("\n", 0, -len(separator))
             pending, discarding = pending[-len(separator) :], True
     if pending and not discarding:
-        yield source.line, source.decoding_fault(pending, source.line) or pending
+        yield infile.line, infile.decoding_fault(pending, infile.line) or pending
