@@ -12,9 +12,10 @@ from fastloader.cli.report import render_document
 from fastloader.corpus.display import runs_of
 from fastloader.io.paths import parse_path
 from fastloader.text.conversations.options import Tuning, records_within
-from fastloader.text.documents import Document, DocumentReader, ReadOptions
+from fastloader.text.documents import Document, DocumentReader
 from fastloader.text.encoding import Encoder
 from fastloader.text.inputs import Inputs
+from fastloader.text.read_options import ReadOptions
 from fastloader.tokenizers import Tokenizer
 
 _SHOWN_TOKENS = 512  # from each end of a longer document
@@ -43,7 +44,7 @@ def _sides(documents: Iterable[Document]) -> Iterator[Document]:
 def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str, Any], **given: Any) -> None:
     """`given` are the other options of `prepare`."""
     options = ReadOptions.checked(**{name: given[name] for name in ReadOptions.__dataclass_fields__})
-    sources = Inputs(
+    listed = Inputs(
         inputs,
         config=given["config"],
         split=given["split"],
@@ -51,11 +52,11 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
         out=None if out is None else parse_path(out, "--out", storage_options),
         storage_options=storage_options,
     )
-    sources.list_datasets()
+    listed.list_datasets()
     tuning = Tuning.checked(**{name: given[name] for name in _TUNING})
     encoder = Encoder.for_tokenizer(given["tokenizer"], eos_token=given["eos_token"], bos=given["bos"], tuning=tuning)
     reader, number, is_unnamed, has_mask = DocumentReader(options, encoder), -1, False, tuning is not None
-    documents = itertools.chain.from_iterable(map(reader.read, sources.sources))
+    documents = itertools.chain.from_iterable(map(reader.read, listed.items))
     documents_read = itertools.islice(documents, records_within(given["max_documents"], tuning))
     for number, document in enumerate(itertools.islice(_sides(documents_read), n + n % 2 * given["preferences"])):
         tokens, _, mask, leaked = encoder.encode(fragments := list(document.fragments))
@@ -71,7 +72,7 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
             "runs": _shown(tokens, mask, None if is_unnamed else encoder.load()),
         }
         print("\n".join(render_document(report)), end="\n\n")
-    for reason, count in sorted((sources.skipped + reader.findings.skipped).items()):
+    for reason, count in sorted((listed.skipped + reader.findings.skipped).items()):
         print(f"skipped {count:,}: {reason}")
     masked = " [[ ]] surrounds what is masked." * has_mask
     name = "no recorded tokenizer" if is_unnamed else encoder.name

@@ -1,101 +1,189 @@
-"""Turns what users type for a set of local files into paths, in an order that does not depend on the file system."""
+"""Turns a path, folder or glob into files, by the same rules on a disk and in a bucket.
 
-import glob
-import itertools
+These rules hold for every caller. A `Policy` adds what a caller makes of a folder, and which matches it wants.
+
+- Globs have `*`, `?`, `[...]` and `**`, and are case-sensitive. Braces have no special meaning.
+- A file or folder that exists is never a pattern, even if its name has brackets.
+- Only a pattern that starts with a dot matches a hidden name, which is one that starts with a dot.
+- Files are in natural order, so the order does not depend on the file system.
+"""
+
+import abc
+import fnmatch
+import functools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar, cast
 
-from fastloader.errors import MissingFileError
-from fastloader.io.paths import PathLike, Paths, as_items, as_path
+from fastloader.errors import FastloaderError, MissingFileError
+from fastloader.io.paths import (
+    AnyPath,
+    Entries,
+    PathLike,
+    Paths,
+    as_items,
+    as_path,
+    entries,
+    has_subfolder,
+    is_file,
+    is_link,
+    is_remote,
+    map_paths,
+    real_name,
+)
+
+_WILDCARD = re.compile(r"[*?[]")
+
+_P = TypeVar("_P", bound=AnyPath)
+
+
+class Policy(abc.ABC):
+    """The choices that differ between callers of `list_files`."""
+
+    @abc.abstractmethod
+    def named(self, path: AnyPath) -> list[AnyPath]:
+        """Returns the files that a path means when it is not a glob. Raises if it means none."""
+
+    @abc.abstractmethod
+    def matched(self, pattern: AnyPath, files: list[AnyPath]) -> list[AnyPath]:
+        """Returns the files to use from a glob's matches, of which there is at least one."""
+
+    def is_literal(self, path: AnyPath) -> bool:
+        """Whether a path with wildcards is known not to be a glob. This is asked before any folder is listed."""
+        return is_file(path)
+
+
+def list_files(path: AnyPath, policy: Policy) -> list[AnyPath]:
+    """Returns the files that one path, folder or glob means, in natural order."""
+    if has_wildcards(path) and not policy.is_literal(path) and (found := matches(path)):
+        return policy.matched(path, found)
+    return sorted(policy.named(path), key=natural_key)
 
 
 def natural_key(path: object) -> tuple[list[str | int], str]:
-    """Sorts `shard2` before `shard10`."""
+    """A sort key that puts `shard2` before `shard10`."""
     parts = re.split(r"([0-9]+)", str(path))
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(path)
 
 
-def _has_marks(path: Path | str) -> bool:
-    return any(mark in str(path) for mark in "*?[")
+def has_wildcards(path: AnyPath | str) -> bool:
+    return bool(_WILDCARD.search(re.sub(r"^\w+://[^/]*", "", str(path))))  # an IPv6 host has brackets
 
 
-def is_glob(path: Path) -> bool:
-    """A file or folder that exists is never a pattern, even if its name has brackets."""
-    return _has_marks(path) and not os.path.exists(path) and (_has_marks(path.name) or is_glob(path.parent))
-
-
-def _folders_within(tops: list[Path]) -> Iterator[Path]:
-    """`tops` and the folders below them that are not hidden. Links are followed, but each folder is visited once."""
-    seen, todo = set(), sorted(tops, key=natural_key, reverse=True)
-    while todo:
-        folder = todo.pop()
-        try:
-            status = folder.stat()
-            if (identity := (status.st_dev, status.st_ino)) in seen:
-                continue
-            seen.add(identity)
-            with os.scandir(folder) as entries:
-                names = [e.name for e in entries if not e.name.startswith(".") and _is_folder(e)]
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError as error:
+def readable_entries(folder: AnyPath) -> Entries:
+    """Like `entries`, but a local folder that is missing or unreadable counts as empty."""
+    try:
+        return entries(folder)
+    except FastloaderError:  # from a bucket, where the cause may be an outage
+        raise
+    except OSError as error:
+        if os.path.isdir(str(folder)) or isinstance(error, PermissionError):
             logging.getLogger("fastloader").warning(
                 "Cannot look in %s (%s), so its files are left out. Allow access, or narrow the pattern.",
                 folder,
                 error.strerror,
             )
-            continue
-        yield folder
-        # In natural order, so that which name a linked folder goes by does not depend on the file system.
-        todo += [folder / name for name in sorted(names, key=lambda name: natural_key(name + "/"), reverse=True)]
+        return Entries([], [])
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a link to itself
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in fnmatch.filter(names, pattern) if pattern.startswith(".") or not name.startswith(".")]
 
 
-def _expand(parts: tuple[str, ...], root: Path) -> list[Path]:
-    """Like `glob.glob` with `recursive=True`, which takes exponential time where links form loops."""
-    if "**" not in parts:
-        return [root / name for name in glob.glob(os.path.join(*parts), root_dir=root)] if parts else [root]
-    at = parts.index("**")
-    rest = tuple(itertools.dropwhile("**".__eq__, parts[at:])) or ("*",)
-    folders = _folders_within(_expand(parts[:at], root))
-    return list(dict.fromkeys(path for folder in folders for path in _expand(rest, folder)))
+def walk(
+    tops: Sequence[AnyPath], look: Callable[[AnyPath], Entries], *, once: bool
+) -> Iterator[tuple[AnyPath, list[str]]]:
+    """Yields each of `tops` and each folder below them that is not hidden, with the names of its files.
+
+    `look` lists one folder. Links are followed, but not round a loop. If several names lead to a folder, it is yielded
+    under each of them or, with `once`, under the first in natural order.
+    """
+    visited: set[str] = set()
+    todo = [(top, visited) for top in sorted(tops, key=natural_key, reverse=True)]
+    while todo:
+        # A disk is walked depth first, to find that first name. A bucket has no links, so a level is listed at once.
+        batch = []
+        for _ in range(len(todo) if is_remote(tops[0]) else 1):
+            folder, seen = todo.pop()
+            if (real := real_name(folder)) not in seen:
+                seen = seen if once else seen.copy()
+                seen.add(real)
+                batch.append((folder, seen))
+        for (folder, seen), found in zip(batch, map_paths(look, [folder for folder, _ in batch]), strict=True):
+            yield folder, found.files
+            below = sorted(_matching(found.folders, "*"), key=lambda name: natural_key(name + "/"), reverse=True)
+            todo += [(folder / name, seen) for name in below]
 
 
-def matches(pattern: Path, root: Path = Path()) -> list[Path]:
-    """The files that a glob matches, in natural order, with any dangling links. No match is an error."""
-    literal = next((up for up in pattern.parents if _has_marks(up) and os.path.isdir(root / up)), Path())
-    found = _expand(pattern.parts[len(literal.parts) :], root / literal)
-    if not (files := [path for path in found if not os.path.isdir(path)]):
-        raise MissingFileError(f"{root / pattern} matches no file. Check the pattern and the working folder.")
+def _split_pattern(pattern: AnyPath) -> tuple[AnyPath, list[str]]:
+    """Returns the part of a path that is taken literally, and the names after it."""
+    root, rest = pattern, list[str]()
+    while has_wildcards(root):
+        root, rest = root.parent, [root.name, *rest]
+    while rest and (not has_wildcards(rest[0]) or has_subfolder(root, rest[0])):
+        root /= rest.pop(0)
+    return root, rest
+
+
+def matches(pattern: AnyPath) -> list[AnyPath] | None:
+    """Returns the files that a glob matches, in natural order, or None if the path is not a glob. No match is an error.
+
+    `glob.glob` would not serve even for a disk: it takes exponential time where links form loops.
+    """
+    root, rest = _split_pattern(pattern)
+    if not rest:
+        return None
+    *middle, last = [*rest, "*"] if rest[-1] == "**" else rest
+    folders, look = [root], functools.cache(readable_entries)
+
+    def children(part: str, names: Callable[[Entries], list[str]]) -> list[AnyPath]:
+        listed = zip(folders, map_paths(look, folders), strict=True)
+        return [folder / name for folder, found in listed for name in _matching(names(found), part)]
+
+    for part in middle:
+        if part == "**":
+            folders = [folder for folder, _ in walk(folders, look, once=True)]
+        elif has_wildcards(part):
+            folders = children(part, lambda found: found.folders)
+        else:
+            folders = [folder / part for folder in folders]
+    if has_wildcards(last) or is_remote(root):  # in a bucket, the listing also says which files lie beside a match
+        files = children(last, lambda found: found.files)
+    else:
+        files = [folder / last for folder in folders if is_file(folder / last)]
+    if not files:
+        also = "" if is_remote(root) else " and the working folder"
+        raise MissingFileError(f"{pattern} matches no file. Check the pattern{also}.")
     return sorted(files, key=natural_key)
 
 
-def without_repeats(paths: Iterable[Path]) -> list[Path]:
-    """Keeps the first mention of each file, however it is spelled."""
-    unique: dict[str, Path] = {}
-    for path in paths:
-        unique.setdefault(os.path.realpath(path), path)
-    return list(unique.values())
+def without_repeats(files: Iterable[_P], seen: set[str]) -> list[_P]:
+    """Keeps the first mention of each file, however it is spelled. `seen` collects the files of earlier calls."""
+    real_folder, kept = functools.cache(real_name), []  # resolving a path costs a system call for each name in it
+    for file in files:
+        if (
+            real := real_name(file) if is_link(file) else os.path.join(real_folder(file.parent), file.name)
+        ) not in seen:
+            seen.add(real)
+            kept.append(file)
+    return kept
 
 
 def resolve_shards(paths: Paths, *, root: PathLike | None = None) -> list[Path]:
-    """The files named outright, in their order, then each glob's matches in natural order, without repeats.
+    """Returns the files that are named outright, in the order given, then each glob's matches in natural order.
 
-    Relative paths start at `root`. A missing file, or a glob that matches nothing, is an error.
+    Each file appears once. Relative paths start at `root`. A missing file, or a glob that matches nothing, is an error.
     """
     base = Path() if root is None else as_path(root, "root")
     named, matched = [], []
-    for path in [as_path(item, "paths") for item in as_items(paths)]:
-        if (base / path).is_file():
-            named.append(base / path)
-        elif is_glob(path):
-            matched += matches(path, base)
+    for path in [base / as_path(item, "paths") for item in as_items(paths)]:
+        if path.is_file():
+            named.append(path)
+        elif found := matches(path):
+            matched += cast(list[Path], found)
         else:
-            raise MissingFileError(f"{base / path} is not a file. Check the path; for a folder, give a glob.")
-    return without_repeats(named + matched)
+            raise MissingFileError(f"{path} is not a file. Check the path; for a folder, give a glob.")
+    return without_repeats(named + matched, set())

@@ -5,12 +5,13 @@ this package handles an `AnyPath` without asking which kind it is.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.io.local import LocalFile
+from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.io.remote.objects import RemoteFile
 from fastloader.io.remote.urls import Bucket, Url, parse_url
 
@@ -18,6 +19,15 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 AnyPath = Path | Url
 AnyFile = LocalFile | RemoteFile  # the files that have a `path`, and so can have other files beside them
+
+_T = TypeVar("_T")
+
+
+class Entries(NamedTuple):
+    """The names in one folder, in any order. `files` has everything that is not a folder, as `is_file` does."""
+
+    files: list[str]
+    folders: list[str]
 
 
 def as_items(paths: Paths) -> list[object]:
@@ -48,6 +58,10 @@ def is_remote(path: AnyPath) -> bool:
     return isinstance(path, Url)
 
 
+def is_link(path: AnyPath) -> TypeGuard[Path]:
+    return isinstance(path, Path) and os.path.islink(path)
+
+
 def real_name(path: AnyPath) -> str:
     """Returns a string that is equal for all spellings of a path, and all symbolic links to it."""
     return str(path) if isinstance(path, Url) else os.path.realpath(path)
@@ -60,6 +74,33 @@ def appended(path: AnyPath, suffix: str) -> AnyPath:
 def is_file(path: AnyPath) -> bool:
     """Pipes count as files. So do dangling links, so that a lost file is reported when it is opened, not skipped."""
     return path.is_file() if isinstance(path, Url) else os.path.lexists(path) and not os.path.isdir(path)
+
+
+def entries(folder: AnyPath) -> Entries:
+    """Lists a folder. In a bucket, later questions about its files then cost no request."""
+    if isinstance(folder, Url):
+        return Entries(*folder.bucket.listing(folder.key))
+    found = Entries([], [])
+    with os.scandir(folder) as scan:
+        for entry in scan:
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a link loop
+            (found.folders if is_folder else found.files).append(entry.name)
+    return found
+
+
+def has_subfolder(folder: AnyPath, name: str) -> bool:
+    """In a bucket this lists `folder`, where `is_dir` would list the subfolder."""
+    return name in entries(folder).folders if isinstance(folder, Url) else os.path.isdir(folder / name)
+
+
+def map_paths(function: Callable[[AnyPath], _T], paths: Sequence[AnyPath], threads: int = MAX_THREADS) -> list[_T]:
+    """Returns `function` of each path. If any is in a bucket, the calls run on threads, so that their waits overlap."""
+    return in_parallel(function, paths, threads if any(map(is_remote, paths)) else 1)
+
+
+def look_up(paths: Iterable[AnyPath]) -> None:
+    """Asks about several files in a bucket at once, so that `is_file` and `file_at` need not wait for each in turn."""
+    in_parallel(lambda url: url.bucket.describe(url.key), list({path for path in paths if isinstance(path, Url)}))
 
 
 def file_at(path: AnyPath) -> AnyFile:

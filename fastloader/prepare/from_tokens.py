@@ -11,8 +11,8 @@ from fastloader.corpus import Corpus, Manifest, open_corpus
 from fastloader.corpus import manifest as layout
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_optional_int
+from fastloader.io.folders import LocalFolder, folder_at
 from fastloader.io.paths import PathLike
-from fastloader.prepare.folders import LocalFolder, folder_at
 from fastloader.prepare.joining import join
 from fastloader.prepare.workspace import Workspace
 from fastloader.prepare.writer import ShardWriter

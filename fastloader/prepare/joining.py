@@ -9,10 +9,10 @@ import numpy as np
 from fastloader.arrays import SCAN_TOKENS
 from fastloader.corpus import manifest as layout
 from fastloader.errors import file_errors
-from fastloader.prepare.folders import DISK_REMEDY, LocalFolder, fsync
+from fastloader.io.folders import DISK_REMEDY, LocalFolder, fsync, sha256_of
 from fastloader.prepare.origins import read_table, write_tables
 from fastloader.prepare.splits import read_file, read_offsets
-from fastloader.prepare.token_files import TokenFiles, sha256_of
+from fastloader.prepare.token_files import TokenFiles
 
 
 def _copy_tokens(home: LocalFolder, entry: layout.ShardEntry, tokens: range, dtype: str, files: TokenFiles) -> None:

@@ -10,7 +10,7 @@ from fastloader.errors import FastloaderError
 from fastloader.prepare.workspace import FINISHED, Run
 from fastloader.prepare.writer import Part
 from fastloader.text.columns import Sightings
-from fastloader.text.documents import Findings
+from fastloader.text.findings import Findings
 
 
 @dataclass

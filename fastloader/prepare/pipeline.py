@@ -14,9 +14,9 @@ from fastloader.corpus import Manifest
 from fastloader.corpus import manifest as layout
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
 from fastloader.io.file import File
+from fastloader.io.folders import LocalFolder, folder_at
 from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
-from fastloader.prepare.folders import BucketFolder, LocalFolder, folder_at
 from fastloader.prepare.joining import join
 from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.runner import Runner, worker_errors
@@ -27,9 +27,10 @@ from fastloader.prepare.worker import Job
 from fastloader.prepare.workspace import Run, Workspace
 from fastloader.prepare.writer import Part
 from fastloader.text.conversations.options import Tuning, records_within, settings_of
-from fastloader.text.documents import DocumentReader, ReadOptions
+from fastloader.text.documents import DocumentReader
 from fastloader.text.encoding import DEFAULT_TOKENIZER, Encoder
 from fastloader.text.inputs import Inputs
+from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
 
 _MAX_THREADS = 8  # parsing holds the GIL, so more threads would only wait
@@ -193,22 +194,22 @@ def prepare(
     )
     limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1
     folder = folder_at(out, layout.WORK, storage_options)
-    workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or isinstance(folder, BucketFolder))
-    sources = Inputs(
+    workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or folder.is_remote)
+    listed = Inputs(
         inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
     )
-    sources.list_datasets()
+    listed.list_datasets()
     encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
     DocumentReader(options, encoder)  # raises now, rather than on a worker, if the chat template is unusable
-    if any(isinstance(s, File) and (format or format_of(s.name)) == "text" for s in sources.sources):
+    if any(isinstance(s, File) and (format or format_of(s.name)) == "text" for s in listed.items):
         encoder.load()  # these cannot hold ids, so a default tokenizer that cannot be fetched fails now
-    recorded, total_bytes = encoder.tokenizer, sources.total_bytes
+    recorded, total_bytes = encoder.tokenizer, listed.total_bytes
     stored_files, tally = recorded.contents(), Tally(options.keep)
 
     with workspace.opened(stored_files) as run, _workers(executor, workers, total_bytes) as (pool, n_workers):
         # Workers load the tokenizer from the working folder, so they need no copy of their own.
         encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path))
-        tasks = iter(Planner(sources, options, encoder, limit, lambda: tally.n_documents))
+        tasks = iter(Planner(listed, options, encoder, limit, lambda: tally.n_documents))
         first = list(itertools.islice(tasks, n_workers)) if total_bytes is not None and n_workers else []
         runner = Runner(
             Job(run, options, encoder, hash_limits),
@@ -222,7 +223,7 @@ def prepare(
             runner.run(itertools.chain(first, tasks), tally)
         finally:
             runner.wind_down(workspace.stop_workers)
-        skipped = dict(sorted((sources.skipped + tally.findings.skipped).items()))
+        skipped = dict(sorted((listed.skipped + tally.findings.skipped).items()))
         if not tally.parts:
             raise BadValueError(
                 f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and options."
@@ -239,7 +240,7 @@ def prepare(
             skipped=skipped,
             altered=dict(sorted(tally.findings.altered.items())),
             columns=tally.kept.types,
-            inputs=sources.described,
+            inputs=listed.described,
             settings={name: list(v) if isinstance(v, tuple) else v for name, v in (vars(options) | settings).items()},
         )
         manifest, staged = pool.submit(_finish, run, draft, tally.parts, shares, tally.last_label).result()

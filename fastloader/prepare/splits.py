@@ -13,7 +13,7 @@ from fastloader.arrays import Ints
 from fastloader.corpus import manifest as layout
 from fastloader.corpus.records import BYTES, SKIPPED
 from fastloader.errors import BadValueError, StorageError
-from fastloader.prepare.folders import Folder
+from fastloader.io.folders import Folder
 from fastloader.prepare.origins import integers_of, read_table
 from fastloader.prepare.writer import Part
 

@@ -6,7 +6,8 @@ from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.tasks import FileTask, Task
 from fastloader.prepare.writer import Part
 from fastloader.text.columns import KeptColumns
-from fastloader.text.documents import BadRecord, Findings, mixed_records
+from fastloader.text.documents import BadRecord, mixed_records
+from fastloader.text.findings import Findings
 
 
 def _continues_a_file(task: Task) -> bool:

@@ -16,9 +16,10 @@ from fastloader.errors import BadValueError
 from fastloader.io.file import File
 from fastloader.io.paths import file_at
 from fastloader.prepare.outcomes import Outcome
-from fastloader.text.documents import Document, DocumentReader, ReadOptions
+from fastloader.text.documents import Document, DocumentReader
 from fastloader.text.encoding import Encoder
 from fastloader.text.inputs import Inputs, records_of
+from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import may_be_cut
 
 MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 21, 1 << 30
@@ -92,8 +93,8 @@ class Planner:
         self._has_uncounted = False
 
     def __iter__(self) -> Iterator[Task | None]:
-        for source in self._inputs.sources:
-            yield from self._add_file(source) if isinstance(source, File) else self._add_records(source)
+        for item in self._inputs.items:
+            yield from self._add_file(item) if isinstance(item, File) else self._add_records(item)
             if self._n_documents == self._limit:
                 break
         yield from self._flush()
@@ -117,9 +118,9 @@ class Planner:
         else:
             yield FileTask([file])
 
-    def _add_records(self, source: Iterable[Any]) -> Iterator[Task | None]:
+    def _add_records(self, records: Iterable[Any]) -> Iterator[Task | None]:
         task, reader, line = RecordTask(), DocumentReader(self._options, self._encoder), 0
-        for path, where, line, record in records_of(source):
+        for path, where, line, record in records_of(records):
             if isinstance(record, os.PathLike):
                 if task.documents or reader.findings.skipped:
                     yield from self._send(task, reader)

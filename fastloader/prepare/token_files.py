@@ -10,11 +10,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus import manifest as layout
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+from fastloader.io.folders import sha256_of
 
 
 class TokenFiles(contextlib.ExitStack):

@@ -19,9 +19,10 @@ from fastloader.prepare.tasks import FileTask, Task
 from fastloader.prepare.workspace import RUNNING, Run, Stopped
 from fastloader.prepare.writer import ShardWriter
 from fastloader.text.columns import ChangedType
-from fastloader.text.documents import BadRecord, Document, DocumentReader, ReadOptions, mixed_records
+from fastloader.text.documents import BadRecord, Document, DocumentReader, mixed_records
 from fastloader.text.encoding import Encoded, Encoder
 from fastloader.text.fragments import Fragment
+from fastloader.text.read_options import ReadOptions
 
 BATCH_CHARACTERS = 1 << 20  # tokenized in one call
 _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text

@@ -7,7 +7,6 @@ is marked unfinished and keeps all its work, and running the same command again 
 """
 
 import contextlib
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from fastloader.corpus import manifest as layout
 from fastloader.errors import BadValueError, ExistsError, StorageError, file_errors
-from fastloader.prepare.folders import DISK_REMEDY, Folder, LocalFolder, fsync
+from fastloader.io.folders import DISK_REMEDY, Folder, fsync
 
 FINISHED, RUNNING = "finished", "running"  # the subfolders in which tasks report
 
@@ -64,34 +63,13 @@ class Workspace:
             )
 
     @contextlib.contextmanager
-    def _locked(self, work: LocalFolder) -> Iterator[None]:
-        import filelock
-
-        with file_errors(self._out.path, "Check that it is a folder that you may write to."):
-            work.path.mkdir(parents=True, exist_ok=True)
-            (work.path / "lock").touch()  # so that a permission error is not mistaken for a file system without locks
-        with contextlib.ExitStack() as stack:
-            try:
-                # Forked workers can outlive a killed run. filelock closes the lock in them, so they do not hold it.
-                # A soft lock is only a marker file, which a killed run would leave behind.
-                stack.enter_context(filelock.FileLock(work.path / "lock", blocking=False, fallback_to_soft=False))
-            except filelock.Timeout:
-                raise StorageError(f"Another run is writing to {self._out.path}. Wait for it, or stop it.") from None
-            except OSError:
-                pass  # this file system has no locks
-            shutil.rmtree(work.drafts, ignore_errors=True)
-            with file_errors(work.drafts, DISK_REMEDY):
-                work.drafts.mkdir(exist_ok=True)
-            yield
-
-    @contextlib.contextmanager
     def opened(self, files: Mapping[str, bytes]) -> Iterator[Run]:
         """Takes over the working folder, and puts `files` there for the workers.
 
         Removes it afterwards, unless a failed run left work to reuse.
         """
         work = self._work
-        with self._locked(work) if isinstance(work, LocalFolder) else contextlib.nullcontext():
+        with work.locked():
             work.write(_OWNER, self.run.token)
             try:
                 for name, data in files.items():
@@ -101,7 +79,7 @@ class Workspace:
                 with contextlib.suppress(StorageError):
                     self._give_up()
                 raise
-            self._remove_work()
+            self._work.remove()
 
     def stop_workers(self) -> None:
         """Tasks stop when they start, or at their next report. The folder is still ours."""
@@ -112,22 +90,12 @@ class Workspace:
     def _give_up(self) -> None:
         self.run.check_owner(wants_tasks=False)
         if not ((self._work / FINISHED).listing()[0] or self._work.read(layout.REPLACING) is not None):
-            self._remove_work()
-        elif isinstance(self._work, LocalFolder):
-            shutil.rmtree(self._work.drafts, ignore_errors=True)
+            self._work.remove()
+        else:
+            self._work.discard_drafts()
 
-    def _remove_work(self) -> None:
-        if isinstance(self._work, LocalFolder):
-            shutil.rmtree(self._work.path, ignore_errors=True)
-            return
-        files, folders = self._work.listing()
-        for folder in (self._work / name for name in folders):
-            folder.delete(list(folder.listing()[0]))
-        self._work.delete(list(files))
-
-    def _named_by_content(self) -> dict[str, int]:
-        """The sizes of the shards and tokenizer files in the output folder, of any run."""
-        folders = filter(layout.OWN_FOLDER.fullmatch, self._out.listing()[1])
+    def _named_by_content(self, folders: list[str]) -> dict[str, int]:
+        """Returns the size of each shard and tokenizer file in these subfolders of the output, from any run."""
         sizes = {f"{own}/{name}": n for own in folders for name, n in (self._out / own).listing()[0].items()}
         return {name: size for name, size in sizes.items() if layout.NAMED_BY_CONTENT.fullmatch(name)}
 
@@ -153,14 +121,14 @@ class Workspace:
         self._out.move_in(staged / layout.MANIFEST, layout.MANIFEST, durable=False)
 
     def _sync(self) -> None:
-        if isinstance(self._out, LocalFolder):
-            with file_errors(self._out.path, DISK_REMEDY):
-                for folder in filter(Path.is_dir, (self._out.path / layout.SHARDS, self._out.path)):
-                    fsync(folder)
+        (self._out / layout.SHARDS).sync()
+        self._out.sync()
 
     def commit(self, manifest: layout.Manifest, files: Mapping[str, bytes], staged: Path | None) -> None:
         """`files` are the tokenizer's. `staged` holds the splits' files, unless the corpus is sharded."""
-        out, text, present = self._out, manifest.to_json().encode(), self._named_by_content()
+        out, text = self._out, manifest.to_json().encode()
+        folders = list(filter(layout.OWN_FOLDER.fullmatch, out.listing()[1]))
+        present = self._named_by_content(folders)
         self.run.check_owner(wants_tasks=False)
         # An identical manifest means that the last run was killed after its commit, while it was cleaning up.
         if out.read(layout.MANIFEST) != text:
@@ -183,7 +151,5 @@ class Workspace:
 
         present |= dict.fromkeys(out.listing()[0].keys() & set(layout.SPLIT_FILES), 0)
         out.delete(sorted(present.keys() - manifest.checksums().keys()))
-        if isinstance(out, LocalFolder):
-            for name in filter(layout.OWN_FOLDER.fullmatch, out.listing()[1]):
-                with contextlib.suppress(OSError):  # it is not empty
-                    (out.path / name).rmdir()
+        for name in folders:
+            (out / name).remove_if_empty()

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus import manifest as layout
+from fastloader.io.folders import sha256_of
 from fastloader.prepare.origins import Row, table_of, write_tables
-from fastloader.prepare.token_files import TokenFiles, sha256_of
+from fastloader.prepare.token_files import TokenFiles
 from fastloader.prepare.workspace import Run
 from fastloader.text.columns import type_of
 

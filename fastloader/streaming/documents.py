@@ -22,11 +22,12 @@ from fastloader.iterators.stream import StreamIterator
 from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import State, plain
 from fastloader.streaming.chunks import content_digest
-from fastloader.text.documents import DocumentReader, ReadOptions
+from fastloader.text.documents import DocumentReader
 from fastloader.text.encoding import Encoder
 from fastloader.text.fragments import Fragment
 from fastloader.text.hub_datasets import StreamedDataset
 from fastloader.text.inputs import Inputs
+from fastloader.text.read_options import ReadOptions
 
 _BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest on many texts at once
 
@@ -51,12 +52,12 @@ class _RankInputs:
             world_size,
         )
         self._started: set[int] = set()  # indices of the sources that any iterator has started to read
-        self._files = [source for source in inputs.sources if isinstance(source, File)]
+        self._files = [item for item in inputs.items if isinstance(item, File)]
         self.digest = content_digest(self._files)
 
     @cached_property
     def evidence(self) -> str | None:
-        datasets = [source.identity for source in self._inputs.sources if isinstance(source, StreamedDataset)]
+        datasets = [item.identity for item in self._inputs.items if isinstance(item, StreamedDataset)]
         try:
             return digest_of([sample_every_file(self._files), *datasets])
         except StorageError:  # the position can still be saved, and `next` raises this if it needs the file
@@ -70,11 +71,11 @@ class _RankInputs:
     def documents(self, reader: DocumentReader, start: _Position) -> Iterator[tuple[list[Fragment], _Position]]:
         """Yields this rank's documents from `start` on, each with the position after it."""
         total = start.documents - start.in_source
-        for number, source in itertools.islice(enumerate(self._inputs.sources), start.source, None):
-            if isinstance(source, Iterator) and number in self._started:
+        for number, item in itertools.islice(enumerate(self._inputs.items), start.source, None):
+            if isinstance(item, Iterator) and number in self._started:
                 raise cannot_go_back()
             self._started.add(number)
-            for in_source, document in enumerate(reader.read(source), 1):
+            for in_source, document in enumerate(reader.read(item), 1):
                 if total >= start.documents and total % self._world_size == self._rank:
                     yield list(document.fragments), _Position(number, in_source, total + 1)
                 total += 1

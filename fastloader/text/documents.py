@@ -1,77 +1,41 @@
-"""Reads documents from the sources. A bad record raises an error, or is skipped and counted."""
+"""`DocumentReader`: turns inputs into documents to tokenize. A bad record is an error, or is skipped and counted."""
 
-import codecs
 import collections
 import itertools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastloader.corpus import tokenized
-from fastloader.errors import BadTypeError, BadValueError, check_choice
+from fastloader.errors import BadValueError
 from fastloader.io.file import File
 from fastloader.io.paths import file_at
-from fastloader.text.columns import KeptColumns, check_keep
+from fastloader.text.columns import KeptColumns
 from fastloader.text.conversations.reading import ConversationReader
 from fastloader.text.encoding import Encoder
-from fastloader.text.fields import TextFields, field_names, unread_warning
+from fastloader.text.fields import TextFields
+from fastloader.text.findings import Findings
 from fastloader.text.fragments import FRAGMENT_CHARACTERS, SURROGATES, Fragment, replace_surrogates, split_document
 from fastloader.text.ids import read_ids
-from fastloader.text.inputs import records_of
-from fastloader.text.readers import FORMATS, JSON_RECORDS, format_of, read_records
+from fastloader.text.inputs import Input, records_of
+from fastloader.text.read_options import ReadOptions
+from fastloader.text.readers import JSON_RECORDS, format_of, read_records
 from fastloader.text.readers.base import (
     MAX_RECORD,
     Fault,
+    OpenInput,
     Records,
-    Source,
-    open_source,
+    open_input,
     sample_weight,
     too_large,
 )
 from fastloader.text.readers.text import BLOCK, read_blocks, read_separated
 
-_LOST, _MAX_NAMED = "the rest of ", 10  # the kind of a hint about a file that was abandoned; how many are named
 _HAS_IDS = (
     "Records have both text and input_ids, and their text was read. To store the ids and their masks instead, pass "
     "text_field='input_ids' (--text-field input_ids)."
 )
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The options of `prepare` that say how input is read. Make them with `checked`."""
-
-    text_field: tuple[str, ...] = ()
-    separator: str | None = None
-    strip: bool = True
-    on_error: str = "raise"
-    format: str | None = None
-    encoding: str | None = None
-    keep: tuple[str, ...] = ()
-
-    @staticmethod
-    def checked(
-        *, text_field: Any, separator: Any, on_error: Any, format: Any, encoding: Any, strip: Any = True, keep: Any = ()
-    ) -> "ReadOptions":
-        if separator is not None and not (isinstance(separator, str) and separator):
-            raise BadTypeError(f"separator must be None or a non-empty string, but is {separator!r}.")
-        try:
-            if encoding is not None:
-                b"a".decode(encoding := codecs.lookup(encoding).name, "ignore")
-        except (LookupError, TypeError):
-            raise BadValueError(f"encoding must be a name such as 'cp1252', but is {encoding!r}.") from None
-        return ReadOptions(
-            () if text_field is None else field_names("text_field", text_field),
-            separator and separator.replace("\r\n", "\n"),
-            bool(strip),
-            check_choice("on_error", on_error, ("raise", "skip")),
-            None if format is None else check_choice("format", format, FORMATS),
-            encoding,
-            check_keep(keep),
-        )
 
 
 class Document(NamedTuple):
@@ -100,30 +64,6 @@ def mixed_records(path: str | None, line: int, is_tokenized: bool) -> BadRecord:
     own, earlier = ("input_ids", "text") if is_tokenized else ("text", "input_ids")
     problem = f"this record holds {own}, but earlier ones hold {earlier}. Prepare the two kinds separately."
     return BadRecord(f"{path}, line" if path else "inputs, record", line, problem)
-
-
-@dataclass
-class Findings:
-    """What a reader has to report. `hints` has one message of each kind, and `characters` is from `TextFields`."""
-
-    skipped: Counter[str] = field(default_factory=Counter)
-    altered: Counter[str] = field(default_factory=Counter)
-    characters: Counter[str] = field(default_factory=Counter)
-    hints: dict[str, str] = field(default_factory=dict)
-
-    def add(self, other: "Findings") -> None:
-        for name in "skipped", "altered", "characters":
-            getattr(self, name).update(getattr(other, name))
-        self.hints = other.hints | self.hints
-
-    def warnings(self) -> dict[str, str]:
-        """By kind."""
-        altered = {what: f"{count:,} {what}." for what, count in self.altered.items()}
-        hints = {kind: message for kind, message in self.hints.items() if not kind.startswith(_LOST)}
-        if lost := sorted(self.hints[kind] for kind in self.hints.keys() - hints.keys()):
-            first_few = "\n  ".join(lost[:_MAX_NAMED]) + "\n  ..." * (len(lost) > _MAX_NAMED)
-            hints[f"{_LOST}{len(lost)}"] = f"Files skipped from a fault to their end ({len(lost):,}):\n  {first_few}"
-        return hints | altered | ({"unread": unread} if (unread := unread_warning(self.characters)) else {})
 
 
 class _Repeatable:
@@ -160,11 +100,11 @@ class DocumentReader:
             self._wanted = self._wanted._replace(instead=(*tokenized.FIELDS, tokenized.PACKED))
         self.n_lines = self._just_skipped = self._finished_bytes = 0
         self.abandoned = False
-        self._source: Source | None = None
+        self._opened: OpenInput | None = None
 
     @property
     def bytes_read(self) -> int:
-        return self._finished_bytes + (self._source.bytes_read if self._source else 0)
+        return self._finished_bytes + (self._opened.bytes_read if self._opened else 0)
 
     def _skip(self, reason: str) -> None:
         self.findings.skipped[reason] += 1
@@ -182,7 +122,7 @@ class DocumentReader:
         self._skip(f"{fault.reason} (rest of file)" if rest_of_file else fault.reason)
         if rest_of_file:
             self.abandoned = True
-            self.findings.hints[f"{_LOST}{where}"] = f"{where} {fault.line or line}: {fault.reason}: {fault.detail}."
+            self.findings.add_lost_file(where, f"{where} {fault.line or line}: {fault.reason}: {fault.detail}.")
 
     def _to_fragments(self, record: Any, line: int) -> list[Fragment]:
         if isinstance(record, Fault):
@@ -253,9 +193,9 @@ class DocumentReader:
         if line == 0 and is_whole:
             self.note_no_records()
 
-    def _text_fragments(self, source: Source, altered: set[str]) -> Iterator[Fragment]:
+    def _text_fragments(self, opened: OpenInput, altered: set[str]) -> Iterator[Fragment]:
         def blocks() -> Iterator[str]:
-            for block in read_blocks(source):
+            for block in read_blocks(opened):
                 if (clean := replace_surrogates(block)) is not block and not altered:
                     altered.add(SURROGATES)
                     self.findings.altered[SURROGATES] += 1
@@ -263,23 +203,23 @@ class DocumentReader:
 
         return split_document(blocks(), self._options.strip, self._encoder.can_cut)
 
-    def _read_plain_text(self, source: Source, file: File, where: str) -> Iterator[Document]:
+    def _read_plain_text(self, opened: OpenInput, file: File, where: str) -> Iterator[Document]:
         """The file is one document, of any size. A long one is read again whenever its fragments are asked for."""
         if tuning := self._encoder.tuning:
             option = "chat=True" if tuning.chat else "mask_prompt=True"
             raise Fault("unknown schema", f"{option} needs records such as 'messages', not plain text. Remove {option}")
         altered: set[str] = set()
-        rest = self._text_fragments(source, altered)
+        rest = self._text_fragments(opened, altered)
 
         def again() -> Iterator[Fragment]:
             try:
                 if file.is_pipe:
                     yield from itertools.chain(first, rest)
                 else:
-                    with open_source(file, None, self._options.encoding) as self._source:
-                        yield from self._text_fragments(self._source, altered)
+                    with open_input(file, None, self._options.encoding) as self._opened:
+                        yield from self._text_fragments(self._opened, altered)
             except Fault as fault:
-                self._raise_or_skip(fault, where, self._source.line if self._source else 1, rest_of_file=True)
+                self._raise_or_skip(fault, where, self._opened.line if self._opened else 1, rest_of_file=True)
 
         skips = self._options.on_error == "skip"
         if not (first := list(itertools.islice(rest, 1))):
@@ -291,13 +231,13 @@ class DocumentReader:
                 collections.deque(rest, maxlen=0)
             yield self._document(_Repeatable(again), "", file.name, where, 1)
 
-    def read(self, source: File | Iterable[Any]) -> Iterator[Document]:
-        """The documents of a whole source. A path among an iterable's records stands for its file."""
-        if isinstance(source, File):
-            yield from self.read_file(source)
+    def read(self, item: Input) -> Iterator[Document]:
+        """Yields the documents of a whole input. A path among an iterable's records stands for its file."""
+        if isinstance(item, File):
+            yield from self.read_file(item)
             return
         line = 0
-        for path, where, line, record in records_of(source):
+        for path, where, line, record in records_of(item):
             if isinstance(record, os.PathLike):
                 yield from self.read_file(file_at(Path(record)))
             elif document := self.read_record(record, path, where, line):
@@ -307,20 +247,20 @@ class DocumentReader:
 
     def read_file(self, file: File, span: range | None = None) -> Iterator[Document]:
         """The documents of a file, or of the records that start in a span of its bytes."""
-        options, self._source = self._options, None
+        options, self._opened = self._options, None
         unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow") else "line"
         where = f"{file.name}, {unit}"
         try:
-            with open_source(file, span, options.encoding) as source:
-                self._source, records = source, read_records(source, options.format, self._wanted)
-                self.findings.hints = source.hints | self.findings.hints
+            with open_input(file, span, options.encoding) as opened:
+                self._opened, records = opened, read_records(opened, options.format, self._wanted)
+                self.findings.hints = opened.hints | self.findings.hints
                 if records is None and options.separator:
-                    records = read_separated(source, options.separator)
+                    records = read_separated(opened, options.separator)
                 if records is None:
-                    yield from self._read_plain_text(source, file, where)
+                    yield from self._read_plain_text(opened, file, where)
                 else:
                     yield from self._read_records(records, file.name, where, span is None)
-                self.n_lines = source.line - 1 if source.counts_from_span else 0
+                self.n_lines = opened.line - 1 if opened.counts_from_span else 0
         except Fault as fault:
-            self._raise_or_skip(fault, where, self._source.line if self._source else 1, rest_of_file=True)
-        self._finished_bytes, self._source = self._finished_bytes + (file.size if span is None else len(span)), None
+            self._raise_or_skip(fault, where, self._opened.line if self._opened else 1, rest_of_file=True)
+        self._finished_bytes, self._opened = self._finished_bytes + (file.size if span is None else len(span)), None

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from fastloader.corpus.formats.saved_dataset import STATE
 from fastloader.errors import BadValueError, StorageError, file_errors, require
 from fastloader.io.file import File
 from fastloader.io.hub.files import PREFIX, RESUME, HubFile
@@ -192,7 +193,7 @@ def _keeps_values(streamed: Any, stored: Any, is_json: bool) -> bool:
 def _locate(address: str) -> _Location:
     text = address.removeprefix(PREFIX)
     if os.path.isdir(text):
-        if os.path.exists(os.path.join(text, "state.json")):
+        if os.path.exists(os.path.join(text, STATE)):
             raise BadValueError(f"{address} was written by save_to_disk. Pass {Path(text, '*.arrow')} instead.")
         return _Location(address, os.path.realpath(text), is_local=True)
     name, revision = split_revision(unquote(text))  # hf:// addresses often write a revision's "/" as %2F

@@ -13,7 +13,7 @@ import pytest
 
 import fastloader as fl
 from fastloader.corpus.manifest import read_manifest
-from fastloader.prepare.folders import BucketFolder
+from fastloader.io.folders import BucketFolder
 from fastloader.tokenizers import hub
 from helpers import (
     CHAT_MODEL,

@@ -25,8 +25,9 @@ from hypothesis import strategies as st
 import fastloader as fl
 from fastloader.cli import main
 from fastloader.corpus.manifest import read_manifest
+from fastloader.io import folders
 from fastloader.io.local import LocalFile
-from fastloader.prepare import folders, worker
+from fastloader.prepare import worker
 from fastloader.prepare import writer as shards
 from helpers import (
     assert_same,

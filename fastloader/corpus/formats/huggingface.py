@@ -4,7 +4,6 @@ The path of its `state.json` stands for the dataset. An Arrow file is taken as o
 corpus uses the runs that are ids and not padding. Finding those, and the loss mask, takes one pass, which is cached.
 """
 
-import json
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus.documents import Listed
 from fastloader.corpus.formats.arrow_stream import Damaged, Lists, Stream
+from fastloader.corpus.formats.saved_dataset import STATE, damaged_state, data_files, saved_splits
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.tokenized import (
     ATTENTION,
@@ -24,40 +24,22 @@ from fastloader.corpus.tokenized import (
     real_and_learned,
     tokens_and_mask,
 )
-from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError, file_errors
+from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError
 from fastloader.io.cache import Arrays, CacheKey, cached
-from fastloader.io.paths import AnyFile, AnyPath, file_at, is_remote
-from fastloader.io.remote.fetching import in_parallel
+from fastloader.io.paths import AnyFile, AnyPath, file_at, map_paths
 
-FORMAT, STATE, _SPLITS = "Arrow", "state.json", "dataset_dict.json"
+FORMAT = "Arrow"
 _CACHE_BYTES = 1 << 22  # a smaller file is scanned each time
 _REMOTE_SCANS = 16
 
 
 def dataset_in(folder: AnyPath) -> AnyPath | None:
     """The path that stands for the dataset in a folder, if it holds one."""
-    if (folder / _SPLITS).is_file():
-        splits = sorted(path.name for path in folder.iterdir() if path.name != _SPLITS)
-        raise BadValueError(f"{folder} holds a dataset with a folder for each split. Open one of them: {splits}.")
-    return folder / STATE if (folder / STATE).is_file() else None
-
-
-def _data_files(path: AnyPath) -> list[AnyPath]:
-    """In the dataset's order. Other Arrow files in the folder are caches of `map` and `filter`."""
-    with file_errors(path):
-        text = path.read_bytes()
-    try:
-        state = json.loads(text)
-        names = [entry["filename"] for entry in state["_data_files"]]
-        if len(set(names)) < len(names) or not all(name.endswith(".arrow") and "/" not in name for name in names):
-            raise ValueError("_data_files is not a list of Arrow files in its folder")
-        if state.get("_indices_data_files"):
-            raise ValueError("it selects rows by an index")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    if splits := saved_splits(folder):
         raise BadValueError(
-            f"{path} is damaged, or not what save_to_disk now writes ({error!r}). Copy it, or save the dataset, again."
-        ) from None
-    return [path.parent / name for name in names]
+            f"{folder} holds a dataset with a folder for each split. Open one of them: {sorted(splits)}."
+        )
+    return folder / STATE if (folder / STATE).is_file() else None
 
 
 def _joined_record(file: AnyFile, batch: dict[str, Lists]) -> dict[str, NDArray[Any]]:
@@ -169,7 +151,10 @@ def open_dataset(path: AnyPath) -> list[Shard] | None:
     """A shard for each data file that has rows, or None if the path does not stand for a dataset."""
     if path.name != STATE:
         return None
-    shards = in_parallel(_open_file, _data_files(path), _REMOTE_SCANS if is_remote(path) else 1)
+    names = data_files(folder := path.parent)
+    if names is None or len(set(names)) < len(names) or not all(n.endswith(".arrow") and "/" not in n for n in names):
+        raise damaged_state(folder, "_data_files is not a list of Arrow files in its folder")
+    shards = map_paths(_open_file, [folder / name for name in names], _REMOTE_SCANS)
     if not any(shard.n_used for shard in shards):
-        raise BadValueError(f"{path.parent} is empty: it holds no tokens. Leave it out, or save it again.")
+        raise BadValueError(f"{folder} is empty: it holds no tokens. Leave it out, or save it again.")
     return [shard for shard in shards if shard.documents and shard.documents.count]

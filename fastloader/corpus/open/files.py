@@ -19,8 +19,7 @@ from fastloader.corpus.shard import Hints, Shard
 from fastloader.corpus.stores import MemoryStore, ShardStore, Store
 from fastloader.errors import BadValueError, ForkError, StorageError
 from fastloader.io.cache import CacheKey
-from fastloader.io.paths import AnyPath, is_remote
-from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
+from fastloader.io.paths import AnyPath, is_remote, map_paths
 from fastloader_kernels.extents import FIRST
 
 # Larger indexes are read and checked when documents are first needed, so that opening stays instant.
@@ -53,9 +52,8 @@ class FileContents(Contents):
 
     def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
         self.paths, self.options = paths, options
-        any_remote = any(map(is_remote, paths))
         hints = Hints(options.dtype, options.check_tokens)
-        opened = in_parallel(lambda path: open_shards(path, hints), paths, MAX_THREADS if any_remote else 1)
+        opened = map_paths(lambda path: open_shards(path, hints), paths)
         found = [shard for own in opened for shard in own]
         self.shards = shards = without_empty(found)
         documents_given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
@@ -82,7 +80,7 @@ class FileContents(Contents):
         ]
         self._indexed = self._indexed_documents()
         index_bytes = sum(shard.index.size for shard in shards if shard.index)
-        many_requests = any_remote and len(shards) > len(paths)
+        many_requests = any(map(is_remote, paths)) and len(shards) > len(paths)
         if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
             self._indexed.offsets  # noqa: B018
 

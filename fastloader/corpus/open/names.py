@@ -1,8 +1,5 @@
 """What the names of the files that a folder or glob gives say about them: held-out data, strays and orphans."""
 
-import functools
-import operator
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,34 +9,11 @@ from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyPath
 
-_HELD_OUT = re.compile(r"(val|valid|validation|test|testing|dev|eval|evaluation|heldout|holdout)(?:set)?")
-_WORD = re.compile(r"(?i:h[eo]ld[-_]?out)|[A-Z]?[a-z]+|[A-Z]+")
 _NUMBERED = re.compile(r"(.*?)(\d+)[-_]of[-_](\d+)(.*)")
 _UNFINISHED = (".tmp", ".part", ".partial", ".incomplete", ".crdownload", ".gstmp", ".aria2", ".lock", ".bak", "~")
 _NOTES = (".md", ".rst", ".html", ".log", ".yaml", ".yml", ".toml", ".py", ".sh", ".md5", ".sha256", ".crc", ".dvc")
 _NOTE_NAMES = ("readme", "license", "licence", "copying", "notice", "_success", "md5sums", "sha256sums")
 _TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
-
-
-def held_out_among(files: Sequence[AnyPath]) -> tuple[str, AnyPath] | None:
-    """A word such as "val" and a file that it marks as held out, if some other file is not."""
-    if len(files) < 2:
-        return None
-    paths = [str(file).removesuffix(file.suffix) for file in files]
-    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - `commonpath` would mangle a URL
-    names = {
-        tuple(re.sub("[-_]", "", word).lower() for word in _WORD.findall(path[start:])): i
-        for i, path in enumerate(paths)
-    }
-    shared = functools.reduce(operator.and_, map(Counter, names))  # the dataset's name
-    any_train, held = any("train" in name for name in names), []
-    for name, i in names.items():
-        own = list((Counter(name) - shared).elements())
-        marks = [match[1] for word in own if (match := _HELD_OUT.fullmatch(word))]
-        # In a name such as dev_to_0.bin, the word is part of a dataset's name.
-        if marks and "train" not in own and name[-1] != "train" and (any_train or _HELD_OUT.fullmatch(own[-1])):
-            held.append((min(marks), files[i]))
-    return min(held, key=lambda pair: (pair[0], str(pair[1]))) if 0 < len(held) < len(names) else None
 
 
 def missing_shards(files: Sequence[AnyPath]) -> str | None:

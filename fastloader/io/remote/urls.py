@@ -4,13 +4,12 @@ What a `Bucket` has learned from listings and HEAD requests is kept, so looking 
 listed folder costs no request. Each call of `open_corpus` makes new buckets.
 """
 
-import fnmatch
 import logging
 import re
 import threading
 import urllib.parse
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -18,7 +17,6 @@ from typing import Any
 
 from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
 from fastloader.io.remote.client import STORES, Client, check_process, connect
-from fastloader.io.remote.fetching import in_parallel
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
@@ -43,21 +41,17 @@ class Bucket:
         """Made on first use. An error while a worker unpickles this would end the worker without a word."""
         return connect(self.root, self.options)
 
-    def fresh(self) -> "Bucket":
-        """The same bucket, with nothing learned about it."""
-        return Bucket(self.root, self.options)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.root, self.options)
 
-    def _ask(self, key: str, request: Callable[[Any], Any]) -> Any:
-        """The answer to a request, or our error for it."""
+    def ask(self, key: str, request: Callable[[Any], Any], *, writing: bool = False) -> Any:
+        """Returns `request(store)`. If that fails, it returns our error, which the caller can raise with no chain."""
         check_process(url := Url(self, key))
         store = self.client.store
         try:
             return request(store)
         except Exception as error:
-            return self.client.explain(url, error)
+            return self.client.explain(url, error, writing=writing)
 
     def listing(self, folder: str) -> tuple[list[str], list[str]]:
         """The names of the objects and of the folders in a folder."""
@@ -69,7 +63,7 @@ class Bucket:
                 "each file."
             )
         if folder not in self._folders:
-            found = self._ask(folder, lambda store: store.list_with_delimiter(folder or None))
+            found = self.ask(folder, lambda store: store.list_with_delimiter(folder or None))
             if isinstance(found, AccessError):
                 raise AccessError(f"{found} If they may only read, name each file, or a split such as .../train.")
             if isinstance(found, StorageError):
@@ -89,13 +83,13 @@ class Bucket:
         if (known := self._objects.get(key)) is None:
             if not key or key.rpartition("/")[0] in self._folders:
                 return MissingFileError(f"{Url(self, key)} does not exist. Check the URL.")
-            known = self._objects[key] = self._ask(key, lambda store: store.head(key))
+            known = self._objects[key] = self.ask(key, lambda store: store.head(key))
         return known
 
     def read(self, key: str) -> bytes:
         """Returns a whole object, from one request."""
         if key not in self._contents:
-            if isinstance(data := self._ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
+            if isinstance(data := self.ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
                 raise data
             self._contents[key] = data
         return self._contents[key]
@@ -167,13 +161,6 @@ class Url:
     def is_dir(self) -> bool:
         return not self.key or any(self.bucket.listing(self.key))
 
-    def iterdir(self) -> Iterator["Url"]:
-        return (self / name for names in self.bucket.listing(self.key) for name in names)
-
-    @property
-    def is_pattern(self) -> bool:
-        return any(mark in self.key for mark in "*?[")
-
     def describe(self) -> Meta:
         if isinstance(found := self.bucket.describe(self.key), StorageError):
             raise found
@@ -181,33 +168,6 @@ class Url:
 
     def read_bytes(self) -> bytes:
         return self.bucket.read(self.key)
-
-    def glob(self) -> list["Url"]:
-        """The objects that this pattern matches, by the rules of `glob.glob` with `recursive=True`."""
-        *parents, last = self.key.split("/")
-        if last == "**":
-            parents, last = [*parents, last], "*"
-        folders = [Url(self.bucket, "")]
-        for part in parents:
-            if part == "**":
-                level = folders
-                while level := _children(level, "*", folders=True):
-                    folders = folders + level
-            elif any(mark in part for mark in "*?["):
-                folders = _children(folders, part, folders=True)
-            else:
-                folders = [folder / part for folder in folders]
-        return _children(folders, last, folders=False)
-
-
-def _children(parents: list[Url], pattern: str, *, folders: bool) -> list[Url]:
-    listings = in_parallel(lambda parent: parent.bucket.listing(parent.key)[folders], parents)
-    return [
-        parent / name
-        for parent, names in zip(parents, listings, strict=True)
-        for name in names
-        if fnmatch.fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
-    ]
 
 
 def parse_url(path: object, options: Mapping[str, Any], buckets: dict[str, Bucket]) -> Url | None:

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from fastloader.text.readers.archives import COMPRESSED_SUFFIXES
 from fastloader.text.readers.arrow import arrow_table
-from fastloader.text.readers.base import Records, Source, Wanted
+from fastloader.text.readers.base import OpenInput, Records, Wanted
 from fastloader.text.readers.csvs import csv_file
 from fastloader.text.readers.jsons import json_file, json_lines, starts_as_json_lines
 
@@ -34,41 +34,41 @@ def may_be_cut(name: str, given_format: str | None) -> bool:
     return not is_archive and (given_format or format_of(name)) in ("jsonl", "json", "parquet")
 
 
-def _real_format(source: Source, given: str | None) -> str:
+def _real_format(opened: OpenInput, given: str | None) -> str:
     """A file with an unknown extension is plain text unless it starts with the magic number of Parquet or Arrow."""
-    found = given or format_of(source.name) or "text"
+    found = given or format_of(opened.name) or "text"
     if found == "text" and not given:
-        if source.head.startswith(b"PAR1\x15"):
+        if opened.head.startswith(b"PAR1\x15"):
             return "parquet"
-        if source.head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        if opened.head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
             return "arrow"
     if found in ("parquet", "arrow"):
         return found
-    start = source.first_text()
+    start = opened.first_text()
     if found == "text" and not given and JSON_RECORDS.match(start):
-        source.hints["format"] = (
-            f"{source.name} looks like JSON, but was read as plain text because of its name. Pass format='jsonl' "
+        opened.hints["format"] = (
+            f"{opened.name} looks like JSON, but was read as plain text because of its name. Pass format='jsonl' "
             "(--format jsonl) to read its records, or format='text' if it is meant as text."
         )
     return "json" if found == "jsonl" and _JSON_ARRAY.match(start) else found
 
 
-def read_records(source: Source, given_format: str | None, wanted: Wanted) -> Records | None:
-    """Returns the records of the source's span, or None if it is plain text.
+def read_records(opened: OpenInput, given_format: str | None, wanted: Wanted) -> Records | None:
+    """Returns the records of the opened's span, or None if it is plain text.
 
     If the content turns out not to allow spans, the first span gets all the records.
     """
-    found = _real_format(source, given_format)
-    if source.span is not None:
-        is_plain_json = found in ("jsonl", "json") and not source.compressed and source.is_utf8
-        if is_plain_json and (found == "jsonl" or starts_as_json_lines(source)):
-            return json_lines(source)
-        if source.compressed or found != "parquet":
-            if source.span.start:
+    found = _real_format(opened, given_format)
+    if opened.span is not None:
+        is_plain_json = found in ("jsonl", "json") and not opened.compressed and opened.is_utf8
+        if is_plain_json and (found == "jsonl" or starts_as_json_lines(opened)):
+            return json_lines(opened)
+        if opened.compressed or found != "parquet":
+            if opened.span.start:
                 return iter(())
-            source.span = None
+            opened.span = None
     if found in ("jsonl", "json"):
-        return json_lines(source) if found == "jsonl" else json_file(source)
+        return json_lines(opened) if found == "jsonl" else json_file(opened)
     if found in ("csv", "tsv"):
-        return csv_file(source, wanted, given_format)
-    return None if found == "text" else arrow_table(source, wanted, parquet=found == "parquet")
+        return csv_file(opened, wanted, given_format)
+    return None if found == "text" else arrow_table(opened, wanted, parquet=found == "parquet")

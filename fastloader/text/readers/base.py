@@ -90,7 +90,7 @@ def sample_weight(line: int) -> int:
     return 1 if line <= _SAMPLE_ALL else _SAMPLE_EVERY * (line % _SAMPLE_EVERY == 0)
 
 
-class Source:
+class OpenInput:
     """An open input file. The reader keeps `line` up to date, so that errors can name the line.
 
     Attributes:
@@ -175,23 +175,26 @@ class Source:
         return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
 
 
+Source = OpenInput  # the name by which the readers still import it
+
+
 @contextlib.contextmanager
-def open_source(file: File, span: range | None, encoding: str | None) -> Iterator[Source]:
+def open_input(file: File, span: range | None, encoding: str | None) -> Iterator[OpenInput]:
     """Opens a file. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
     with file.stream(span.stop if span else None) as raw:
-        source = Source(file, raw, span, encoding)
+        opened = OpenInput(file, raw, span, encoding)
         try:
-            if file.name.lower().endswith(COMPRESSED_SUFFIXES) and not source.compressed and len(source.head) < 10:
+            if file.name.lower().endswith(COMPRESSED_SUFFIXES) and not opened.compressed and len(opened.head) < 10:
                 raise EOFError("The file is too short to be an archive")
-            if source.head.startswith(b"version https://git-lfs") and file.size < 1024:
+            if opened.head.startswith(b"version https://git-lfs") and file.size < 1024:
                 raise Fault("Git LFS pointer", "the file only points to its content. Run `git lfs pull`")
-            yield source
+            yield opened
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
             if getattr(error, "errno", None) or isinstance(error, FastloaderError):  # not bad data
                 raise
             reason = (
-                "truncated or damaged archive" if source.compressed or isinstance(error, EOFError) else "damaged file"
+                "truncated or damaged archive" if opened.compressed or isinstance(error, EOFError) else "damaged file"
             )
-            raise Fault(reason, f"{error}. Copy the file again", source.line) from error
+            raise Fault(reason, f"{error}. Copy the file again", opened.line) from error
         except UnicodeError as error:
-            raise Fault(f"invalid {source.encoding}", f"{error}. Save the file as UTF-8", source.line) from error
+            raise Fault(f"invalid {opened.encoding}", f"{error}. Save the file as UTF-8", opened.line) from error

@@ -1,19 +1,13 @@
-"""Tokenizers and datasets from a loopback Hub. The clients run in one subprocess, which all the tests share."""
+"""Datasets from a loopback Hub: streamed, or listed as files for workers to read."""
 
 import bz2
-import email.utils
 import gzip
 import importlib.util
 import io
 import json
 import lzma
-import multiprocessing
-import os
 import pickle
-import sys
-import time
 import zipfile
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pyarrow
@@ -21,196 +15,17 @@ import pyarrow.parquet
 import pytest
 
 import fastloader as fl
-from fastloader.io.hub import requests
 from fastloader.io.hub.files import PREFIX, HubFile
 from fastloader.io.local import LocalFile
 from fastloader.prepare import tasks
 from fastloader.text.hub_datasets import open_dataset
 from fastloader.text.readers import read_records
-from fastloader.text.readers.base import Wanted, open_source
-from fastloader.tokenizers import hub as tokenizer_hub
-from helpers import free_port, prepare_bytes, refuses, texts_in
-from hub_server import TOKEN, HubServer
+from fastloader.text.readers.base import Wanted, open_input
+from helpers import prepare_bytes, refuses, texts_in
+from hub_client import LOG_IN
+from hub_server import TOKEN
 
 needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
-LOG_IN = "hf auth login", "HF_TOKEN"
-
-
-def start_client(environment):
-    assert "huggingface_hub" not in sys.modules
-    os.environ.clear()
-    os.environ.update(environment)
-
-    def only_loopback(event, arguments):
-        if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
-            raise SystemExit(f"Looked up {arguments[0]}")  # the libraries would swallow an Exception
-
-    sys.addaudithook(only_loopback)
-
-
-def call(function, arguments, environment):
-    """Returns the result and the waits between attempts, which pass on a fake clock."""
-    waits = []
-    clock = mock.Mock(sleep=waits.append, monotonic=lambda: sum(waits), time=time.time)
-    with mock.patch.dict(os.environ, environment), mock.patch.object(requests, "time", clock):
-        try:
-            return function(*arguments), waits
-        except Exception as error:
-            return error, waits
-
-
-class Client:
-    """Calls a function in the subprocess. Keywords are environment variables."""
-
-    def __init__(self, pool):
-        self._pool = pool
-
-    def __call__(self, function, *arguments, **environment):
-        result, self.waits = self._pool.submit(call, function, arguments, environment).result(60)
-        if isinstance(result, Exception):
-            raise result
-        return result
-
-
-@pytest.fixture(scope="module")
-def running_hub():
-    with HubServer() as server:
-        yield server
-
-
-@pytest.fixture
-def hub(running_hub):
-    running_hub.reset()
-    return running_hub
-
-
-@pytest.fixture(scope="module")
-def client(running_hub, tmp_path_factory):
-    environment = running_hub.environment(tmp_path_factory.mktemp("home"))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_client, (environment,)) as pool:
-        yield Client(pool)
-
-
-@pytest.fixture
-def name(running_hub):
-    """A repository name that no cache has seen."""
-    return f"acme/repo{len(running_hub.repositories)}"
-
-
-def fetched(repository, filename="tokenizer.json"):
-    path = tokenizer_hub.fetch(repository, filename)
-    return path and path.read_text()
-
-
-def test_a_revision_is_pinned_online_and_in_the_cache(hub, client, name):
-    first = hub.commit(name, {"tokenizer.json": "first"})
-    expected = {f"{name}@{first}": "first", name: "main"}
-    for ref in "main", "v1.0", "feature/x", "refs/pr/1":
-        hub.commit(name, {"tokenizer.json": ref}, ref=ref)
-        expected[f"{name}@{ref}"] = ref
-    for _ in "online", "cached":
-        hub.reset()
-        assert {address: client(fetched, address) for address in expected} == expected
-        assert [client(fetched, address, "absent.json") for address in expected] == [None] * len(expected)
-    assert hub.requests == []
-    with refuses(FileNotFoundError, "revision 'v2' does not exist"):
-        client(fetched, f"{name}@v2")
-    for revision in "", "../main":
-        with refuses(ValueError, "no valid revision"):
-            client(fetched, f"{name}@{revision}")
-
-
-@pytest.mark.parametrize(("method", "after"), [("HEAD", 0), ("HEAD", 1), ("GET", 0)])
-def test_every_request_of_a_download_is_retried_within_the_bound(hub, client, name, method, after):
-    hub.commit(name, {"tokenizer.json": "a", "other.json": "b"})
-    hub.fail(429, method=method, after=after, headers={"Retry-After": 7})
-    hub.fail(503, method=method, after=after)
-    assert client(fetched, name) == "a" and client.waits[0] == 7 and len(client.waits) == 2
-    hub.fail(429, method=method, after=after, headers={"Retry-After": 300})
-    with refuses(FileNotFoundError, "HTTP 429", "in 300 seconds", *LOG_IN):
-        client(fetched, name, "other.json")
-    assert client.waits == []
-
-
-def test_a_dropped_download_is_completed(hub, client, name):
-    hub.commit(name, {"tokenizer.json": "0123456789"})
-    hub.fail("drop", method="GET")
-    assert client(fetched, name) == "0123456789"
-
-
-def test_an_outage_is_given_up_at_the_bound(hub, client, name):
-    hub.commit(name, {"tokenizer.json": "a"})
-    hub.fail(502, times=100)
-    with refuses(FileNotFoundError, "HTTP 502", "again later"):
-        client(fetched, name)
-    assert sum(client.waits) == pytest.approx(requests.RETRY_SECONDS) and len(hub.requests) < 12
-
-
-def test_a_wait_may_be_a_date_or_a_rate_limit(hub, client, name):
-    hub.commit(name, {"tokenizer.json": "a"})
-    hub.fail(503, headers={"Retry-After": "soon"})
-    hub.fail(429, headers={"RateLimit": '"resolvers";r=0;t=4'})
-    hub.fail(503, headers={"Retry-After": email.utils.formatdate(time.time() + 24, usegmt=True)})
-    assert client(fetched, name) == "a"
-    assert client.waits[0] <= 0.5 and client.waits[1] == 4 and 5 < client.waits[2] <= 24
-
-
-def fetched_from(endpoint, repository):
-    with mock.patch("huggingface_hub.hf_hub_url", return_value=f"{endpoint}/{repository}/resolve/main/tokenizer.json"):
-        return fetched(repository)
-
-
-def test_no_network_is_not_retried(client):
-    with refuses(FileNotFoundError, "--tokenizer bytes"):
-        client(fetched_from, f"http://127.0.0.1:{free_port()}", "acme/unreachable")
-    assert client.waits == []
-
-
-def status_of(url):
-    from huggingface_hub import get_session
-
-    return get_session().get(url).status_code
-
-
-def test_other_users_of_the_client_still_see_failed_responses(hub, client, name):
-    hub.commit(name, {"tokenizer.json": "a"})
-    client(fetched, name)
-    hub.fail(503)
-    assert client(status_of, hub.endpoint) == 503
-
-
-@pytest.mark.parametrize("kind", ["gated", "private"])
-def test_a_closed_model_says_to_log_in(hub, client, name, kind):
-    hub.commit(name, {"tokenizer.json": "a"}, **{kind: True})
-    for token in "", "hf_other":
-        with refuses(FileNotFoundError, kind, "terms", f"{hub.endpoint}/{name}", *LOG_IN):
-            client(fetched, name, HF_TOKEN=token)
-        assert client.waits == []
-    hub.fail(403)
-    with refuses(FileNotFoundError, "HTTP 403", *LOG_IN):
-        client(fetched, name, HF_TOKEN=TOKEN)
-    assert client(fetched, name, HF_TOKEN=TOKEN) == "a"
-
-
-@pytest.mark.parametrize("path", ["a b/c@d#%20.jsonl", "redirected.parquet"])
-def test_a_file_is_read_by_range(hub, client, name, path):
-    sha = hub.commit(f"datasets/{name}", {path: "0123456789"}, gated=True)
-    file = HubFile(f"{PREFIX}{name}@{sha}/{path}", 10)
-
-    def read(offset, size, file=file):
-        return client(file.read, offset, size, HF_TOKEN=TOKEN)
-
-    assert [read(2, 3), read(10, 1), read(3, 0)] == [b"234", b"", b""]
-    assert [(r.method, r.range) for r in hub.requests if "/cdn/" not in r.path] == [("GET", "bytes=2-4")]
-    for fault in 429, 500, "drop", "whole":
-        hub.fail(fault, path="/cdn/" if path.endswith(".parquet") else "")
-    assert read(6, 100) == b"6789" and len(client.waits) == 3
-    with refuses(PermissionError, file.address, "gated", *LOG_IN):
-        client(file.read, 0, 1)
-    with refuses(OSError, "11 bytes"):
-        read(0, 1, HubFile(file.address, 11))
-    with refuses(ValueError, "offset", "-1"):
-        read(-1, 1)
 
 
 def rows(*texts):
@@ -251,7 +66,7 @@ def declared(dtype):
 
 
 def records_of(file):
-    with open_source(file, None, None) as source:
+    with open_input(file, None, None) as source:
         return [record for _, record in read_records(source, None, Wanted(("text",), (), False))]
 
 

@@ -1,0 +1,151 @@
+"""Finds the token files that the paths given to `open_corpus` mean."""
+
+import os
+import re
+from pathlib import Path
+
+from fastloader.corpus import manifest as layout
+from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingface, masks, sidecar_paths
+from fastloader.corpus.formats.native import sharded_splits
+from fastloader.corpus.open.names import missing_shards, refuse_strays, unused_sidecar
+from fastloader.errors import BadValueError, MissingFileError, file_errors
+from fastloader.io.held_out import held_out_among
+from fastloader.io.listing import Policy, has_wildcards, list_files, natural_key, readable_entries, without_repeats
+from fastloader.io.paths import AnyPath, appended, entries, is_file, is_link, is_remote, look_up, map_paths
+
+
+def find_token_files(given: list[AnyPath]) -> tuple[list[AnyPath], list[str]]:
+    """Returns the files in natural order, each once however it is spelled, and any warnings about their names."""
+    if len(urls := list(filter(is_remote, given))) == 1:
+        _look_around(urls[0])
+    policy = _TokenFiles()
+    listed = map_paths(lambda path: list_files(path, policy), given)
+    files = without_repeats(_without_masks([file.absolute() for files in listed for file in files]), set())
+    return [_with_sidecars(file) if is_link(file) else file for file in sorted(files, key=natural_key)], policy.doubts
+
+
+class _TokenFiles(Policy):
+    """A path may be a file, a file's name without its suffix, a folder, or the start of several files' names."""
+
+    def __init__(self) -> None:
+        self.doubts: list[str] = []
+
+    def is_literal(self, path: AnyPath) -> bool:
+        return is_file(path) or (_names_a_split(path) and (path.parent / layout.MANIFEST).is_file())
+
+    def matched(self, pattern: AnyPath, files: list[AnyPath]) -> list[AnyPath]:
+        files = [file for file in files if not _is_sidecar(file)] or files
+        refuse_strays(pattern, files)
+        if held_out := held_out_among(files):
+            self.doubts.append(
+                f"{pattern} matches {min(held_out, key=str)[1]}, which looks held out, together with other files. "
+                "Narrow the pattern or, to read them all, pass a list of the files."
+            )
+        return files
+
+    def named(self, path: AnyPath) -> list[AnyPath]:
+        if _names_a_split(path) and (split := path.with_suffix(layout.TOKENS)) in sharded_splits(path.parent):
+            return [split]
+        if is_file(path):
+            return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
+        for suffix in TOKEN_SUFFIXES if path.name else ():
+            if is_file(whole := appended(path, suffix)):
+                # In a bucket, this warning would cost a request each time a corpus is opened.
+                if not is_remote(path) and any(name.endswith(TOKEN_SUFFIXES) for name in readable_entries(path).files):
+                    self.doubts.append(
+                        f"{path} is also a folder of token files, but {whole.name} beside it was opened. Name that "
+                        f"file, or the folder's files with a glob such as {path / '*.bin'}."
+                    )
+                return [whole]
+        folder = path if path.is_dir() else path.parent
+        with file_errors(folder):
+            if folder.is_dir() and (files := self._in_folder(path, folder)):
+                return files
+        raise MissingFileError(
+            f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, use a glob with ** to "
+            "look in subfolders, or make one with `fastloader prepare`."
+        )
+
+    def _in_folder(self, given: AnyPath, folder: AnyPath) -> list[AnyPath]:
+        """`given` is the folder itself, or a prefix of names in it. Refuses to mix held-out data into training."""
+        if not (folder / layout.MANIFEST).is_file() and _was_prepared(folder):
+            raise layout.unfinished(folder)
+        if given == folder and (splits := sharded_splits(folder)):
+            if len(splits) > 1:
+                raise BadValueError(
+                    f"{given} holds both train and {splits[1].stem} data. Open a split, such as {folder / 'train'}."
+                )
+            return splits
+        pattern = r"[^.]" if given == folder else rf"{re.escape(given.name)}[-_.0-9]"
+        paths = [folder / name for name in entries(folder).files if re.match(pattern, name)]
+        files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
+        if held_out := held_out_among(files):
+            word, example = min(held_out, key=str)
+            raise BadValueError(
+                f"{given} holds both train and {word} files, such as {example.name}. Name one split, by a prefix such "
+                f"as train or a glob such as {folder / '*train*'}, or pass a list of the files."
+            )
+        self.doubts.extend(filter(None, [unused_sidecar(paths), missing_shards(files)]))
+        if not files and given == folder and (dataset := huggingface.dataset_in(folder)):
+            return [dataset]
+        return files
+
+
+def _is_sidecar(path: AnyPath) -> bool:
+    return path.name.lower().endswith(SIDECAR_SUFFIXES)
+
+
+def _names_a_split(path: AnyPath) -> bool:
+    return path.name.removesuffix(layout.TOKENS) in layout.SPLITS
+
+
+def _was_prepared(folder: AnyPath) -> bool:
+    """Whether the folder holds the work or the shards of `prepare`."""
+    below = entries(folder).folders
+    return layout.WORK in below or (
+        layout.SHARDS in below
+        and any(name.endswith(layout.SHARD_TOKENS) for name in entries(folder / layout.SHARDS).files)
+    )
+
+
+def _look_around(url: AnyPath) -> None:
+    """Asks a bucket about all the files that opening one corpus usually looks for, in one round trip."""
+    if not url.name or has_wildcards(url):
+        return
+    stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
+    if _names_a_split(url):
+        manifest = url.parent / layout.MANIFEST
+        look_up([url, manifest, *(appended(stem, s) for s in (layout.TOKENS, layout.OFFSETS, layout.ORIGINS))])
+        if manifest.is_file():
+            return
+    suffixes = [".idx", *TOKEN_SUFFIXES, *[".bin.index", ".bin.loss"] * (url != stem or _names_a_split(url))]
+    mask = masks.path_of_mask(appended(stem, ".npy"))
+    look_up([url, *(appended(stem, suffix) for suffix in suffixes), *([mask] if mask else [])])
+
+
+def _with_sidecars(link: Path) -> Path:
+    """Follows a link, and returns the first name along the way that has the most indexes and masks beside it.
+
+    That is the target if only the tokens were linked, and the link itself in a store such as Hugging Face's cache.
+    """
+
+    def count(path: Path) -> int:
+        return sum(map(is_file, sidecar_paths(path)))
+
+    best = path = link
+    while os.path.islink(path) and os.path.isfile(path):
+        path = path.parent / path.readlink()
+        if (n := count(path)) and n > count(best):
+            best = Path(os.path.realpath(path.parent), path.name)
+    return best
+
+
+def _without_masks(files: list[AnyPath]) -> list[AnyPath]:
+    """Leaves out OLMo's masks, which have a token file's suffix. They are read along with their tokens."""
+    kept = []
+    for file in files:
+        if (tokens := masks.path_of_tokens(file)) is None:
+            kept.append(file)
+        elif len(files) > 1 and not tokens.is_file():
+            raise MissingFileError(f"{file} is the loss mask of {tokens}, which is missing. Copy that too.")
+    return kept or files
