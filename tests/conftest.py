@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -8,6 +9,8 @@ from object_server import ObjectServer, clean_environment
 clean_environment(os.environ)  # so that no test can reach a real account
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+logging.getLogger("fastloader.kernels").disabled = True  # which test is the first to compile is a matter of chance
+
 ENDPOINTS = [None, *filter(None, [os.environ.get("FASTLOADER_TEST_S3")])]
 
 settings.register_profile(

@@ -1,26 +1,19 @@
-"""Compiles and caches the kernels.
+"""The decorators that make a function a kernel, and the annotations that give its signature.
 
 A kernel is single-threaded and releases the GIL. When called from Python, it is compiled on first use for the one
 signature given by its annotations. When called from `@njit` code, it is an ordinary generic Numba function.
-
-Numba's disk cache has no lock, does not notice a change to a callee in another file, and ignores the bounds-check
-setting. So each signature gets its own cache files, named by a hash of everything that affects the machine code.
-Processes that compile at the same time then write identical files, and stale files are never read.
 """
 
 import functools
-import gc
-import hashlib
 import inspect
-import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from fastloader_kernels._cache import compile_cached
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,56 +46,32 @@ AnyRowsOut = Annotated[NDArray[Any], functools.partial(array, ndim=2, writable=T
 _SCALARS = {int: numba.types.int64, bool: numba.types.boolean}
 
 
-@functools.cache
-def _build_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
-    cpu = llvmlite.binding.get_host_cpu_name(), numba.config.CPU_NAME, numba.config.CPU_FEATURES
-    digest.update(repr((numba.__version__, numba.config.BOUNDSCHECK, cpu)).encode())
-    return digest.hexdigest()
-
-
-def compile_cached(decorator: Any, function: Any, signature: Any, **options: Any) -> Any:
-    """Compiles `function` with `numba.njit` or `numba.cfunc`, through the disk cache if it is usable."""
-    digest = hashlib.sha256(f"{_build_digest()}{signature}".encode()).hexdigest()[:16]
-    renamed = types.FunctionType(function.__code__, function.__globals__)
-    renamed.__qualname__ = f"{function.__name__}_{digest}"
-    # Numba makes so many objects that Python would go through its whole heap, with JAX's modules, several times.
-    if collecting := gc.isenabled():
-        gc.disable()
-    try:
-        return decorator(signature, cache=True, **options)(renamed)
-    except Exception:
-        # An unwritable folder, a full disk and a damaged cache entry all raise different exceptions, so catch
-        # everything and compile without the cache. An error in the kernel itself is raised again here.
-        return decorator(signature, **options)(renamed)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-class _Kernel:
+class Kernel:
     def __init__(self, function: Callable[..., Any], *, allocates: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._options = function, {**OPTIONS, "_nrt": allocates}
+        self._function, self._options = function, {**OPTIONS, "no_cfunc_wrapper": True, "_nrt": allocates}
         self._generic = helper(function)
         self._numba_type_ = numba.typeof(self._generic)  # what Numba sees when compiled code calls this
-        self._types = [
-            _SCALARS.get(p.annotation) or p.annotation.__metadata__[0]
-            for p in inspect.signature(function).parameters.values()
-        ]
+        self._annotations = [p.annotation for p in inspect.signature(function).parameters.values()]
+        self._types = [_SCALARS.get(annotation) or annotation.__metadata__[0] for annotation in self._annotations]
         self._varying = [i for i, t in enumerate(self._types) if not isinstance(t, numba.types.Type)]
         self._compiled: dict[Any, Any] = {}
 
     def __call__(self, *args: Any) -> Any:
         dtypes = tuple([args[i].dtype for i in self._varying]) if self._varying else ()
-        compiled = self._compiled.get(dtypes)
-        if compiled is None:
-            signature = tuple(t(args[i].dtype) if i in self._varying else t for i, t in enumerate(self._types))
-            compiled = compile_cached(numba.njit, self._function, [signature], no_cfunc_wrapper=True, **self._options)
-            self._compiled[dtypes] = compiled
-        return compiled(*args)
+        return (self._compiled.get(dtypes) or self.compile(dtypes))(*args)
+
+    @property
+    def varying(self) -> list[Any]:
+        """The annotations of the arguments that accept any dtype."""
+        return [self._annotations[i] for i in self._varying]
+
+    def compile(self, dtypes: tuple[Any, ...]) -> Any:
+        """Compiles the kernel, or loads it from the cache. `dtypes` has one entry for each of `varying`."""
+        chosen = dict(zip(self._varying, dtypes, strict=True))
+        signature = tuple(kind(chosen[i]) if i in chosen else kind for i, kind in enumerate(self._types))
+        compiled = self._compiled[dtypes] = compile_cached(self._function, signature, self._options)
+        return compiled
 
     def __reduce__(self) -> str:
         return self._function.__name__
@@ -110,7 +79,7 @@ class _Kernel:
 
 def kernel(function: Function) -> Function:
     """Decorates a function that can be called from both Python and compiled code."""
-    return cast(Function, _Kernel(function, allocates=True))
+    return cast(Function, Kernel(function, allocates=True))
 
 
 def lean_kernel(function: Function) -> Function:
@@ -118,7 +87,7 @@ def lean_kernel(function: Function) -> Function:
 
     Those make every slice an atomic operation, which waits for the stores before it. They also slow compilation.
     """
-    return cast(Function, _Kernel(function, allocates=False))
+    return cast(Function, Kernel(function, allocates=False))
 
 
 def helper(function: Function) -> Function:

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numba import carray
 
-from fastloader_kernels._compile import compile_cached, helper
+from fastloader_kernels._compile import helper
 from fastloader_kernels._machine import pointer
 from fastloader_kernels.audio import pool_matrix_into
 from fastloader_kernels.cores import pack_rows_into
@@ -99,7 +99,7 @@ def _pool_matrix(bounds: int, n_rows: int, n_frames: int, n_latents: int, out: i
 def _compiled(name: str, dtype: str) -> Any:
     word, status = numba.types.int64, numba.types.int32  # pointers travel as 64-bit integers
     if name == "pool_matrix":
-        return compile_cached(numba.cfunc, _pool_matrix, status(*[word] * 5), error_model="numpy")
+        return numba.cfunc(status(*[word] * 5), error_model="numpy")(_pool_matrix)
     body, scalar = _gather if name == "gather_windows" else _pack, np.dtype(dtype).type
 
     def entry(a: int, b: int, c: int, d: int, e: int, f: int, g: int) -> int:

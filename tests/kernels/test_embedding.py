@@ -13,7 +13,7 @@ import fastloader as fl
 import fastloader_kernels as kernels
 import reference
 from fastloader_kernels import capi, cores
-from helpers import DATA, assert_same, documents_of, epoch, finish, run_python, start_python
+from helpers import DATA, assert_same, documents_of, epoch, files_in, finish, run_python, start_python
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int32", "int64"])
@@ -106,6 +106,7 @@ def test_eight_cold_starts_at_once_leave_a_sound_cache(tmp_path):
     for path in written:
         path.write_bytes(path.read_bytes()[:99])
     assert run_python(GATHER, "uint8", env=env) == "[[3, 4]]\n"
+    assert sum(path.stat().st_size > 99 for path in written) == 2  # the damaged entry is replaced
 
 
 @pytest.fixture
@@ -115,10 +116,32 @@ def copy(tmp_path):
     return tmp_path / "fastloader_kernels"
 
 
-def test_kernels_run_with_nowhere_to_cache(copy):
-    (copy / "__pycache__").touch()  # a file, so that not even root can write under it
-    env = dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], str(copy / "__pycache__" / "x"))
-    assert run_python(GATHER, "uint16", env=env, cwd=copy.parent) == "[[3, 4]]\n"
+def test_kernels_run_with_nowhere_to_cache(tmp_path):
+    (tmp_path / "file").touch()  # not even root can write under it
+    assert run_python(GATHER, "uint16", env={"NUMBA_CACHE_DIR": str(tmp_path / "file" / "x")}) == "[[3, 4]]\n"
+
+
+ONE_KERNEL = """
+    import logging, sys, tempfile, numpy as np
+    from fastloader_kernels import _cache, cores
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    _cache._QUIET_SECONDS = float(sys.argv[1])
+    if "read-only" in sys.argv:  # as Numba would find it, since root can write anywhere
+        tempfile.TemporaryFile = None
+    cores.derive_key(np.uint64(0), 0), cores.draw_below(9, 0, np.uint64(0))
+"""
+
+
+def test_the_cache_is_outside_the_package_and_slow_compiling_is_logged_once(copy, tmp_path):
+    env = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path / "user"), "PYTHONDONTWRITEBYTECODE": "1"}
+    before = files_in(copy)
+    (line,) = run_python(ONE_KERNEL, 0.001, env=env, cwd=copy.parent).splitlines()
+    assert "Compiling" in line and "fastloader compile" in line and str(tmp_path / "user" / "fastloader") in line
+    assert files_in(copy) == before and len(cached := files_in(tmp_path / "user")) == 6  # two folders and two entries
+    # The same sources in another place load from that cache, without writing to it.
+    assert run_python(ONE_KERNEL, 0.001, "read-only", env=env) == ""
+    assert run_python(ONE_KERNEL, 100, env={**env, "NUMBA_CACHE_DIR": str(tmp_path / "chosen")}) == ""
+    assert files_in(tmp_path / "user") == cached and files_in(tmp_path / "chosen")
 
 
 def test_a_change_to_a_callee_in_another_file_is_not_masked_by_the_cache(copy):
