@@ -6,6 +6,7 @@ import importlib
 from benchmarks.data import Data
 
 NAMES = (
+    "accelerator",
     "windows",
     "training",
     "compact",

@@ -5,7 +5,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fastloader as fl
-from fastloader.loader.output import placement
 from helpers import assert_resumes, assert_same, counting, documents_of, refuses, take
 
 DEVICES = np.array(jax.devices("cpu"))
@@ -24,11 +23,10 @@ def count_at(step):
     return COUNTS[max(first for first in COUNTS if first <= step)]
 
 
-@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("route", ["direct", "public"])
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model"), P(("model", "data")), P(None, "data"), P()], ids=str)
-def test_every_device_keeps_its_rows(spec, direct, monkeypatch):
-    if not direct:
-        monkeypatch.setattr(placement, "_direct_put", lambda *args, **options: None)
+def test_every_device_keeps_its_rows(spec, route, monkeypatch):
+    monkeypatch.setenv("FASTLOADER_PLACEMENT", route)
     mesh = Mesh(DEVICES[::-1].reshape(2, 4), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
     options = {"sharding": NamedSharding(mesh, spec), "epochs": 2}
     flat, loader = (fl.Loader(packed(), SIZES, microbatches=counts, **options) for counts in (None, COUNTS))

@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fastloader as fl
-from fastloader.loader.output import placement
 from helpers import DATA, assert_same, counting, documents_of, epoch, refuses, run_python, take, write_track
 
 DEVICES = np.array(jax.devices("cpu"))
@@ -249,7 +248,7 @@ SHARDINGS = [
     DEVICES[2],
     NamedSharding(MESH, P("data", "seq")),
     NamedSharding(MESH, P("data"), memory_kind="pinned_host"),
-    SingleDeviceSharding(DEVICES[1], memory_kind="pinned_host"),
+    jax.device_put(0, DEVICES[1]).sharding.with_memory_kind("pinned_host"),
 ]
 
 
@@ -267,7 +266,10 @@ def facts(batch):
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 @pytest.mark.parametrize("x64", [False, True])
-def test_placement_equals_the_public_path_under_any_later_setting(setting, x64):
+@pytest.mark.parametrize("route", ["direct", "public"])
+def test_placement_equals_device_put_under_any_later_setting(setting, x64, route, monkeypatch):
+    monkeypatch.setenv("FASTLOADER_PLACEMENT", route)
+
     def transform(batch, rows):
         return {"inputs": batch["inputs"], "large": np.full(len(rows), 2**40 if x64 else 7), "real": rows / 3}
 
@@ -298,13 +300,6 @@ def test_a_loader_made_under_a_setting_places_as_jax_would_there(setting):
 def test_a_first_batch_may_be_taken_while_tracing():
     loader = fl.Loader(windows(), 4)
     assert jax.jit(lambda: loader.batch_at(0)["inputs"].sum())() == windows().rows(range(4))["inputs"].sum()
-
-
-def test_the_private_call_is_used_only_where_it_is_checked(monkeypatch):
-    host, parts = np.arange(6, dtype=np.int32), {DEVICES[1]: ()}
-    assert placement._direct_put(jax.device_put(host, SHARDINGS[-1]), parts, host) is None
-    monkeypatch.setattr(placement, "_CHECKED_PLATFORMS", set())
-    assert placement._direct_put(jax.device_put(host, DEVICES[1]), parts, host) is None
 
 
 def test_a_batch_without_inputs_is_sharded_as_asked(caplog):

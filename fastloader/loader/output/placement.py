@@ -3,58 +3,27 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.output import device_pickles
+from fastloader.loader.output.transfer import Put, direct_put, public_put, wants_direct_route
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays, Field, Ints
 
-Put = Callable[[NDArray[Any]], jax.Array]
-
-# Where the tests compare `_direct_put` with the public functions. One array's bytes say nothing of how another backend
-# orders transfers, or of how long it needs the host's memory.
-_CHECKED_PLATFORMS = {"cpu"}
 _SEQUENCE_NAMES = "inputs", "input_ids"
 
 
-def _direct_put(model: jax.Array, parts: dict[Any, Any], host: NDArray[Any], *, x64: bool = False) -> Put | None:
-    """A function that makes arrays like `model` at a fifth of the cost, or None where there is no checked one.
-
-    JAX's public functions work out the same shapes and shardings on every call, holding the GIL, and then
-    call jaxlib's `batched_device_put`. That has no stability promise, so it is used only after it has
-    reproduced `model`, which they made from `host`.
-    """
-    try:
-        from jaxlib.xla_client import batched_device_put
-
-        kind, sharding, committed = jax.typeof(model), model.sharding, model.committed
-        devices = [shard.device for shard in model.addressable_shards]
-        if any(
-            d.platform not in _CHECKED_PLATFORMS or sharding.memory_kind != d.default_memory().kind for d in devices
-        ):
-            return None
-        indices = [parts[device] for device in devices]
-        whole = len(indices) == 1 and host[indices[0]].shape == host.shape
-
-        def put(array: NDArray[Any]) -> jax.Array:
-            shards = [array] if whole else [array[index] for index in indices]
-            result: jax.Array = batched_device_put(kind, sharding, shards, devices, committed, enable_x64=x64)
-            return result
-
-        def facts(array: jax.Array) -> tuple[Any, ...]:
-            shards = [(s.device, s.index, jax.device_get(s.data).tobytes()) for s in array.addressable_shards]
-            return jax.typeof(array), array.sharding, array.committed, shards
-
-        return put if facts(put(host)) == facts(model) else None
-    except Exception:
-        return None
+def _probe(device: Any) -> jax.Array:
+    """A scalar on a device, or with None wherever JAX puts arrays by default."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.device_put(np.zeros((), np.int32), device)  # type: ignore[no-any-return]
 
 
 class Placement:
@@ -66,7 +35,7 @@ class Placement:
     def __init__(self, sharding: Any, fields: Mapping[str, Field] | None = None) -> None:
         self._fields = fields or {}
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        self._committed, self._warned = True, False
+        self._committed, self._warned, self._direct = True, False, wants_direct_route()
         self._puts: dict[Any, list[tuple[str, Put]]] = {}
         if sharding is None:
             if jax.process_count() > 1:
@@ -74,15 +43,14 @@ class Placement:
                     f"There are {jax.process_count()} JAX processes but no sharding, so all would get the same "
                     "rows. Pass sharding=NamedSharding(mesh, P('data'))."
                 )
-            with jax.transfer_guard_host_to_device("allow"):
-                probe = jax.device_put(np.zeros((), np.int32))
+            probe = _probe(None)
             sharding, self._committed = probe.sharding, probe.committed or len(probe.devices()) > 1
         elif isinstance(sharding, PartitionSpec):
             if (mesh := jax.sharding.get_mesh()).empty:
                 raise BadValueError(f"sharding={sharding} needs a mesh. Pass NamedSharding(mesh, {sharding}).")
             sharding = NamedSharding(mesh, sharding)
         elif isinstance(sharding, jax.Device):
-            sharding = SingleDeviceSharding(sharding)
+            sharding = _probe(sharding).sharding
         if not isinstance(sharding, Sharding):
             raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
         self._whole = self._by_rows = sharding
@@ -191,38 +159,26 @@ class Placement:
         # The host's rows are viewed in units, of one row or of one device's part of a micro-batch.
         unit = 1 if count is None else share // count
         viewed = (len(slots) // unit, *[unit] * axis, *batch[name].shape[1:])
-        parts: dict[Any, Any] = {}
+        regions: dict[Any, Any] = {}
         for device, index in self._indices(spec.sharding, spec.shape, name).items():
             first = int(np.searchsorted(slots, (index[axis].start or 0) * (count or 1))) // unit
-            parts[device] = (slice(first, first + share // unit), *[slice(None)] * axis, *index[axis + 1 :])
-
-        memory = spec.sharding.memory_kind
-        targets = [(SingleDeviceSharding(device, memory_kind=memory), part) for device, part in parts.items()]
-
-        def public(host: NDArray[Any]) -> jax.Array:
-            with jax.enable_x64(self._x64):
-                if not self._committed:  # uncommitted, like the result of `jax.device_put(x)`, so that jit may move it
-                    with jax.default_device(next(iter(parts))):
-                        return jax.device_put(host)  # type: ignore[no-any-return]
-                if isinstance(spec.sharding, SingleDeviceSharding):
-                    return jax.device_put(host, spec.sharding)  # type: ignore[no-any-return]
-                shards = [jax.device_put(host[part], target) for target, part in targets]
-                return jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, shards)
+            regions[device] = (slice(first, first + share // unit), *[slice(None)] * axis, *index[axis + 1 :])
 
         def converted(array: NDArray[Any]) -> NDArray[Any]:
             return _narrowed(name, array, spec.dtype).reshape(viewed)
 
-        host = converted(batch[name])
-        with jax.transfer_guard("allow"):  # the check reads the arrays back
-            put = _direct_put(public(host), parts, host, x64=self._x64) or public
+        put = public_put(spec, regions, committed=self._committed)
+        if self._direct:
+            put = direct_put(put, regions, viewed, spec.dtype, x64=self._x64)
         return put if spec.dtype == batch[name].dtype and count is None else lambda array: put(converted(array))
 
     def place(self, batches: list[Arrays], shape: Shape) -> list[dict[str, Any]]:
         """All `batches` have the same fields and shapes, with their rows in host order."""
         key = shape, *((name, array.shape, array.dtype) for name, array in batches[0].items())
-        if (puts := self._puts.get(key)) is None:
-            puts = self._puts[key] = [(name, self._make_put(name, batches[0], shape)) for name in batches[0]]
-        with jax.transfer_guard_host_to_device("allow"):  # guards are for transfers that the user did not ask for
+        # Guards are for transfers that the user did not ask for.
+        with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(self._x64):
+            if (puts := self._puts.get(key)) is None:
+                puts = self._puts[key] = [(name, self._make_put(name, batches[0], shape)) for name in batches[0]]
             return [{name: put(batch[name]) for name, put in puts} for batch in batches]
 
 

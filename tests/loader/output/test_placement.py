@@ -1,13 +1,17 @@
 import json
+import sys
+import types
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib import xla_client
 
 import fastloader as fl
-from fastloader.loader.output import placement
+from fastloader.loader.output import transfer
 from helpers import assert_same, counting, documents_of, finish, free_port, refuses, start_python, take, through_json
 
 DEVICES = np.array(jax.devices("cpu"))
@@ -20,13 +24,12 @@ def mixture():
     return fl.Mix(packed, {0: {"a": 3, "b": 1}, 50: {"a": 1, "b": 2}})
 
 
-@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("route", ["direct", "public"])
 @pytest.mark.parametrize("axes", [("data", "model"), ("model", "data")])
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model"), P(("model", "data")), P(None, "data"), P()])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_every_device_holds_its_part_of_every_field(axes, spec, axis_type, direct, monkeypatch):
-    if not direct:
-        monkeypatch.setattr(placement, "_direct_put", lambda *args, **options: None)
+def test_every_device_holds_its_part_of_every_field(axes, spec, axis_type, route, monkeypatch):
+    monkeypatch.setenv("FASTLOADER_PLACEMENT", route)
     mesh = Mesh(DEVICES[::-1].reshape(2, 4), axes, axis_types=(axis_type,) * 2)
     loader = fl.Loader(mixture(), 16, sharding=NamedSharding(mesh, spec))
     for batch, host in zip(take(loader, 3), fl.Loader(mixture(), 16, output="numpy"), strict=False):
@@ -38,9 +41,47 @@ def test_every_device_holds_its_part_of_every_field(axes, spec, axis_type, direc
                 assert_same(shard.data, host[name][shard.index])
 
 
-def test_this_jaxlib_has_the_direct_way_to_place():
-    host = np.arange(6, dtype=np.int32)
-    assert placement._direct_put(jax.device_put(host, DEVICES[0]), {DEVICES[0]: ()}, host) is not None
+BY_ROWS = NamedSharding(Mesh(DEVICES, ("data",)), P("data"))
+
+
+def public_calls(make):
+    """How often JAX's public functions are called for the second batch. The first also checks the direct route."""
+    batches = iter(make())
+    next(batches)
+    with (
+        mock.patch.object(jax, "device_put", wraps=jax.device_put) as put,
+        mock.patch.object(jax, "make_array_from_callback", wraps=jax.make_array_from_callback) as from_callback,
+    ):
+        batch = next(batches)
+    assert_same(batch, fl.Loader(mixture(), 8, output="numpy").batch_at(1))
+    return put.call_count + from_callback.call_count
+
+
+@pytest.mark.parametrize("sharding", [None, DEVICES[1], BY_ROWS, BY_ROWS.with_memory_kind("pinned_host")], ids=str)
+@pytest.mark.parametrize("route, calls_a_field", [("", 0), ("public", 1)])
+def test_a_field_takes_no_public_call_by_default_and_one_on_the_public_route(
+    sharding, route, calls_a_field, monkeypatch
+):
+    monkeypatch.setenv("FASTLOADER_PLACEMENT", route)
+    loader = fl.Loader(mixture(), 8, sharding=sharding, prefetch=0)
+    placed = fl.to_device(fl.Loader(mixture(), 8, output="numpy"), sharding, prefetch=0)
+    monkeypatch.setenv("FASTLOADER_PLACEMENT", "only read when the loader is made")
+    assert public_calls(lambda: loader) == public_calls(lambda: placed) == calls_a_field * len(mixture().fields)
+    with refuses(ValueError, "FASTLOADER_PLACEMENT", "'public'", "only read"):
+        fl.Loader(mixture(), 8)
+
+
+@pytest.mark.parametrize("fault", ["missing", "another signature", "other values"])
+def test_a_changed_jaxlib_falls_back_to_the_public_route_with_a_warning(fault, monkeypatch, caplog):
+    def reversed_shards(kind, sharding, shards, *args, **options):
+        return xla_client.batched_device_put(kind, sharding, shards[::-1], *args, **options)
+
+    changed = {"another signature": lambda: None, "other values": reversed_shards}.get(fault)
+    module = types.SimpleNamespace(batched_device_put=changed) if changed else types.SimpleNamespace()
+    monkeypatch.setitem(sys.modules, "jaxlib.xla_client", module)
+    transfer._warn_once.cache_clear()
+    assert public_calls(lambda: fl.Loader(mixture(), 8, sharding=BY_ROWS, prefetch=0)) == len(mixture().fields)
+    assert caplog.text.count("FASTLOADER_PLACEMENT=public") == 1
 
 
 def test_spec_compiles_ahead_of_time():
@@ -89,7 +130,7 @@ def test_resuming_on_four_three_one_and_six_ranks():
 
 
 HOST = """
-    import json, sys, jax, numpy as np
+    import json, os, sys, jax, numpy as np
     port, process, n_processes, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
     if n_processes > 1:
         address = f"127.0.0.1:{port}"
@@ -126,6 +167,9 @@ HOST = """
             v1.save_checkpointables(path, {"loader": batches})
 
     if n_processes > 1:
+        os.environ["FASTLOADER_PLACEMENT"] = "public"
+        if process == 1:  # the other process does not wait for this one, so a collective would fail
+            report(fl.Loader(mixture(), RAMP, sharding=NamedSharding(sharding.mesh, P("model"))).batch_at(4), 4)
         local = fl.Loader(mixture(), RAMP, output="numpy", rank=process, world_size=2)
         report(next(iter(fl.to_device(local, NamedSharding(Mesh(devices, ("data", "model")), P("data"))))), 0)
         try:
