@@ -8,6 +8,7 @@ from object_server import ObjectServer, clean_environment
 
 clean_environment(os.environ)  # so that no test can reach a real account
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # the arrays are tiny, so compiling is most of the time
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 logging.getLogger("fastloader.kernels").disabled = True  # which test is the first to compile is a matter of chance
 

@@ -85,6 +85,7 @@ def test_verify_checks_checksums_and_ids(folder, tmp_path, run):
     assert "Token 1 " in run("inspect", tmp_path / "bare.bin", "--verify", "--tokenizer", "bytes", status=1)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_resumes_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -174,6 +174,7 @@ def test_beyond_four_billion_tokens_and_steps(tmp_path, read):
     assert_same(fl.Windows(corpus, seq_len, shuffle=False).rows([2**28 + 1])["inputs"][0], np.arange(400, 416))
 
 
+@pytest.mark.slow
 def test_five_thousand_files_with_few_descriptors(tmp_path):
     for i in range(5000):
         write(tmp_path / f"s{i}.bin", np.arange(10 * i, 10 * i + 10))

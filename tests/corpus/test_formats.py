@@ -48,6 +48,7 @@ def test_megatron_files_written_by_datatrove(tmp_path, width):
 @modes
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint16, np.int32, np.int64])
 @pytest.mark.parametrize("multimodal", [False, True])
+@pytest.mark.slow
 def test_files_written_by_megatron(tmp_path, read, dtype, multimodal):
     module = peer("megatron.core.datasets.indexed_dataset")
     builder = module.IndexedDatasetBuilder(str(tmp_path / "a.bin"), dtype, multimodal)

@@ -25,6 +25,7 @@ def prepared(server, **options):
 
 
 @pytest.mark.parametrize("shuffle", [True, BLOCKS])
+@pytest.mark.slow
 def test_one_reply_in_20_fails_is_cut_or_stalls(server, shuffle):
     remote = prepared(server, client_options={"read_timeout": "300ms"})
     server.configure(faults=dict.fromkeys(["503", "cut", "stall"], 1 / 60))
@@ -39,6 +40,7 @@ def test_one_reply_in_20_fails_is_cut_or_stalls(server, shuffle):
 
 @pytest.mark.parametrize("outage", ["503", "stall", "reset"])
 @pytest.mark.parametrize("shuffle", [True, BLOCKS])
+@pytest.mark.slow
 def test_an_outage_is_reported_and_the_iterator_carries_on(server, outage, shuffle):
     remote = prepared(server, **IMPATIENT)
     options = {"output": "numpy", "prefetch": 8, "read_ahead_bytes": 8000}

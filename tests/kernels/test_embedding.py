@@ -96,6 +96,7 @@ GATHER = """
 """
 
 
+@pytest.mark.slow
 def test_eight_cold_starts_at_once_leave_a_sound_cache(tmp_path):
     env, dtypes = {"NUMBA_CACHE_DIR": str(tmp_path)}, ["uint8", "uint16", "int32", "int64"]
     assert set(map(finish, [start_python(GATHER, dtype, env=env) for dtype in dtypes * 2])) == {"[[3, 4]]\n"}

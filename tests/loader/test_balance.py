@@ -184,6 +184,7 @@ HOST = """
 """
 
 
+@pytest.mark.slow
 def test_two_real_processes_accumulate_the_gradient_of_the_plain_batch(monkeypatch, tmp_path):
     env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
     options, port = {"env": {**env, "GLOO_SOCKET_IFNAME": "lo"}, "cwd": ROOT / "tests" / "loader"}, free_port()

@@ -361,6 +361,7 @@ HOST = """
 """
 
 
+@pytest.mark.slow
 def test_check_hosts_on_two_real_processes(tmp_path):
     texts = ["x" * 5000] * 9
     for name in "plain", "sharded", "edited":

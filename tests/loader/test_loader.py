@@ -189,6 +189,7 @@ def test_the_steps_before_a_bad_one_arrive_though_they_share_its_task():
 
 
 @pytest.mark.parametrize("ending", ["break", "raise SystemExit", "time.sleep(60)"])
+@pytest.mark.slow
 def test_the_process_exits_promptly_and_silently(ending):
     process = start_python(f"""
         import signal, time, numpy as np, fastloader as fl

@@ -44,7 +44,7 @@ def test_every_device_keeps_its_rows(spec, route, monkeypatch):
     assert_same(loader.row_numbers(step), flat.row_numbers(step))
 
 
-@pytest.mark.parametrize("output", ["jax", "numpy", "torch"])
+@pytest.mark.parametrize("output", ["jax", "numpy", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("transformed", [False, True])
 def test_every_output_with_and_without_a_transform(output, transformed):
     if output == "torch":

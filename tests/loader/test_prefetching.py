@@ -38,6 +38,7 @@ def held_on_a_device(loader, seq_len):
 
 @pytest.mark.parametrize("workers", [None, 1, 12])
 @pytest.mark.parametrize("batch_size, n_devices", [(2, 1), (64, 8), (200, 1)])
+@pytest.mark.slow
 def test_the_bytes_on_a_device_are_bounded(batch_size, n_devices, workers, many_cores, monkeypatch):
     monkeypatch.setattr(tasks, "_DEVICE_BYTES", bound := 1 << 20)
     sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")[:n_devices]), ("data",)), P("data"))

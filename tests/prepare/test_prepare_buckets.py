@@ -173,6 +173,7 @@ CLUSTER = """
 """
 
 
+@pytest.mark.slow
 def test_dask_workers_need_no_shared_disk(remote, tmp_path):
     pytest.importorskip("distributed")
     for folder in (tokenizer := tmp_path / "tokenizer"), (chats := remote.folder / "chats"):

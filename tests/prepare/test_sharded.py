@@ -276,6 +276,7 @@ KILLED = """
 @pytest.mark.parametrize(
     "sharded, old_is_sharded", [(False, None), (False, False), (False, True), (True, False), (True, True)]
 )
+@pytest.mark.slow
 def test_killed_at_any_moment_a_rerun_gives_the_same_bytes(tmp_path, sharded, old_is_sharded):
     source, overwrite = write_jsonl(tmp_path / "a.jsonl", TEXTS), old_is_sharded is not None
     with small_tasks(5000), mock.patch.object(os, "fsync"):

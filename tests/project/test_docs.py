@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import fastloader as fl
+from fastloader.cli import main
 from helpers import ROOT, command, finish, free_port, write_jsonl, write_track
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +46,12 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if re.search(RUNNABLE, page.read_text(), re.S)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("from torch" in text))
+        for page in PAGES
+        if re.search(RUNNABLE, text := page.read_text(), re.S)
+    ],
 )
 def test_snippets(page, files, tmp_path, monkeypatch, server):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
@@ -63,11 +69,13 @@ def test_snippets(page, files, tmp_path, monkeypatch, server):
             for line in text.splitlines():
                 if "hf://" in line and not importlib.util.find_spec("datasets"):
                     continue
-                offline = (
-                    {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")} if "hf://" in line else {}
-                )
-                result = command(*shlex.split(line.removeprefix("fastloader ")), env={**os.environ, **offline})
-                assert result.returncode == 0, result.stderr
+                arguments = shlex.split(line.removeprefix("fastloader "))
+                if "hf://" in line:  # the libraries read these variables when they are imported
+                    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+                    result = command(*arguments, env={**os.environ, **offline})
+                    assert result.returncode == 0, result.stderr
+                else:
+                    assert main(arguments) == 0
 
 
 def test_links_lead_somewhere():
@@ -108,11 +116,13 @@ def losses(process):
 @pytest.mark.parametrize(
     "name, data", [("packed_attention.py", "data/web"), ("recurrent.py", "data/web"), ("raw_files.py", "texts")]
 )
+@pytest.mark.slow
 def test_examples_learn(files, name, data):
     first, *_, last = losses(start(name, files / data))
     assert last < 0.7 * first
 
 
+@pytest.mark.slow
 def test_pretraining_resumes_on_another_mesh_with_the_same_losses(files, tmp_path):
     def run(folder, stop_step, devices, *drops):
         env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
@@ -127,6 +137,7 @@ def test_pretraining_resumes_on_another_mesh_with_the_same_losses(files, tmp_pat
     assert f"over {val.n_tokens - val.n_documents} targets" in out and whole[-1] < 0.7 * whole[0]
 
 
+@pytest.mark.slow
 def test_nanogpt_under_two_process_ddp(files):
     pytest.importorskip("torch")
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}

@@ -195,6 +195,7 @@ def test_maxtext_gives_a_packed_batch_the_loss_of_its_documents(data, tmp_path, 
     assert float(loss) == pytest.approx(unpacked_loss(logits), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_dpo_example_learns(data, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["dpo.py", str(data)])
     runpy.run_path(str(EXAMPLES / "dpo.py"))

@@ -179,6 +179,7 @@ HOST = """
 """
 
 
+@pytest.mark.slow
 def test_real_processes_two_and_then_one_through_orbax(tmp_path):
     env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_CPU_COLLECTIVES_IMPLEMENTATION": "gloo"}
     options = {"env": {**env, "GLOO_SOCKET_IFNAME": "lo"}, "cwd": __file__.rpartition("/")[0]}

@@ -4,6 +4,7 @@ import pytest
 import fastloader as fl
 from helpers import assert_same, documents_of
 
+pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 
 
