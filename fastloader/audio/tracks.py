@@ -1,4 +1,4 @@
-"""Audio tracks: `<name>.vae` latents with their codes in `<name>.json`."""
+"""Lists the audio tracks in a folder and reads their codes. A track is `<name>.vae` with `<name>.json` beside it."""
 
 import json
 import re

@@ -102,7 +102,7 @@ def _tokenizer(corpus: Corpus) -> Tokenizer | None:
 
 
 def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int) -> list[list[dict[str, Any]]]:
-    """For each row, its segments. A segment is its tokens, in runs that are learned or not."""
+    """Returns each row's segments. Each has its tokens, divided into runs that are learned or masked."""
     numbers = first_row(step, batch_size) + np.arange(batch_size)
     batch = sampler.rows(numbers)
     real = np.arange(sampler.seq_len) < sampler.lengths(numbers)[:, None]

@@ -1,7 +1,7 @@
-"""Where the documents of a corpus start.
+"""`Documents`: finds where the documents of a corpus start, from an index, a fixed length or a separator.
 
 Most samplers take all the offsets at once. Packing by block, `explain` and `document()` ask about a few documents at
-a time, and for them a corpus of any size is never loaded whole.
+a time, and are answered without loading all the offsets.
 """
 
 import abc
@@ -22,7 +22,7 @@ from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
 
 _WARN_SCAN_TOKENS = 1 << 30
 _WARN_ABSENT_TOKENS = 1 << 26  # searched without finding a separator, where there is no whole scan
-_SHARED_DOCUMENTS = 1 << 18  # the offsets of more are mapped from the cache, so that processes share them
+_SHARED_DOCUMENTS = 1 << 18  # above this, offsets are mapped from the cache, so that a host holds one copy
 
 
 class Documents(abc.ABC):
@@ -32,8 +32,8 @@ class Documents(abc.ABC):
         is_remote: answers may wait for requests, so it pays to ask on many threads.
         needs_scan: only a pass over all tokens can count or number the documents.
         length: the length of every document but the last, which may be shorter, if that is known without offsets.
-        cache_key: the index files and settings that determine the offsets, if there are such.
-        approximate_count: known without reading anything. It decides whether the cache is worth using.
+        cache_key: the index files and settings that determine the offsets, or None if no files do.
+        approximate_count: an estimate that needs no read. It decides whether the cache is worth using.
     """
 
     is_remote = False
@@ -59,7 +59,7 @@ class Documents(abc.ABC):
         return self.entries(self.at(start) + 1, self.at(stop) + 1)
 
     def _answering(self) -> type["Documents"]:
-        """Once all offsets are loaded, they give the quickest answers."""
+        """Returns the class whose methods to use. Once the offsets are loaded, this base class is the fastest."""
         return type(self) if self._loaded is None else Documents
 
     @property
@@ -70,13 +70,13 @@ class Documents(abc.ABC):
         return self._loaded
 
     def shared(self, kind: str, settings: Any, build: Callable[[], Ints]) -> Ints:
-        """An array with an entry for each document. A large one is built once, and mapped from the cache."""
+        """Returns `build()`, an array with an entry for each document. A large one is mapped from the cache."""
         if self.approximate_count <= _SHARED_DOCUMENTS or (key := self.cache_key) is None:
             return build()
         return cached(kind, CacheKey(key.files, (key.settings, settings)), lambda: {kind: build()})[kind]
 
     def load_once(self) -> Ints:
-        """`offsets`, for a caller that will keep a copy of its own."""
+        """Returns `offsets` without keeping them here, for a caller that will keep a copy."""
         return self._load() if self._loaded is None else self._loaded
 
     @property
@@ -92,12 +92,12 @@ class Documents(abc.ABC):
         return self._answering()._at(self, position)
 
     def between(self, start: int, stop: int) -> Ints:
-        """The offsets in `(start, stop]`, sorted. One that empty documents repeat may be given only once."""
+        """Returns the offsets in `(start, stop]`, sorted. Repeats, which mark empty documents, may be left out."""
         return self._answering()._between(self, start, stop)
 
     @property
     def threads(self) -> int:
-        """How many questions to ask at once. A scan holds a block of tokens for each."""
+        """How many threads should query this at once. In a scan, each one holds a chunk of tokens in memory."""
         return 1 if not self.is_remote else 16 if self.needs_scan else MAX_THREADS
 
     @cached_property
@@ -109,6 +109,7 @@ class Documents(abc.ABC):
 
     @property
     def identity_without_scan(self) -> dict[str, Any]:
+        """Like `identity`, but a separator stands in for offsets that only a scan could find."""
         return self.identity
 
 
@@ -143,7 +144,7 @@ class EqualLengths(Documents):
 
 
 class Separated(Documents):
-    """Found by looking for a separator in `tokens(start, stop)`. A whole scan is cached on disk if it has a key."""
+    """Finds documents by searching `tokens(start, stop)` for a separator. With `cache_key`, a full scan is cached."""
 
     needs_scan = True
     warn_if_absent = True
@@ -161,7 +162,7 @@ class Separated(Documents):
     ) -> None:
         self._name, self._tokens, self._n_tokens, self._separator = name, tokens, n_tokens, separator
         self._shift, self._cache_key, self.is_remote = int(starts_document), cache_key, is_remote
-        self._searched_from: set[int] = set()  # so that asking about one block again does not count twice
+        self._searched_from: set[int] = set()  # so that asking about a range again does not count twice
         self._n_searched = 0
 
     def _search(self, start: int, stop: int) -> Ints:
@@ -181,7 +182,7 @@ class Separated(Documents):
         return found
 
     def _warn_once(self, n_searched: int) -> None:
-        """For when no separator was found between two documents. One at the very edge makes a single document."""
+        """Warns that the separator was not found, unless it is at the corpus's edge, which means one document."""
         warn, self.warn_if_absent = self.warn_if_absent, False
         edge = 0 if self._shift else self._n_tokens - 1
         if warn and self._tokens(edge, edge + 1)[0] != self._separator:
@@ -219,7 +220,7 @@ class Separated(Documents):
 
 
 class Sliced(Documents):
-    """Some consecutive documents of another corpus, which cover `tokens`. The first and last may reach beyond."""
+    """Consecutive `documents` of another corpus. The first and the last are cut to the range `tokens`."""
 
     def __init__(self, whole: Documents, documents: range, tokens: range) -> None:
         self._whole, self._documents, self._tokens, self.is_remote = whole, documents, tokens, whole.is_remote
@@ -264,7 +265,7 @@ class Joined(Documents):
     @property
     def _firsts(self) -> Ints:
         """The number of each part's first document."""
-        # Not a cached_property: in Python 3.11 all instances share its lock, and the parts run on other threads.
+        # Not a cached_property: in Python 3.11 all instances use one lock, and the parts run on other threads.
         if self._counted is None:
             self._counted = np.cumsum([0, *in_parallel(lambda part: part.count, self._parts, min(self.threads, 16))])
         return self._counted

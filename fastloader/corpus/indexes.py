@@ -1,9 +1,8 @@
-"""Document offsets that are stored in a file, and can be searched without reading all of it."""
+"""Searches document offsets that are stored in an index file, without reading the whole file."""
 
 import bisect
 import functools
 import threading
-from collections.abc import Callable
 
 import numpy as np
 
@@ -92,7 +91,7 @@ class OffsetsFile(Documents):
 
     @property
     def _column(self) -> SortedColumn:
-        if self._checked is None:  # an index of other tokens shows in its last entry
+        if self._checked is None:  # if the index belongs to another token file, its last entry is wrong
             if self._file.read(max(0, self._file.size - 8)) != self._n_tokens.to_bytes(8, "little"):
                 self._load()  # raises the error that says what is wrong
             self._checked = SortedColumn(self._file, self._offset, self._size, self._n_tokens)
@@ -115,14 +114,3 @@ class OffsetsFile(Documents):
         if (found := self._column.count_at_most(position) + len(self._implied)) == 0:
             raise _out_of_order(self._file, 0)
         return found - 1
-
-
-class ParsedFile(Documents):
-    """An index that can only be read whole, by `parse`."""
-
-    def __init__(self, file: AnyFile, parse: Callable[[AnyFile], Ints], n_tokens: int) -> None:
-        self._file, self._parse, self._n_tokens, self.is_remote = file, parse, n_tokens, file.is_remote
-        self.cache_key, self.approximate_count = CacheKey([file], ("parsed", n_tokens)), file.size // 8
-
-    def _load(self) -> Ints:
-        return check_offsets(self._file.path, self._parse(self._file), self._n_tokens)

@@ -1,4 +1,4 @@
-"""The layout of a prepared folder, and the manifest that describes it."""
+"""The names of the files in a prepared folder, and `manifest.json`, which describes them."""
 
 import dataclasses
 import functools
@@ -44,8 +44,8 @@ def is_own_file(name: str) -> bool:
 class Split:
     """The counts of one split.
 
-    If it has files of its own, `checksums` has the SHA-256 of each. In a sharded corpus it is instead the range of all
-    the shards that starts at `first_document` and `first_token`.
+    In a corpus that is not sharded, the split has its own files, and `checksums` has the SHA-256 of each. In a sharded
+    corpus, it is a range of the concatenated shards, which starts at `first_document` and `first_token`.
     """
 
     n_documents: int
@@ -59,7 +59,7 @@ class Split:
 
 @dataclass(frozen=True)
 class ShardEntry:
-    """One shard. `sizes` and `checksums` are by suffix.
+    """What the manifest records of one shard. `sizes` and `checksums` have an entry for each file's suffix.
 
     A worker that starts in the middle of a file counts lines from there. `lines_before` makes them absolute.
     """
@@ -107,7 +107,7 @@ class Manifest:
         return json.dumps(fields, indent=2).removesuffix("\n}") + f',\n  "shards": [{listed}]\n}}\n'
 
     def parts_of(self, split: Split) -> Iterator[tuple[ShardEntry, range, range]]:
-        """The shards that a split reaches into, each with the documents and the tokens that belong to the split."""
+        """Yields each shard that a split overlaps, with the shard's documents and tokens that are in the split."""
         document, token = split.first_document, split.first_token  # counted from the start of the current shard
         for shard in self.shards:
             if documents := range(max(document, 0), min(document + split.n_documents, shard.n_documents)):
@@ -122,7 +122,7 @@ class Manifest:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    """Of the values, so that an editor or Git may change the white space."""
+    """Hashes the values and not the text, so that an editor or Git may change the white space."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
@@ -172,7 +172,7 @@ def _parse(path: str, text: bytes) -> Manifest | None:
 
 
 def read_manifest(folder: AnyPath) -> Manifest | None:
-    """The folder's manifest, or None if it has none of ours."""
+    """Returns the folder's manifest, or None if it has no `manifest.json` that fastloader wrote."""
     path = folder / MANIFEST
     if not path.is_file():
         return None

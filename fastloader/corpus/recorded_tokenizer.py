@@ -1,4 +1,4 @@
-"""The tokenizer that a corpus records, which may be stored beside it."""
+"""`RecordedTokenizer`: names the tokenizer of a corpus, and loads it, if possible from files stored with the corpus."""
 
 import hashlib
 import threading
@@ -27,7 +27,7 @@ class RecordedTokenizer:
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "RecordedTokenizer":
-        """Names the files that are to be stored. In this process, it loads as `tokenizer` itself."""
+        """Returns the record for a new corpus. In this process, its `load` returns `tokenizer` itself."""
         checksums = {name: hashlib.sha256(data).hexdigest() for name, data in tokenizer.files.items()}
         # Named by content, so that replacing a corpus does not change the old one's files.
         folder = f"tokenizer-{digest_of(sorted(checksums.items()))}"
@@ -49,7 +49,7 @@ class RecordedTokenizer:
             del _loaded[next(iter(_loaded))]
 
     def contents(self) -> dict[str, bytes]:
-        """What to store, by path."""
+        """Returns the bytes of each file to store with the corpus, by path."""
         return {path: self.load().files[PurePosixPath(path).name] for path in self.files}
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ class RecordedTokenizer:
         return tokenizer_from_files(self.name, contents)
 
     def load(self) -> Tokenizer:
-        """From the stored files or, if they were not copied with the corpus, by name."""
+        """Loads the stored files or, if they were not copied with the corpus, the tokenizer of this name."""
         with _loading:
             if stored := _loaded.get(self._key) or self._read_stored():
                 self._remember(stored)

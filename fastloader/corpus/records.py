@@ -1,4 +1,4 @@
-"""What is known of the input record behind each document: its origin, the size of its text, and kept columns.
+"""Reads what is stored about each document's input record: its origin, the size of its text, and kept columns.
 
 `prepare` stores these in Parquet, a row for each document. Nothing is read until it is asked for.
 """
@@ -46,7 +46,7 @@ class Origin(NamedTuple):
 
 
 class Records:
-    """The records of a corpus that has none stored. Subclasses have some.
+    """Gives columns with a value for each document. This base class serves a corpus that stores none.
 
     `columns` names the kept columns that all the documents have, or is None unless they all have origins.
     """
@@ -57,7 +57,7 @@ class Records:
         self._corpus_name = corpus_name
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
-        """A column's value for each of some documents. A size that is not known is NaN."""
+        """Returns a column's value for each document in `ids`. An unknown size is NaN."""
         if column == BYTES:
             return np.full(len(ids), np.nan)
         raise BadValueError(
@@ -83,7 +83,7 @@ def _to_numpy(values: Any, kind: str) -> NDArray[Any]:
 
 
 class StoredRecords(Records):
-    """`rows` of the Parquet file that `open_file` gives. With `cut`, a split may hold only part of a document."""
+    """Some `rows` of the Parquet file from `open_file`. `cut` means that documents may be cut, so sizes are unknown."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class StoredRecords(Records):
 
 
 class SelectedRecords(Records):
-    """Some of another corpus's records. With `cut`, the view holds only part of its document."""
+    """The records `ids` of another corpus. `cut` means that the view cuts a document, so sizes are unknown."""
 
     def __init__(self, whole: Records, ids: range | NDArray[Any], *, cut: bool = False) -> None:
         self._whole, self._ids, self._cut, self.columns = whole, ids, cut, whole.columns

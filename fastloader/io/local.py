@@ -128,10 +128,19 @@ class _CheckedStream(io.FileIO):
         self._file = file
 
     def readinto(self, buffer: Any) -> int:
-        n, status = super().readinto(buffer), os.fstat(self.fileno())
+        n = super().readinto(buffer)
+        self._check()
+        return n
+
+    def readall(self) -> bytes:
+        data = super().readall()
+        self._check()
+        return data
+
+    def _check(self) -> None:
+        status = os.fstat(self.fileno())
         if (status.st_size, status.st_mtime_ns) != (self._file.size, self._file.stamp[1]):
             raise self._file.changed_since_listing()
-        return n
 
 
 class _Opened:
@@ -209,7 +218,7 @@ def copy_mapped(out: NDArray[Any], mapped: NDArray[Any]) -> None:
 
 
 class DiskWatch:
-    """Says whether prefetching pages is worth its cost: at first, and while the process keeps reading from disk.
+    """Decides when prefetching pages is worth its cost: at the start, and while the process keeps reading from disk.
 
     `mincore` would be more direct, but Linux reports as resident every page of a file that the caller
     may not write.
@@ -221,11 +230,11 @@ class DiskWatch:
 
     def is_cold(self) -> bool:
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        blocks, faults = self._seen
+        reads, faults = self._seen
         self._seen = usage.ru_inblock, usage.ru_majflt
-        if usage.ru_inblock != blocks:
+        if usage.ru_inblock != reads:
             self._cold_calls = max(self._cold_calls, 4)
-        elif usage.ru_majflt != faults:  # this file system counts no blocks, so prefetched reads are invisible
+        elif usage.ru_majflt != faults:  # this file system does not count disk reads, so prefetching hides them
             self._cold_calls = 256
         self._cold_calls -= 1
         return self._cold_calls >= 0

@@ -1,4 +1,4 @@
-"""A seekable file object over any source of byte ranges, for libraries that read files."""
+"""`RangedFile`: a seekable file object over a function that reads byte ranges, for libraries that expect files."""
 
 import io
 from collections.abc import Callable
@@ -8,9 +8,9 @@ _FIRST_READ, _MAX_READ = 1 << 16, 1 << 23
 
 
 class RangedFile(io.RawIOBase):
-    """Reads `size` bytes through `read(offset, size)`, each call of which may be a request.
+    """A file of `size` bytes that is read through `read(offset, size)`. Each such call may be a request.
 
-    Reads grow while they follow each other. They stay small after a seek, and from `likely_end` on.
+    So calls grow while the reader moves on in sequence. They are small after a seek, and beyond byte `likely_end`.
     """
 
     def __init__(self, read: Callable[[int, int], bytes], size: int, likely_end: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Notices that a file was rewritten in place. A map would give the new bytes without a word.
+"""Notices that a local file was rewritten in place. A memory map of it would silently return the new bytes.
 
 A write changes the modification time, and `chmod`, `ln` and `touch -a` do not. A plain `touch` cannot be told from
 a small edit without the old bytes, so it counts as a change.
@@ -17,8 +17,8 @@ from fastloader.ranges import packed_starts
 from fastloader_kernels.files import hash_statuses
 
 _INTERVAL = 0.5  # seconds
-_SHARE_OF_TIME = 0.02  # where `stat` is slow, the interval grows so that checks take no more than this
-# Each `os.stat` gives up the GIL and must win it back, so thousands are better made by a kernel.
+_FRACTION_OF_TIME = 0.02  # where `stat` is slow, the interval grows so that checks take no more than this
+# Each `os.stat` gives up the GIL and must win it back, so for many files a kernel makes the calls.
 _MANY_FILES = 256
 _HAS_STAT = hasattr(ctypes.CDLL(None), "stat")  # glibc exports it from version 2.33
 
@@ -32,7 +32,10 @@ def _was_rewritten(file: LocalFile) -> bool:
 
 
 class Watch:
-    """Thread-safe without a lock: threads that find a check due each make it, so none reads ahead of the result."""
+    """Checks a set of files for changes.
+
+    It is thread-safe without a lock. Every thread that finds a check due runs it, so none reads before the result.
+    """
 
     def __init__(self, files: Sequence[LocalFile]) -> None:
         self._files, self._due, self._last_took = files, 0.0, 0.0
@@ -58,9 +61,10 @@ class Watch:
         self._hashes = hashes
 
     def check_if_due(self) -> None:
+        """Calls `check` about twice a second, and otherwise returns at once."""
         if (started := time.monotonic()) >= self._due or self._rewritten:
             self.check()
             took = time.monotonic() - started
             # One slow check, such as the one that compiles the kernel, does not delay the next.
-            self._due = started + took + max(_INTERVAL, min(took, self._last_took) / _SHARE_OF_TIME)
+            self._due = started + took + max(_INTERVAL, min(took, self._last_took) / _FRACTION_OF_TIME)
             self._last_took = took

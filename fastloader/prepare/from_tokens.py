@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask, as_int32, mask_array, token_array
 from fastloader.corpus import Corpus, Manifest, open_corpus
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_optional_int
 from fastloader.io.folders import LocalFolder, folder_at
@@ -24,14 +24,14 @@ BATCH_TOKENS = 1 << 21
 def _tokens_and_mask(item: Any, number: int) -> tuple[NDArray[np.int32], Mask | None]:
     name = f"Document {number}"
     is_pair = isinstance(item, tuple | list) and len(item) == 2 and hasattr(item[0], "__len__")
-    tokens = as_int32(name, token_array(name, item[0] if is_pair else item)).copy()  # the source may reuse its arrays
+    tokens = as_int32(name, token_array(name, item[0] if is_pair else item)).copy()  # the caller may reuse its arrays
     if not is_pair or item[1] is None:
         return tokens, None
     return tokens, mask_array(f"The mask of document {number}", item[1], len(tokens)).copy()
 
 
 def _batches(documents: Iterable[Any]) -> Iterator[tuple[NDArray[np.int32], Mask | None, Ints]]:
-    """The tokens, mask and document ends of a few million tokens at a time."""
+    """Yields the tokens, mask and document ends of a few million tokens at a time."""
     numbered = enumerate(documents)
     while True:
         batch, size = [], 0
@@ -58,11 +58,11 @@ def write_corpus(
     """Writes token arrays, or `(tokens, mask)` pairs, to the local folder `out` as one `train` split, and opens it.
 
     `documents` is streamed. Token ids are stored unchanged, as uint16 if they fit. `eos_id` is recorded in the manifest
-    but is not appended to the documents. So is `tokenizer`, whose vocabulary the ids must then fit, and whose end token
-    is the default `eos_id`.
+    but is not appended to the documents. If `tokenizer` is given, it is recorded too, the ids must fit its vocabulary,
+    and its end token is the default `eos_id`.
     """
     eos_id = check_optional_int("eos_id", eos_id, 0, INT32_MAX)
-    if not isinstance(folder := folder_at(out, layout.WORK, {}), LocalFolder):
+    if not isinstance(folder := folder_at(out, prepared.WORK, {}), LocalFolder):
         raise BadValueError(f"write_corpus cannot write to {folder.path}. Write to a local folder, and upload that.")
     if not isinstance(documents, Iterable):
         raise BadTypeError(f"documents must be an iterable of token arrays, but is a {type(documents).__name__}.")
@@ -91,14 +91,14 @@ def write_corpus(
             vocab_size=loaded.vocab_size if loaded else None,
             eos_id=eos_id,
             bos_id=None,
-            has_loss_mask=any(layout.MASK in shard.sizes for shard in shards),
+            has_loss_mask=any(prepared.MASK in shard.sizes for shard in shards),
             split_by="order",
-            splits={"train": layout.Split(sum(shard.n_documents for shard in shards), n_tokens, 0, {})},
+            splits={"train": prepared.Split(sum(shard.n_documents for shard in shards), n_tokens, 0, {})},
             skipped={},
             vocabulary=loaded.vocabulary if loaded else None,
             tokenizer_files=dict(recorded.files) if recorded else {},
             shards=shards,
         )
-        manifest, staged = join(folder / layout.WORK, manifest)
+        manifest, staged = join(folder / prepared.WORK, manifest)
         workspace.commit(manifest, recorded.contents() if recorded else {}, staged)
     return open_corpus(folder.path / "train.bin")

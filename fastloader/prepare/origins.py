@@ -69,7 +69,7 @@ def read_table(data: bytes, lines_before: int) -> Any:
 
 
 def write_tables(path: Path, tables: Iterable[Any], columns: Mapping[str, str]) -> None:
-    """A table may have a narrower type for a column, if it saw only nulls or whole numbers."""
+    """Writes the tables as one file. Each is cast to `columns`, as it may have seen only nulls or whole numbers."""
     import pyarrow.parquet
 
     schema, options = _schema(columns), {"compression": "zstd", "write_page_checksum": True}

@@ -1,4 +1,4 @@
-"""What a task reports. It is stored when the task finishes, so that a rerun can skip the task."""
+"""`Outcome`: what a task reports. It is stored when the task finishes, so that a rerun can skip the task."""
 
 import hashlib
 import json
@@ -8,29 +8,31 @@ from dataclasses import dataclass, field
 from fastloader.corpus.manifest import ShardEntry
 from fastloader.errors import FastloaderError
 from fastloader.prepare.workspace import FINISHED, Run
-from fastloader.prepare.writer import Part
+from fastloader.prepare.writer import WrittenShard
 from fastloader.text.columns import Sightings
 from fastloader.text.findings import Findings
 
 
 @dataclass
 class Outcome:
-    """If a bad record stopped the task, `failure` says so, and the rest covers the documents before it.
+    """The field names are stored, as JSON. If a bad record stopped the task, the fields cover the documents before it.
 
-    The caller raises the failure. Only it knows the absolute line, and whether `max_documents` ends the input earlier.
+    The calling process then raises `failure`, since only it knows the absolute line, and whether `max_documents` ends
+    the input earlier.
+
     A preference pair counts as one document here, and in the runner and the tally, so that no limit separates it.
     """
 
-    parts: list[Part] = field(default_factory=list)
+    parts: list[WrittenShard] = field(default_factory=list)
     n_documents: int = 0
-    first_label: int = 0
+    first_label: int = 0  # of its first and last documents: see `Job.label`
     last_label: int = 0
-    n_lines: int = 0  # as in `DocumentReader`, like the next three
+    n_lines: int = 0  # this field and the next three come from its `DocumentReader`
     abandoned: bool = False
     findings: Findings = field(default_factory=Findings)
     columns: Sightings = field(default_factory=dict)
     failure: FastloaderError | None = None
-    tokenized: bool = False  # whether its records hold ids. The next two are only for those that do
+    tokenized: bool = False  # whether its records hold ids. The next two fields are set only if they do
     max_id: int = 0
     has_mask: bool = False
     first_origin: tuple[str | None, int] = (None, 0)  # the path and line of its first document
@@ -41,12 +43,12 @@ class Outcome:
 
     @staticmethod
     def load(run: Run, key: str) -> "Outcome | None":
-        """None unless the task has finished and its shards are intact."""
+        """Returns the stored outcome, or None unless the task has finished and its shards are intact."""
         checksum, _, text = (run.work.read(f"{FINISHED}/{key}") or b"").partition(b"\n")
         if checksum != hashlib.sha256(text).hexdigest().encode():
             return None
         fields = json.loads(text)
-        parts = [Part(**{**part, "entry": ShardEntry(**part["entry"])}) for part in fields.pop("parts")]
+        parts = [WrittenShard(**{**part, "entry": ShardEntry(**part["entry"])}) for part in fields.pop("parts")]
         hints = fields["findings"].pop("hints")
         findings = Findings(**{name: Counter(counts) for name, counts in fields.pop("findings").items()}, hints=hints)
         for entry in (part.entry for part in parts):

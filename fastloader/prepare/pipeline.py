@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.corpus import Manifest
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
 from fastloader.io.file import File
 from fastloader.io.folders import LocalFolder, folder_at
@@ -20,12 +20,12 @@ from fastloader.io.remote.client import check_options
 from fastloader.prepare.joining import join
 from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.runner import Runner, worker_errors
-from fastloader.prepare.splits import Shares, check_shares, make_splits
+from fastloader.prepare.splits import Fractions, check_fractions, make_splits
 from fastloader.prepare.tally import Tally
 from fastloader.prepare.tasks import Planner
 from fastloader.prepare.worker import Job
 from fastloader.prepare.workspace import Run, Workspace
-from fastloader.prepare.writer import Part
+from fastloader.prepare.writer import WrittenShard
 from fastloader.text.conversations.options import Tuning, records_within, settings_of
 from fastloader.text.documents import DocumentReader
 from fastloader.text.encoding import DEFAULT_TOKENIZER, Encoder
@@ -34,21 +34,21 @@ from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
 
 _MAX_THREADS = 8  # parsing holds the GIL, so more threads would only wait
-_WINDOW = 4096  # tasks submitted to an executor of unknown size
+_MAX_SUBMITTED = 4096  # tasks submitted to an executor of unknown size
 _MIN_BYTES_FOR_PROCESSES = 1 << 24  # less than this is done before they would have started
 _log = logging.getLogger("fastloader")
 
 
 def _finish(
-    run: Run, draft: Manifest, parts: list[Part], shares: Shares, last_label: int
+    run: Run, draft: Manifest, parts: list[WrittenShard], fractions: Fractions, last_label: int
 ) -> tuple[Manifest, Path | None]:
-    """Completes the manifest, and gives the folder of the joined files if there are any. Runs on a worker."""
+    """Runs on a worker. Returns the full manifest and, unless the corpus is sharded, the folder of the joined files."""
     parts = sorted(parts, key=lambda part: part.label)
     splits, method = make_splits(
-        run.home, parts, shares, draft.split_by, pairs=draft.settings.get("preferences", False)
+        run.home, parts, fractions, draft.split_by, pairs=draft.settings.get("preferences", False)
     )
     # Skipped files, and records with no document after them, are counted in the split of the last document.
-    last = layout.SPLITS[last_label] if method == "hash" else list(splits)[-1]
+    last = prepared.SPLITS[last_label] if method == "hash" else list(splits)[-1]
     unplaced = sum(draft.skipped.values()) - sum(split.n_skipped for split in splits.values())
     splits[last] = dataclasses.replace(splits[last], n_skipped=splits[last].n_skipped + unplaced)
     if not any(part.entry.n_bytes for part in parts):  # the records were ids, so the size of their text is unknown
@@ -58,7 +58,7 @@ def _finish(
 
 
 def _token_fields(encoder: Encoder, tally: Tally, sharded: bool) -> dict[str, Any]:
-    """What the manifest says of the tokens."""
+    """Returns the manifest's fields that describe the tokens and the tokenizer."""
     fields: dict[str, Any] = {"bos_id": encoder.bos_id, "has_loss_mask": tally.has_mask or encoder.tuning is not None}
     if tally.tokenized and encoder.is_default:
         dtype = "uint32" if sharded or tally.max_id >= 2**16 else "uint16"  # shards are narrowed only by joining
@@ -78,7 +78,7 @@ def _token_fields(encoder: Encoder, tally: Tally, sharded: bool) -> dict[str, An
 def _workers(
     executor: Executor | None, workers: int | None, total_bytes: int | None
 ) -> Iterator[tuple[Executor, int | None]]:
-    """The executor to use, and its number of workers if that is known."""
+    """Yields the executor to use, and its number of workers if that is known."""
     if isinstance(executor, ProcessPool) and total_bytes is not None and total_bytes < _MIN_BYTES_FOR_PROCESSES:
         executor = None
     with worker_errors():
@@ -95,7 +95,7 @@ def _warn(manifest: Manifest, tally: Tally, out: object) -> None:
     if manifest.split_by == "position":
         _log.warning("Too few documents (%d) to split by document, so %s is split by position.", tally.n_documents, out)
     for name in (name for name, written in manifest.splits.items() if not written.n_documents):
-        _log.warning("No document hashed into the %s split of %s. Add documents or increase its share.", name, out)
+        _log.warning("No document hashed into the %s split of %s. Add documents or increase its fraction.", name, out)
 
 
 def prepare(
@@ -158,13 +158,13 @@ def prepare(
         storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
         format: the type of all input files, whatever their names: "text", "jsonl", "json", "csv", "tsv", "parquet"
             or "arrow".
-        encoding: that of text, JSON and CSV files with no byte-order mark. The default is UTF-8.
+        encoding: the encoding of text, JSON and CSV files with no byte-order mark. The default is UTF-8.
         chat_template: Jinja text, or the path of a file, in place of the tokenizer's template.
         template_options: variables for the template, such as `{"enable_thinking": False}`.
         mask_prompt: use no template, and store a mask of each record's answer.
         preferences: with `chat` or `mask_prompt`, read pairs. `chosen` is document `2i`, and `rejected` is `2i + 1`.
     """
-    storage_options, shares = check_options(storage_options), check_shares(val, test)
+    storage_options, fractions = check_options(storage_options), check_fractions(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
     if executor is not None and not hasattr(executor, "submit"):
         raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
@@ -174,7 +174,7 @@ def prepare(
         )
     hash_limits = None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
-        hash_limits = math.floor(shares[1] * 2**64), math.floor(sum(shares) * 2**64)
+        hash_limits = math.floor(fractions[1] * 2**64), math.floor(sum(fractions) * 2**64)
     options = ReadOptions.checked(
         text_field=text_field,
         separator=separator,
@@ -193,7 +193,7 @@ def prepare(
         eos_token=eos_token,
     )
     limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1
-    folder = folder_at(out, layout.WORK, storage_options)
+    folder = folder_at(out, prepared.WORK, storage_options)
     workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or folder.is_remote)
     listed = Inputs(
         inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
@@ -214,8 +214,8 @@ def prepare(
         runner = Runner(
             Job(run, options, encoder, hash_limits),
             pool,
-            window=_WINDOW if n_workers is None else n_workers + 1,
-            threads=max(1, (n_workers or 1) // len(first)) if first else 1,  # few tasks share the idle cores
+            max_submitted=_MAX_SUBMITTED if n_workers is None else n_workers + 1,
+            threads=max(1, (n_workers or 1) // len(first)) if first else 1,  # if tasks are few, they use the idle cores
             limit=limit,
             on_progress=progress and (lambda n_bytes, n: progress(n_bytes, total_bytes, n * per_record)),
         )
@@ -228,11 +228,15 @@ def prepare(
             raise BadValueError(
                 f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and options."
             )
-        settings: dict[str, Any] = {"max_documents": max_documents, "val": float(shares[0]), "test": float(shares[1])}
+        settings: dict[str, Any] = {
+            "max_documents": max_documents,
+            "val": float(fractions[0]),
+            "test": float(fractions[1]),
+        }
         settings |= {"split_by": split_by, **settings_of(encoder.tuning), "bos": bool(bos), "eos_token": eos_token}
         if tally.tokenized and not tally.has_mask:
             for part in tally.parts:  # the commit deletes files that no shard lists
-                del part.entry.sizes[layout.MASK], part.entry.checksums[layout.MASK]
+                del part.entry.sizes[prepared.MASK], part.entry.checksums[prepared.MASK]
         draft = Manifest(
             **_token_fields(encoder, tally, run.sharded),
             split_by=split_by,
@@ -243,7 +247,7 @@ def prepare(
             inputs=listed.described,
             settings={name: list(v) if isinstance(v, tuple) else v for name, v in (vars(options) | settings).items()},
         )
-        manifest, staged = pool.submit(_finish, run, draft, tally.parts, shares, tally.last_label).result()
+        manifest, staged = pool.submit(_finish, run, draft, tally.parts, fractions, tally.last_label).result()
         workspace.commit(manifest, stored_files, staged)
     _warn(manifest, tally, folder.path)
     return manifest

@@ -1,4 +1,7 @@
-"""The pool of worker processes that the command uses. A function cannot: they would import a script's main module."""
+"""The pool of worker processes for the `prepare` command.
+
+The `prepare` function uses threads by default, because new processes would import the calling script's main module.
+"""
 
 import multiprocessing
 import os

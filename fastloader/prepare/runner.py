@@ -42,28 +42,30 @@ class _Entry:
 
 
 class Runner:
-    """Keeps `window` tasks submitted. `threads` is for each task, and `on_progress` takes bytes and documents.
+    """Keeps up to `max_submitted` tasks in the executor, each with `threads` threads.
 
-    With `limit`, no task knows how many documents come before it. So each reads up to the whole limit, and the one in
-    which the limit falls is run again with the exact remainder.
+    `on_progress` is called with the numbers of bytes and documents done.
+
+    `limit` caps the documents. No task knows how many documents come before it. So each reads up to the whole
+    limit, and the one in which the limit falls is run again with the exact remainder.
     """
 
     def __init__(
         self,
         job: Job,
         executor: Executor,
-        window: int,
+        max_submitted: int,
         threads: int,
         limit: int | None,
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._job, self._executor, self._window, self._limit = job, executor, window, limit
+        self._job, self._executor, self._max_submitted, self._limit = job, executor, max_submitted, limit
         self._threads, self._on_progress = min(threads, _MAX_THREADS), on_progress
         self._finished = (job.run.work / FINISHED).listing()[0].keys()
         self._queue: deque[_Entry] = deque()  # in the order of the input
         self._running: set[_Entry] = set()
         self._ended: SimpleQueue[_Entry] = SimpleQueue()
-        self._n_bytes = self._n_documents = self._n_ended = self._held = 0  # the first three: of tasks that ended
+        self._n_bytes = self._n_documents = self._n_ended = self._held = 0  # the first three count ended tasks
         self._reports: dict[_Entry, list[int]] = {}
         self._last_look = time.monotonic()
 
@@ -81,7 +83,7 @@ class Runner:
     def _has_room(self) -> bool:
         if self._limit is not None and (self._n_documents >= self._limit or len(self._running) > 2 * self._n_ended):
             return False  # starts slowly, since the first task may well be enough
-        return len(self._running) < self._window and self._held < _MAX_HELD_CHARACTERS
+        return len(self._running) < self._max_submitted and self._held < _MAX_HELD_CHARACTERS
 
     def _show_progress(self) -> None:
         if self._on_progress is None:
@@ -96,7 +98,7 @@ class Runner:
         self._on_progress(n_bytes, min(n_documents, self._limit or n_documents))
 
     def _wait(self) -> None:
-        """Until a task ends, or it is time to show progress."""
+        """Waits until a task ends, or it is time to show progress."""
         with contextlib.suppress(Empty):
             entry = self._ended.get(timeout=self._job.run.work.report_seconds)
             self._running.remove(entry)
@@ -139,7 +141,7 @@ class Runner:
             self._wait()
 
     def run(self, tasks: Iterator[Task | None], tally: Tally) -> None:
-        """Adds each outcome to `tally`, until the input or the limit ends. None waits for all earlier tasks."""
+        """Adds each outcome to `tally`, until the input or the limit ends. A None task waits for earlier ones."""
         until: Callable[[], bool] = self._has_room
         while self._collect(tally, until):
             try:

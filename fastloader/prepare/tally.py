@@ -4,7 +4,7 @@ import dataclasses
 
 from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.tasks import FileTask, Task
-from fastloader.prepare.writer import Part
+from fastloader.prepare.writer import WrittenShard
 from fastloader.text.columns import KeptColumns
 from fastloader.text.documents import BadRecord, mixed_records
 from fastloader.text.findings import Findings
@@ -15,10 +15,10 @@ def _continues_a_file(task: Task) -> bool:
 
 
 class Tally:
-    """`last_label` is that of the last document. `tokenized`, `max_id` and `has_mask` are as in `Outcome`."""
+    """The totals so far. Its attributes mean what those of `Outcome` do, but cover all the tasks that were added."""
 
     def __init__(self, keep: tuple[str, ...]) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[WrittenShard] = []
         self.findings, self.kept = Findings(), KeptColumns(keep)
         self.n_documents = self.last_label = self.max_id = 0
         self.tokenized = self.has_mask = False
@@ -30,7 +30,7 @@ class Tally:
         return self._abandoned and _continues_a_file(task)
 
     def add(self, task: Task, outcome: Outcome) -> None:
-        """Raises the task's failure, if it has one."""
+        """Adds the next task's outcome, and makes its line numbers absolute. Raises its failure, if it has one."""
         before = self._lines_before if _continues_a_file(task) else 0
         self.kept.add(outcome.columns, before)
         if outcome.n_documents and self.n_documents and outcome.tokenized != self.tokenized:

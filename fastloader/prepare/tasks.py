@@ -55,7 +55,7 @@ class FileTask:
 
 @dataclass
 class RecordTask:
-    """Documents that the caller has read. `read` is what its reader found."""
+    """Documents that the calling process has read from an iterable. `read` has the findings of that reading."""
 
     documents: list[Document] = field(default_factory=list)
     read: Outcome = field(default_factory=Outcome)
@@ -77,10 +77,10 @@ Task = FileTask | RecordTask
 
 
 class Planner:
-    """No record of an iterable is taken beyond `limit` documents.
+    """Yields the tasks in order. It takes no record from an iterable beyond the first `limit` documents.
 
-    To know where that is after some files, it yields None, which asks for all earlier tasks to be finished first.
-    `counted()` must then give their documents.
+    Only the workers can count the documents in files. So before records that follow files, it yields None, which asks
+    the caller to finish all earlier tasks. `counted()` must then return their number of documents.
     """
 
     def __init__(

@@ -30,7 +30,7 @@ _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text
 
 @dataclass(frozen=True)
 class Job:
-    """What all tasks of a run share.
+    """The settings that are the same for all tasks of a run.
 
     `hash_limits` turns on splitting by hash. A document is test data if its 64-bit hash is below the first limit, and
     otherwise validation data if it is below the second.
@@ -42,7 +42,7 @@ class Job:
     hash_limits: tuple[int, int] | None
 
     def key(self, task: Task, limit: int | None) -> str:
-        """A hash of everything that determines a task's shards."""
+        """Returns a hash of everything that determines a task's shards."""
         encoder = self.encoder
         tokenizer: tuple[object, ...] = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id
         tokenizer += encoder.tuning, encoder.is_default, encoder.option_for_text
@@ -50,6 +50,7 @@ class Job:
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:40]
 
     def label(self, document: Document) -> int:
+        """Returns the index of the document's split if splitting by hash, and otherwise 0."""
         if self.hash_limits is None:
             return 0
         digest = hashlib.sha256()
@@ -62,7 +63,7 @@ class Job:
 
 @dataclass
 class _Batch:
-    """Fragments of one label, and the rows of the documents that end among them."""
+    """Fragments of one label to tokenize in one call, and the origins of the documents that end among them."""
 
     label: int
     fragments: list[Fragment] = field(default_factory=list)

@@ -14,7 +14,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.io.folders import sha256_of
 from fastloader.prepare.origins import Row, table_of, write_tables
 from fastloader.prepare.token_files import TokenFiles
@@ -27,21 +27,21 @@ _ROW_BYTES, _MAX_ROWS_BYTES = 256, 1 << 26
 
 
 @dataclass
-class Part:
+class WrittenShard:
     """A shard, and what splitting needs to know of it.
 
     `label` is its split if documents are split by hash, and otherwise 0. `n_skipped` counts the records that were
     skipped just before any of its documents, and `carried` those of earlier tasks that came just before its first.
     """
 
-    entry: layout.ShardEntry
+    entry: prepared.ShardEntry
     label: int = 0
     n_skipped: int = 0
     carried: int = 0
 
 
 class ShardWriter(contextlib.ExitStack):
-    """Writes the shards of one label to `parts`. `columns` names the kept columns, or is None to store no origins."""
+    """Writes one label's shards, listed in `parts`. `columns` names the kept columns; None stores no origins."""
 
     def __init__(self, run: Run, scratch: Path, label: int, columns: Sequence[str] | None) -> None:
         super().__init__()
@@ -49,12 +49,12 @@ class ShardWriter(contextlib.ExitStack):
         self._files: TokenFiles | None = None
         self._rows: list[Row] = []
         self._rows_bytes = 0
-        self.parts: list[Part] = []
+        self.parts: list[WrittenShard] = []
 
     def append(self, tokens: NDArray[Any], mask: Mask | None, ends: Ints, rows: Sequence[Row]) -> None:
-        """`ends` and `rows` are those of the documents that end in these tokens."""
+        """Writes tokens. `ends` and `rows` have an entry for each document that ends among them."""
         if self._files is None:
-            self._files = self.enter_context(TokenFiles(self._stem, layout.SHARD_TOKENS, has_mask=mask is not None))
+            self._files = self.enter_context(TokenFiles(self._stem, prepared.SHARD_TOKENS, has_mask=mask is not None))
         self._files.end_documents(ends)
         self._files.append(tokens, mask)
         self._rows += rows
@@ -72,9 +72,9 @@ class ShardWriter(contextlib.ExitStack):
         self._files, self._rows, self._rows_bytes = None, [], 0
         if self._columns is not None:
             types = {name: type_of(row.columns[i] for row in rows) for i, name in enumerate(self._columns)}
-            write_tables(files.path(layout.ORIGINS), [table_of(rows, types)], types)
-            checksums[layout.ORIGINS] = sha256_of(files.path(layout.ORIGINS))
-        entry = layout.ShardEntry(
+            write_tables(files.path(prepared.ORIGINS), [table_of(rows, types)], types)
+            checksums[prepared.ORIGINS] = sha256_of(files.path(prepared.ORIGINS))
+        entry = prepared.ShardEntry(
             name=hashlib.sha256(repr(checksums).encode()).hexdigest()[:32],
             n_documents=files.n_documents,
             n_tokens=files.n_tokens,
@@ -84,4 +84,4 @@ class ShardWriter(contextlib.ExitStack):
         )
         for suffix in checksums:
             self._run.home.move_in(files.path(suffix), entry.file_name(suffix), durable=self._run.sharded)
-        self.parts.append(Part(entry, self._label, sum(row.n_skipped for row in rows)))
+        self.parts.append(WrittenShard(entry, self._label, sum(row.n_skipped for row in rows)))

@@ -58,7 +58,7 @@ def content_digest(files: Sequence[File]) -> str:
 
 @dataclass
 class _ChunkReader:
-    """Reads the chunk at any position. It has no position of its own, so all iterators of a dataset share it."""
+    """Reads the chunk at any position. It has no position of its own, so one serves all iterators of a dataset."""
 
     files: list[LocalFile]
     chunk_bytes: int

@@ -1,4 +1,4 @@
-"""Tokenizes raw files on the fly."""
+"""`TokenizedDocuments`: tokenizes raw files while training, with no prepared corpus."""
 
 import itertools
 import logging
@@ -33,7 +33,10 @@ _BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest
 
 
 class _Position(NamedTuple):
-    """The index of the current source, and the documents read from it and in total. Counts include all ranks."""
+    """The index of the current input, and the documents read from it and in total. Counts include all ranks.
+
+    Saved states use these field names.
+    """
 
     source: int = 0
     in_source: int = 0
@@ -41,7 +44,7 @@ class _Position(NamedTuple):
 
 
 class _RankInputs:
-    """One rank's share of the inputs. All iterators of a dataset use the same instance."""
+    """Reads the documents that belong to one rank. All iterators of a dataset use the same instance."""
 
     def __init__(self, inputs: Inputs, options: ReadOptions, encoder: Encoder, rank: int, world_size: int) -> None:
         self._inputs, self._options, self.encoder, self._rank, self._world_size = (
@@ -51,7 +54,7 @@ class _RankInputs:
             rank,
             world_size,
         )
-        self._started: set[int] = set()  # indices of the sources that any iterator has started to read
+        self._started: set[int] = set()  # indices of the inputs that any iterator has started to read
         self._files = [item for item in inputs.items if isinstance(item, File)]
         self.digest = content_digest(self._files)
 

@@ -39,7 +39,7 @@ _HAS_IDS = (
 
 
 class Document(NamedTuple):
-    """What one record gives. For a preference pair, that is two documents of one fragment each."""
+    """The text or ids of one record, and its origin. For a preference pair, it has a fragment for each side."""
 
     fragments: Iterable[Fragment]  # may be iterated more than once
     path: str | None
@@ -50,7 +50,7 @@ class Document(NamedTuple):
 
 
 class BadRecord(BadValueError):
-    """Made from the place, such as "a.jsonl, line", the number, and the problem."""
+    """Its three arguments are a location such as "a.jsonl, line", the line's number, and the problem."""
 
     def __str__(self) -> str:
         return "{} {}: {}".format(*self.args)
@@ -60,7 +60,7 @@ class BadRecord(BadValueError):
 
 
 def mixed_records(path: str | None, line: int, is_tokenized: bool) -> BadRecord:
-    """Never skipped, since which of the two kinds is the wrong one cannot be told."""
+    """Returns the error for text among ids, or the reverse. It is never skipped, since either kind may be wrong."""
     own, earlier = ("input_ids", "text") if is_tokenized else ("text", "input_ids")
     problem = f"this record holds {own}, but earlier ones hold {earlier}. Prepare the two kinds separately."
     return BadRecord(f"{path}, line" if path else "inputs, record", line, problem)
@@ -75,13 +75,15 @@ class _Repeatable:
 
 
 class DocumentReader:
-    """With `twice`, the caller will iterate twice over each document's fragments.
+    """Reads inputs one after another, and collects `findings` and the `kept` columns' types.
 
-    With `ids`, records that are already tokenized are read too.
+    Args:
+        twice: the caller will iterate twice over each document's fragments.
+        ids: also read records that are already tokenized.
 
     Attributes:
         bytes_read: the progress through the input files, in bytes on disk (before decompression).
-        n_lines: the lines of the last span, if it counted them from its own start.
+        n_lines: the number of lines in the last span of bytes, if its lines were numbered from the span's start.
         abandoned: whether the rest of a file was skipped.
     """
 
@@ -140,8 +142,8 @@ class DocumentReader:
         if (clean := replace_surrogates(text)) is not text:
             self.findings.altered[SURROGATES] += 1
         if len(clean) > FRAGMENT_CHARACTERS:
-            blocks = (clean[at : at + BLOCK] for at in range(0, len(clean), BLOCK))
-            return list(split_document(blocks, self._options.strip, self._encoder.can_cut))
+            chunks = (clean[at : at + BLOCK] for at in range(0, len(clean), BLOCK))
+            return list(split_document(chunks, self._options.strip, self._encoder.can_cut))
         return [Fragment(clean.strip() if self._options.strip else clean)] if clean and not clean.isspace() else []
 
     def _document(
@@ -165,7 +167,7 @@ class DocumentReader:
         return document if prompt is None else document._replace(prompt=prompt)
 
     def read_record(self, record: Any, path: str | None, where: str, line: int) -> Document | None:
-        """None if the record is skipped."""
+        """Returns the record's document, or None if it is skipped."""
         if line == 1 and path is None and isinstance(record, str) and JSON_RECORDS.match(record):
             self.findings.hints["format"] = (
                 "The first item of inputs looks like JSON, but strings are read as text. To read its fields, pass the "
@@ -194,17 +196,17 @@ class DocumentReader:
             self.note_no_records()
 
     def _text_fragments(self, opened: OpenInput, altered: set[str]) -> Iterator[Fragment]:
-        def blocks() -> Iterator[str]:
-            for block in read_blocks(opened):
-                if (clean := replace_surrogates(block)) is not block and not altered:
+        def chunks() -> Iterator[str]:
+            for chunk in read_blocks(opened):
+                if (clean := replace_surrogates(chunk)) is not chunk and not altered:
                     altered.add(SURROGATES)
                     self.findings.altered[SURROGATES] += 1
                 yield clean
 
-        return split_document(blocks(), self._options.strip, self._encoder.can_cut)
+        return split_document(chunks(), self._options.strip, self._encoder.can_cut)
 
     def _read_plain_text(self, opened: OpenInput, file: File, where: str) -> Iterator[Document]:
-        """The file is one document, of any size. A long one is read again whenever its fragments are asked for."""
+        """Yields the file as one document. A long file is not held, but read again for each pass over its fragments."""
         if tuning := self._encoder.tuning:
             option = "chat=True" if tuning.chat else "mask_prompt=True"
             raise Fault("unknown schema", f"{option} needs records such as 'messages', not plain text. Remove {option}")
@@ -246,7 +248,7 @@ class DocumentReader:
             self.note_no_records()
 
     def read_file(self, file: File, span: range | None = None) -> Iterator[Document]:
-        """The documents of a file, or of the records that start in a span of its bytes."""
+        """Yields the documents of a file, or of the records that start in a span of its bytes."""
         options, self._opened = self._options, None
         unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow") else "line"
         where = f"{file.name}, {unit}"

@@ -1,4 +1,4 @@
-"""Tokenizes fragments."""
+"""`Encoder`: turns fragments of documents into token ids and loss masks, and adds the start and end tokens."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -18,7 +18,7 @@ from fastloader.tokenizers.huggingface import HuggingFace
 
 
 class _Default(str):
-    """Tells the default from a `tokenizer="gpt2"` that was passed."""
+    """Marks the default tokenizer, so that it can be told apart from an explicit `tokenizer="gpt2"`."""
 
 
 DEFAULT_TOKENIZER: str = _Default("gpt2")
@@ -47,7 +47,7 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenizer settings. It refers to the tokenizer, so it is cheap to send to another process."""
+    """It holds a reference to the tokenizer and not its vocabulary, so it is cheap to send to another process."""
 
     tokenizer: RecordedTokenizer
     digest: str
@@ -104,7 +104,7 @@ class Encoder:
         return common_prefix_length(alone, together) == len(alone)
 
     def encode(self, fragments: list[Fragment]) -> Encoded:
-        """The fragments are all text or all ids. The mask is None for plain text."""
+        """Tokenizes fragments, which must be all text or all ids. The mask is None for plain text."""
         if fragments[0].ids:
             return self._join_ids(fragments)
         tokenizer = self.load()
@@ -133,7 +133,7 @@ class Encoder:
         return Encoded(tokens, np.array(lengths), mask, _leaked(tokenizer, bodies))
 
     def _join_ids(self, fragments: list[Fragment]) -> Encoded:
-        """A worker cannot know what other workers will meet, so it writes a mask, and a dtype that holds any id."""
+        """Always gives a mask and a dtype that holds any id, since other workers' records may need them."""
         lengths = [len(fragment.ids) // 4 for fragment in fragments]
         tokens = np.frombuffer(b"".join(fragment.ids for fragment in fragments), np.int32)
         mask = b"".join(fragment.mask or b"\1" * n for fragment, n in zip(fragments, lengths, strict=True))

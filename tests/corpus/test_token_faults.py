@@ -332,7 +332,7 @@ def rewrite(path):
 @pytest.fixture
 def always_due(monkeypatch):
     monkeypatch.setattr(watching, "_INTERVAL", 0)
-    monkeypatch.setattr(watching, "_SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(watching, "_FRACTION_OF_TIME", float("inf"))
 
 
 @pytest.mark.parametrize("many_files", [0, 256])

@@ -9,6 +9,7 @@ import pytest
 from fastloader.io.hub import requests
 from fastloader.io.hub.files import PREFIX, HubFile
 from fastloader.tokenizers import hub as tokenizer_hub
+from file_contract import CONTENT, check_file
 from helpers import free_port, refuses
 from hub_client import LOG_IN
 from hub_server import TOKEN
@@ -128,3 +129,8 @@ def test_a_file_is_read_by_range(hub, client, name, path):
         read(0, 1, HubFile(file.address, 11))
     with refuses(ValueError, "offset", "-1"):
         read(-1, 1)
+
+
+def test_a_hub_file_is_read_like_any_other(hub, client, name):
+    sha = hub.commit(f"datasets/{name}", {"a.bin": CONTENT})
+    client(check_file, HubFile(f"{PREFIX}{name}@{sha}/a.bin", len(CONTENT)))

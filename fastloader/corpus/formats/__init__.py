@@ -1,4 +1,8 @@
-"""The token formats that open in place. Each module's `probe` gives a `Shard`, or None if the file is not its own."""
+"""The token formats that `open_corpus` reads without converting them.
+
+A format's `probe(file, hints)` returns a `Shard`, or None if the file has another format. A *sidecar* is a file that
+accompanies a token file, such as its index or mask.
+"""
 
 from fastloader.corpus.formats import bare, datatrove, huggingface, llmc, masks, megatron, native, npy, olmo
 from fastloader.corpus.shard import Hints, Shard
@@ -36,7 +40,7 @@ def _open_file(path: AnyPath, hints: Hints) -> Shard:
 
 
 def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
-    """One shard for a token file, and any number for a split of a prepared folder or a saved dataset."""
+    """Returns one shard for a token file, and any number for a split of a prepared folder or a saved dataset."""
     shards, dtype = native.open_split(path) or huggingface.open_dataset(path) or [_open_file(path, hints)], hints.dtype
     if dtype is not None and dtype != shards[0].dtype and shards[0].n_tokens:
         raise BadValueError(f"{path} is stored as {shards[0].dtype}, but dtype={dtype} was given. Leave dtype out.")

@@ -1,7 +1,7 @@
 """Finds where the columns of an Arrow IPC stream lie, by reading only the header of each batch.
 
-PyArrow gives arrays and not their places in the file, and it would download a whole object to list its batches. Every
-size and offset is checked here, so a damaged file raises `Damaged`.
+PyArrow gives arrays but not their positions in the file, and it would download a whole object to list its batches.
+Every size and offset is checked here, so a damaged file raises `Damaged`.
 """
 
 import struct
@@ -39,20 +39,20 @@ class _Table(NamedTuple):
             raise Damaged("a header points outside itself")
         return int(struct.unpack_from(f"<{code}", self.data, at)[0])
 
-    def _place(self, field: int) -> int:
-        """0 if the field is absent."""
+    def _position(self, field: int) -> int:
+        """Returns the field's byte offset, or 0 if it is absent."""
         index, entry = self.at - self._unpack("i", self.at), 4 + 2 * field
         offset = self._unpack("H", index + entry) if entry < self._unpack("H", index) else 0
         return offset and self.at + offset
 
     def number(self, field: int, code: str) -> int:
-        return self._unpack(code, at) if (at := self._place(field)) else 0
+        return self._unpack(code, at) if (at := self._position(field)) else 0
 
     def has(self, field: int) -> bool:
-        return self._place(field) > 0
+        return self._position(field) > 0
 
     def table(self, field: int) -> "_Table":
-        if not (at := self._place(field)):
+        if not (at := self._position(field)):
             raise Damaged("a header lacks a part")
         return _Table(self.data, at + self._unpack("I", at))
 
@@ -65,8 +65,8 @@ class _Table(NamedTuple):
         return range(start, stop, itemsize)
 
     def raw(self, field: int, itemsize: int) -> bytes:
-        places = self._vector(field, itemsize)
-        return self.data[places.start : places.stop]
+        positions = self._vector(field, itemsize)
+        return self.data[positions.start : positions.stop]
 
     def tables(self, field: int) -> list["_Table"]:
         return [_Table(self.data, at + self._unpack("I", at)) for at in self._vector(field, 4)]
@@ -101,7 +101,7 @@ def _bits(data: bytes, n: int) -> Mask:
 
 
 def _messages(file: AnyFile) -> Iterator[tuple[int, _Table, range]]:
-    """The kind, the header and the body's bytes of each message."""
+    """Yields each message's kind, its header, and the byte range of its body."""
     at = 0
     while (head := file.read(at, _FIRST_READ)) != _END:
         size = int.from_bytes(head[4:8], "little")
@@ -126,7 +126,7 @@ def _flattened(field: _Table, found: list[tuple[int, int]], depth: int = 0) -> N
 
 
 def _value_dtype(field: _Table) -> np.dtype[Any] | None:
-    """None unless the field is a list of numbers or bools."""
+    """Returns the dtype of a list of numbers or bools, and None for any other field."""
     children = field.tables(5)
     if field.number(2, "B") not in (_LIST, _LARGE_LIST, _FIXED_LIST) or len(children) != 1:
         return None
@@ -141,7 +141,7 @@ def _value_dtype(field: _Table) -> np.dtype[Any] | None:
 
 
 class Stream:
-    """`names` has all the columns. `dtypes` has those that are `wanted`, but for any of Arrow's type null."""
+    """An Arrow file. `names` lists all its columns, and `dtypes` has the `wanted` ones that are not of type null."""
 
     def __init__(self, file: AnyFile, wanted: Collection[str]) -> None:
         self.file, self._messages = file, _messages(file)

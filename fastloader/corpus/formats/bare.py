@@ -1,4 +1,4 @@
-"""Tokens with no header, as nanoGPT writes them. Nothing vouches for such a file, so its content is looked at."""
+"""Tokens with no header, as nanoGPT writes them. Any file could pass for this, so its first bytes are checked."""
 
 from typing import Any
 
@@ -37,11 +37,12 @@ def _check_kind(file: AnyFile, head: bytes, dtype: np.dtype[Any] | None) -> str 
 
 
 def _whole(raw: bytes, dtype: str) -> Any:
+    """Returns the bytes as an array, without any incomplete item at the end."""
     return np.frombuffer(raw, dtype, len(raw) // int(dtype[-1]))
 
 
 def _looks_like_int64(raw: bytes, size: int) -> bool:
-    """Whether every upper half is only a sign. The sixth byte rules out most files at once."""
+    """Whether the bytes, read as int64, all fit int32. Looking at each sixth byte rules out most files at once."""
     if size % 8 or raw[5::8].strip(b"\0\xff"):
         return False
     ids = _whole(raw, "<i8")
@@ -104,7 +105,7 @@ def _check_given_width(file: AnyFile, head: bytes, dtype: np.dtype[Any]) -> str 
 
 
 def describe(format: str, file: AnyFile, hints: Hints, stored: np.dtype[Any] | None = None, **rest: Any) -> Shard:
-    """A headerless file as a shard. Its dtype is `stored` if a sidecar shows it, else the caller's, else uint16."""
+    """Returns the shard of a headerless file. Its dtype is `stored` (from a sidecar), `hints.dtype` or uint16."""
     dtype, head = stored or hints.dtype, file.read(0, foreign.HEAD_BYTES)
     doubt = _check_kind(file, head, dtype) if hints.check_tokens else None
     if dtype is None:

@@ -1,4 +1,4 @@
-"""A folder that `datasets.Dataset.save_to_disk` wrote. Each row of `input_ids` is a document.
+"""Opens a folder that `datasets.Dataset.save_to_disk` wrote. Each row of `input_ids` is a document.
 
 The path of its `state.json` stands for the dataset. An Arrow file is taken as one array of its ids' dtype, and the
 corpus uses the runs that are ids and not padding. Finding those, and the loss mask, takes one pass, which is cached.
@@ -34,7 +34,7 @@ _REMOTE_SCANS = 16
 
 
 def dataset_in(folder: AnyPath) -> AnyPath | None:
-    """The path that stands for the dataset in a folder, if it holds one."""
+    """Returns the path of the folder's `state.json`, or None if it has none."""
     if splits := saved_splits(folder):
         raise BadValueError(
             f"{folder} holds a dataset with a folder for each split. Open one of them: {sorted(splits)}."
@@ -43,7 +43,7 @@ def dataset_in(folder: AnyPath) -> AnyPath | None:
 
 
 def _joined_record(file: AnyFile, batch: dict[str, Lists]) -> dict[str, NDArray[Any]]:
-    """All the rows of a batch as one record. Where a mask is null, it gets the values that learn everything."""
+    """Concatenates the rows of an Arrow batch into one record. A null mask is filled so that all tokens are learned."""
     lengths = np.diff(batch[IDS].offsets)
     # The ids are read only to compare labels with them.
     record = {IDS: batch[IDS].read(file) if LABELS in batch else np.empty(lengths.sum(), np.int8)}
@@ -63,16 +63,16 @@ def _joined_record(file: AnyFile, batch: dict[str, Lists]) -> dict[str, NDArray[
 
 
 def _unpadded(file: AnyFile, batch: dict[str, Lists]) -> tuple[Ints, Ints, Mask | None]:
-    """Where the real tokens of each row start among the batch's ids, how many they are, and the mask of all the ids."""
+    """Returns each row's start and length in the Arrow batch's ids, less padding, and the loss mask of those ids."""
     offsets = batch[IDS].offsets
     record = _joined_record(file, batch)
     real, learned = real_and_learned(record, record[IDS])
     if real is None or real.all():
         return offsets[:-1], np.diff(offsets), learned
-    places = np.append(np.flatnonzero(real), len(real))
-    ranks = np.searchsorted(places, offsets)
-    starts, counts = places[ranks[:-1]], np.diff(ranks)
-    if ((places[ranks[1:] - 1] + 1 - starts != counts) & (counts > 0)).any():
+    positions = np.append(np.flatnonzero(real), len(real))
+    ranks = np.searchsorted(positions, offsets)
+    starts, counts = positions[ranks[:-1]], np.diff(ranks)
+    if ((positions[ranks[1:] - 1] + 1 - starts != counts) & (counts > 0)).any():
         raise BadValueError(f"{ATTENTION} is 0 between real tokens.")
     return starts, counts, learned
 
@@ -89,7 +89,7 @@ def _blame_row(file: AnyFile, batch: dict[str, Lists], first_row: int) -> None:
 
 
 def _scan(stream: Stream) -> Arrays:
-    """`offsets` of the documents, the `runs` of the file that hold them, and a `mask` by position in the file."""
+    """Returns the documents' `offsets`, the `runs` of the file that hold them, and a `mask` by position in the file."""
     file, itemsize = stream.file, stream.dtypes[IDS].itemsize
     lengths, runs, n_rows = [np.zeros(1, np.int64)], [np.empty((2, 0), np.int64)], 0
     mask = np.zeros(file.size // itemsize if stream.dtypes.keys() - {IDS, ATTENTION} else 0, bool)
@@ -148,7 +148,7 @@ def _open_file(path: AnyPath) -> Shard:
 
 
 def open_dataset(path: AnyPath) -> list[Shard] | None:
-    """A shard for each data file that has rows, or None if the path does not stand for a dataset."""
+    """Returns a shard for each data file that has rows, or None if the path is not a `state.json`."""
     if path.name != STATE:
         return None
     names = data_files(folder := path.parent)

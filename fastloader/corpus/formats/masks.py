@@ -15,7 +15,7 @@ def path_of_mask(tokens: AnyPath) -> AnyPath | None:
 
 
 def path_of_tokens(mask: AnyPath) -> AnyPath | None:
-    """None unless the path is named like a mask."""
+    """Returns the token file that a mask belongs to, or None if the path is not named like a mask."""
     return _renamed(mask, _MASK, _TOKENS)
 
 

@@ -34,7 +34,7 @@ class _Index(Documents):
         self.cache_key, self.approximate_count = CacheKey([index], ("Megatron", n_tokens)), n_boundaries
 
     def _reader(self) -> Callable[[int, int], Any]:
-        """An object is fetched whole. A file is read in parts and never mapped, since it may be overwritten."""
+        """A remote index is fetched whole. A local one is read in chunks, not mapped, since it may be overwritten."""
         if not self.is_remote:
             return self._index.read
         data = self._index.map()
@@ -88,7 +88,7 @@ class _Index(Documents):
 
 
 def _refuse_other_modes(index: AnyFile, start: int, first: bytes) -> None:
-    """A multimodal index ends with a byte a sequence, from `start`, which is 0 for text. `first` is already read."""
+    """Checks that each mode byte, from byte `start` on, is 0, which means text. `first` is the first chunk of them."""
     for at in range(start, index.size, SCAN_TOKENS):
         modes = np.frombuffer(first if at == start else index.read(at, SCAN_TOKENS), np.uint8)
         if modes.any():

@@ -1,4 +1,4 @@
-"""A split of a folder that `prepare` or `write_corpus` wrote.
+"""Opens one split of a folder that `prepare` or `write_corpus` wrote.
 
 The path `train.bin` stands for the split even in a sharded folder, which has no such file.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.corpus.documents import Documents, Sliced
 from fastloader.corpus.formats.npy import read_header
 from fastloader.corpus.indexes import OffsetsFile
@@ -22,7 +22,8 @@ from fastloader.io.paths import AnyFile, AnyPath, file_at, listed_file
 FORMAT = "fastloader"
 
 
-def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
+def _common(folder: AnyPath, manifest: prepared.Manifest) -> dict[str, Any]:
+    """Returns the fields of `Shard` that are the same throughout a prepared folder."""
     name, settings = manifest.tokenizer, manifest.settings
     is_tuning = any(map(settings.get, ("chat", "mask_prompt", "preferences")))
     return {
@@ -36,7 +37,7 @@ def _common(folder: AnyPath, manifest: layout.Manifest) -> dict[str, Any]:
 
 
 def _pinned(path: AnyPath) -> Callable[[], AnyFile]:
-    """Gives the file as it is now. Training does not need it, so if it is missing the error comes later."""
+    """Returns a getter for the file's current version. Training does not need the file, so only the getter raises."""
     file = file_at(path) if path.is_file() else None
 
     def get() -> AnyFile:
@@ -47,8 +48,8 @@ def _pinned(path: AnyPath) -> Callable[[], AnyFile]:
     return get
 
 
-def _whole_split(path: AnyPath, manifest: layout.Manifest) -> Shard:
-    split, file, index = manifest.splits[path.stem], file_at(path), file_at(path.with_suffix(layout.OFFSETS))
+def _whole_split(path: AnyPath, manifest: prepared.Manifest) -> Shard:
+    split, file, index = manifest.splits[path.stem], file_at(path), file_at(path.with_suffix(prepared.OFFSETS))
     shape, stored, start = read_header(index)
     if (shape, stored, index.size) != (
         (split.n_documents + 1,),
@@ -61,33 +62,33 @@ def _whole_split(path: AnyPath, manifest: layout.Manifest) -> Shard:
         )
     records = None
     if manifest.columns is not None:
-        table, rows, cut = _pinned(path.with_suffix(layout.ORIGINS)), range(split.n_documents), split.n_bytes is None
+        table, rows, cut = _pinned(path.with_suffix(prepared.ORIGINS)), range(split.n_documents), split.n_bytes is None
         records = StoredRecords(table, rows, manifest.columns, n_bytes=split.n_bytes, cut=cut)
     return Shard(
         file=file,
         n_tokens=split.n_tokens,
         index=index,
         documents=OffsetsFile(index, start, shape[0], split.n_tokens),
-        mask=file_at(path.with_suffix(layout.MASK)) if manifest.has_loss_mask else None,
+        mask=file_at(path.with_suffix(prepared.MASK)) if manifest.has_loss_mask else None,
         records=records,
-        checksums=tuple(split.checksums.get(path.stem + s) for s in (layout.TOKENS, layout.OFFSETS, layout.MASK)),
+        checksums=tuple(split.checksums.get(path.stem + s) for s in (prepared.TOKENS, prepared.OFFSETS, prepared.MASK)),
         **_common(path.parent, manifest),
     )
 
 
-def _shard_file(folder: AnyPath, entry: layout.ShardEntry, suffix: str) -> AnyFile:
+def _shard_file(folder: AnyPath, entry: prepared.ShardEntry, suffix: str) -> AnyFile:
     return listed_file(folder / entry.file_name(suffix), entry.sizes[suffix], entry.checksums[suffix])
 
 
-def _shards_of_split(folder: AnyPath, manifest: layout.Manifest, split: layout.Split) -> Iterator[Shard]:
+def _shards_of_split(folder: AnyPath, manifest: prepared.Manifest, split: prepared.Split) -> Iterator[Shard]:
     """Makes no request: the manifest says all that opening needs."""
     common = _common(folder, manifest)
     for entry, rows, tokens in manifest.parts_of(split):
         file, whole = functools.partial(_shard_file, folder, entry), len(tokens) == entry.n_tokens
-        index = file(layout.OFFSETS)
-        documents: Documents = OffsetsFile(index, layout.OFFSETS_HEADER_BYTES, entry.n_documents + 1, entry.n_tokens)
+        index = file(prepared.OFFSETS)
+        documents: Documents = OffsetsFile(index, prepared.OFFSETS_HEADER_BYTES, entry.n_documents + 1, entry.n_tokens)
         records = StoredRecords(
-            functools.partial(file, layout.ORIGINS),
+            functools.partial(file, prepared.ORIGINS),
             rows,
             manifest.columns or {},
             n_bytes=entry.n_bytes if whole and split.n_bytes is not None else None,
@@ -95,54 +96,54 @@ def _shards_of_split(folder: AnyPath, manifest: layout.Manifest, split: layout.S
             lines_before=entry.lines_before,
         )
         yield Shard(
-            file=file(layout.SHARD_TOKENS),
+            file=file(prepared.SHARD_TOKENS),
             n_tokens=entry.n_tokens,
             part=None if whole else tokens,
             index=index,
             documents=documents if whole else Sliced(documents, rows, tokens),
-            mask=file(layout.MASK) if manifest.has_loss_mask else None,
+            mask=file(prepared.MASK) if manifest.has_loss_mask else None,
             records=records,
-            checksums=tuple(entry.checksums.get(s) for s in (layout.SHARD_TOKENS, layout.OFFSETS, layout.MASK)),
+            checksums=tuple(entry.checksums.get(s) for s in (prepared.SHARD_TOKENS, prepared.OFFSETS, prepared.MASK)),
             **common,
         )
 
 
 def sharded_splits(folder: AnyPath) -> list[AnyPath]:
-    """The paths that stand for a sharded folder's splits. Empty for any other folder."""
+    """Returns a path such as `train.bin` for each split of a sharded folder, and none for any other folder."""
     try:
-        manifest = layout.read_manifest(folder)
+        manifest = prepared.read_manifest(folder)
     except BadValueError:  # other tools have files of that name too
-        if (folder / layout.SHARDS).is_dir():
+        if (folder / prepared.SHARDS).is_dir():
             raise
         return []
-    return [folder / (name + layout.TOKENS) for name in manifest.splits] if manifest and manifest.shards else []
+    return [folder / (name + prepared.TOKENS) for name in manifest.splits] if manifest and manifest.shards else []
 
 
 def open_split(path: AnyPath) -> list[Shard] | None:
-    """The shards of a split, or None if the path is not one."""
+    """Returns the shards of a split, or None if the path is not one."""
     folder = path.parent
     if (
-        path.suffix == layout.SHARD_TOKENS
-        and folder.name == layout.SHARDS
-        and path.with_suffix(layout.OFFSETS).is_file()
+        path.suffix == prepared.SHARD_TOKENS
+        and folder.name == prepared.SHARDS
+        and path.with_suffix(prepared.OFFSETS).is_file()
     ):
         raise BadValueError(
             f"{path} is one shard of a prepared corpus, and may hold documents of any split. Open a split, such as "
             f"{folder.parent / 'train'}."
         )
-    if path.suffix != layout.TOKENS or path.stem not in layout.SPLITS:
+    if path.suffix != prepared.TOKENS or path.stem not in prepared.SPLITS:
         return None
-    manifest = layout.read_manifest(folder)
+    manifest = prepared.read_manifest(folder)
     if manifest is None:
-        if path.with_suffix(layout.OFFSETS).is_file() or (folder / layout.WORK / layout.REPLACING).is_file():
-            raise layout.unfinished(folder)
+        if path.with_suffix(prepared.OFFSETS).is_file() or (folder / prepared.WORK / prepared.REPLACING).is_file():
+            raise prepared.unfinished(folder)
         return None
     if (split := manifest.splits.get(path.stem)) is None:
-        if path.with_suffix(layout.OFFSETS).is_file():
-            raise BadValueError(f"{path} is left over: {folder / layout.MANIFEST} lists no such split. Delete it.")
+        if path.with_suffix(prepared.OFFSETS).is_file():
+            raise BadValueError(f"{path} is left over: {folder / prepared.MANIFEST} lists no such split. Delete it.")
         return None
     if not manifest.shards:
         return [_whole_split(path, manifest)]
     if not split.n_tokens:
-        raise BadValueError(f"The {path.stem} split of {folder} is empty. Prepare it again with a larger share.")
+        raise BadValueError(f"The {path.stem} split of {folder} is empty. Prepare it again with a larger fraction.")
     return list(_shards_of_split(folder, manifest, split))

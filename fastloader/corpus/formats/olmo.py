@@ -9,11 +9,12 @@ from array import array
 
 import numpy as np
 
-from fastloader.arrays import Ints
+from fastloader.arrays import Ints, check_offsets
+from fastloader.corpus.documents import Documents
 from fastloader.corpus.formats import bare, masks
-from fastloader.corpus.indexes import ParsedFile
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
+from fastloader.io.cache import CacheKey
 from fastloader.io.paths import AnyFile, sidecar
 
 FORMAT = "OLMo"
@@ -38,6 +39,17 @@ def _read_offsets(index: AnyFile) -> Ints:
     return np.array(offsets, np.int64)
 
 
+class _Index(Documents):
+    """The `.csv.gz` file, which can only be read whole."""
+
+    def __init__(self, file: AnyFile, n_tokens: int) -> None:
+        self._file, self._n_tokens, self.is_remote = file, n_tokens, file.is_remote
+        self.cache_key, self.approximate_count = CacheKey([file], ("parsed", n_tokens)), file.size // 8
+
+    def _load(self) -> Ints:
+        return check_offsets(self._file.path, _read_offsets(self._file), self._n_tokens)
+
+
 def probe(file: AnyFile, hints: Hints) -> Shard | None:
     if file.path.suffix.lower() != ".npy":
         return None
@@ -47,4 +59,4 @@ def probe(file: AnyFile, hints: Hints) -> Shard | None:
     if mask and hints.dtype is None:  # the mask counts the tokens
         stored = next((np.dtype(f"u{width}") for width in (2, 4) if mask.size * width == file.size), None)
     shard = bare.describe(FORMAT, file, hints, stored, index=index, mask=mask)
-    return dataclasses.replace(shard, documents=ParsedFile(index, _read_offsets, shard.n_tokens) if index else None)
+    return dataclasses.replace(shard, documents=_Index(index, shard.n_tokens) if index else None)

@@ -14,7 +14,7 @@ _JOIN = "If they are meant to differ, open them as two corpora, and join those w
 
 
 def without_empty(shards: Sequence[Shard]) -> list[Shard]:
-    """Leaves out the empty shards that parallel writers leave. With no header or index, one may be a failed copy."""
+    """Drops the empty shards that parallel writers leave. An empty bare file may be a failed copy, so it is refused."""
     full = [shard for shard in shards if shard.n_tokens]
     for shard in shards:
         if not shard.n_tokens and (not full or shard.format in (bare.FORMAT, olmo.FORMAT)):
@@ -25,7 +25,7 @@ def without_empty(shards: Sequence[Shard]) -> list[Shard]:
 def _lacking(
     shards: Sequence[Shard], has: Callable[[Shard], object], group: Callable[[Shard], object]
 ) -> tuple[Shard, Shard] | None:
-    """A shard that lacks something, and one of its group that has it."""
+    """Returns a shard for which `has` is false, and one of the same `group` for which it is true, if there are such."""
     having = [shard for shard in shards if has(shard)]
     if len(having) in (0, len(shards)):
         return None
@@ -38,7 +38,7 @@ def _siblings(shard: Shard) -> object:
 
 
 def check_agreement(shards: Sequence[Shard], *, documents_given: bool) -> str | None:
-    """Refuses shards that cannot belong together, and returns a warning if they may not. Empty ones are included."""
+    """Refuses shards that cannot belong together, and returns a warning if in doubt. Pass the empty shards too."""
     if len(shards) == 1:
         return None
     full = [shard for shard in shards if shard.n_tokens]

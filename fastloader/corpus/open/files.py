@@ -1,4 +1,4 @@
-"""The contents of a corpus of token files, which are mapped, read with `pread` or fetched from an object store."""
+"""`FileContents`: joins token files into one corpus, and chooses how their tokens and documents are read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class FileContents(Contents):
             self._indexed.offsets  # noqa: B018
 
     def _indexed_documents(self) -> Documents | None:
-        """The documents that the shards' formats give, if all give some."""
+        """Returns the documents from the shards' indexes or shapes, or None if any shard has neither."""
         if not any(shard.index for shard in self.shards) and self.doc_len:
             return None
         parts = [s.documents or (_equal_lengths(s) if s.doc_len else None) for s in self.shards]
@@ -152,7 +152,7 @@ class FileContents(Contents):
 
 
 class _Unusable:
-    """Raises an error when it is used. A pool's worker that raised it while unpickling would exit without a word."""
+    """Raises `error` on first use. If unpickling raised it, a pool's worker would exit with no message."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingface, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.open.names import missing_shards, refuse_strays, unused_sidecar
@@ -31,7 +31,7 @@ class _TokenFiles(Policy):
         self.doubts: list[str] = []
 
     def is_literal(self, path: AnyPath) -> bool:
-        return is_file(path) or (_names_a_split(path) and (path.parent / layout.MANIFEST).is_file())
+        return is_file(path) or (_names_a_split(path) and (path.parent / prepared.MANIFEST).is_file())
 
     def matched(self, pattern: AnyPath, files: list[AnyPath]) -> list[AnyPath]:
         files = [file for file in files if not _is_sidecar(file)] or files
@@ -44,7 +44,7 @@ class _TokenFiles(Policy):
         return files
 
     def named(self, path: AnyPath) -> list[AnyPath]:
-        if _names_a_split(path) and (split := path.with_suffix(layout.TOKENS)) in sharded_splits(path.parent):
+        if _names_a_split(path) and (split := path.with_suffix(prepared.TOKENS)) in sharded_splits(path.parent):
             return [split]
         if is_file(path):
             return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
@@ -68,8 +68,8 @@ class _TokenFiles(Policy):
 
     def _in_folder(self, given: AnyPath, folder: AnyPath) -> list[AnyPath]:
         """`given` is the folder itself, or a prefix of names in it. Refuses to mix held-out data into training."""
-        if not (folder / layout.MANIFEST).is_file() and _was_prepared(folder):
-            raise layout.unfinished(folder)
+        if not (folder / prepared.MANIFEST).is_file() and _was_prepared(folder):
+            raise prepared.unfinished(folder)
         if given == folder and (splits := sharded_splits(folder)):
             if len(splits) > 1:
                 raise BadValueError(
@@ -96,15 +96,15 @@ def _is_sidecar(path: AnyPath) -> bool:
 
 
 def _names_a_split(path: AnyPath) -> bool:
-    return path.name.removesuffix(layout.TOKENS) in layout.SPLITS
+    return path.name.removesuffix(prepared.TOKENS) in prepared.SPLITS
 
 
 def _was_prepared(folder: AnyPath) -> bool:
     """Whether the folder holds the work or the shards of `prepare`."""
     below = entries(folder).folders
-    return layout.WORK in below or (
-        layout.SHARDS in below
-        and any(name.endswith(layout.SHARD_TOKENS) for name in entries(folder / layout.SHARDS).files)
+    return prepared.WORK in below or (
+        prepared.SHARDS in below
+        and any(name.endswith(prepared.SHARD_TOKENS) for name in entries(folder / prepared.SHARDS).files)
     )
 
 
@@ -114,8 +114,8 @@ def _look_around(url: AnyPath) -> None:
         return
     stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
     if _names_a_split(url):
-        manifest = url.parent / layout.MANIFEST
-        look_up([url, manifest, *(appended(stem, s) for s in (layout.TOKENS, layout.OFFSETS, layout.ORIGINS))])
+        manifest = url.parent / prepared.MANIFEST
+        look_up([url, manifest, *(appended(stem, s) for s in (prepared.TOKENS, prepared.OFFSETS, prepared.ORIGINS))])
         if manifest.is_file():
             return
     suffixes = [".idx", *TOKEN_SUFFIXES, *[".bin.index", ".bin.loss"] * (url != stem or _names_a_split(url))]

@@ -1,10 +1,10 @@
-"""What the names of the files that a folder or glob gives say about them: held-out data, strays and orphans."""
+"""Checks the names of the files that a folder or glob gave, for missing shards, unused indexes and stray files."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-from fastloader.corpus import manifest as layout
+from fastloader.corpus import manifest as prepared
 from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyPath
@@ -17,7 +17,7 @@ _TOKENS_OF_SIDECAR = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds"}
 
 
 def missing_shards(files: Sequence[AnyPath]) -> str | None:
-    """A warning, if a folder's files are numbered as in 00001-of-00003, and some are not there."""
+    """Returns a warning if a folder's files are numbered as in 00001-of-00003, and some are not there."""
     matches = (_NUMBERED.fullmatch(file.name) for file in files if "of" in file.name)
     for (before, total, after), n in Counter(match.group(1, 3, 4) for match in matches if match).items():
         if n < int(total):
@@ -29,7 +29,7 @@ def missing_shards(files: Sequence[AnyPath]) -> str | None:
 
 
 def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
-    """A warning, if a folder holds an index or mask that will not be read: a shard may be missing, or renamed."""
+    """Returns a warning if a folder holds an index or mask that will not be read: a shard may be lost or renamed."""
     names = {path.name: path for path in listing}
     for name in sorted(names):
         for suffix, own in _TOKENS_OF_SIDECAR.items():
@@ -38,9 +38,9 @@ def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
                     f"{names[name]} belongs to {tokens}, which is missing. Copy that too or, to do without it, name "
                     "the token files with a glob."
                 )
-        for suffix in layout.OFFSETS, layout.MASK:
+        for suffix in prepared.OFFSETS, prepared.MASK:
             stem = name.removesuffix(suffix)
-            if stem != name and stem not in layout.SPLITS and stem + layout.TOKENS in names:
+            if stem != name and stem not in prepared.SPLITS and stem + prepared.TOKENS in names:
                 return (
                     f"{names[name]} is not read, since only the splits of a prepared folder have such files. Restore "
                     "the folder's file names or, to read bare tokens, name the token files with a glob."

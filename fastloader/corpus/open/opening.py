@@ -1,4 +1,4 @@
-"""`open_corpus`: from the paths that users type to the token files that they mean."""
+"""`open_corpus`: checks its arguments, finds the token files and opens them."""
 
 import logging
 import os

@@ -1,1 +1,1 @@
-"""Reads token files from object stores, through obstore. Importing this package does not import obstore."""
+"""Reads from buckets and web servers, through obstore. Importing this package does not import obstore."""

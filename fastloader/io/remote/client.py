@@ -47,7 +47,7 @@ _first_process: int | None = None
 
 
 def check_process(url: object) -> None:
-    """obstore's threads do not survive a fork, and a request in the child would wait for them for ever."""
+    """Refuses a forked child. obstore's threads do not survive a fork, so a request would wait for them for ever."""
     global _first_process
     if _first_process is None:
         _first_process = os.getpid()
@@ -72,7 +72,7 @@ def _wants_http(scheme: str, options: Mapping[str, Any]) -> bool:
 
 
 def _check_values(scheme: str, options: Mapping[str, Any]) -> None:
-    """obstore panics on a value that cannot go into a URL or a header."""
+    """Refuses a value that cannot go into a URL or a header, since obstore would panic on it."""
     prefix = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}.get(scheme, " ")
     variables = {name: value for name, value in _environment().items() if name.startswith(prefix)}
     for name, value in {**variables, **options, **(options.get("config") or {})}.items():
@@ -89,7 +89,7 @@ def _check_values(scheme: str, options: Mapping[str, Any]) -> None:
 
 
 def _without_secrets(message: str, options: Mapping[str, Any]) -> str:
-    """The first line of a complaint about the options, less any of their values."""
+    """Returns the first line of obstore's complaint about the options, with their values removed."""
     for value in *options.values(), *_environment().values():
         if isinstance(value, Mapping):
             message = _without_secrets(message, value)
@@ -101,8 +101,8 @@ def _without_secrets(message: str, options: Mapping[str, Any]) -> str:
 class Client:
     """`store` is the obstore object for `root`, such as `s3://bucket`. Get one with `connect`.
 
-    `bulk_store` is a second one, for large reads. A connection that has carried one keeps a buffer of 400 kB, so they
-    stay off the hundreds of connections that small reads open.
+    `bulk_store` has separate connections, for large reads. A connection keeps a buffer of 400 kB after a large read,
+    which would add up over the hundreds of connections that small reads open.
     """
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
@@ -129,7 +129,7 @@ class Client:
         )
 
     def explain(self, url: object, error: BaseException, *, writing: bool = False) -> StorageError:
-        """Our error for one of obstore's. Raise it outside the `except` block, so that the two are not chained."""
+        """Returns our error for one of obstore's. Raise it outside the `except` block, so that the two do not chain."""
         text, kind = str(error), type(error).__name__
         status, code, cause = _STATUS.search(text), _CODE.search(text), _CAUSES.search(text)
         number = int(status[1]) if status else None
@@ -174,7 +174,7 @@ def check_options(options: object) -> dict[str, Any]:
 
 
 def connect(root: str, options: Mapping[str, Any]) -> Client:
-    """Corpora with the same bucket and options share a client, and so its connections and access tokens."""
+    """Returns the one client for this bucket and these options, so that connections and access tokens are reused."""
     check_process(root)
     key = hashlib.sha256(repr((root, options, _environment())).encode()).hexdigest()
     if (client := _clients.get(key)) is None:

@@ -28,7 +28,7 @@ _LARGE = 1 << 19  # a range of this size is worth a request of its own
 
 
 class Wanted(NamedTuple):
-    """Byte ranges, numbered as in `Readable`, and the objects that they lie in. Lower `needs` are needed sooner."""
+    """Byte ranges, numbered as in `Readable`, and the objects that hold them. A lower `needs[i]` means sooner."""
 
     files: Sequence[Readable]
     starts: Ints
@@ -42,10 +42,10 @@ class Wanted(NamedTuple):
 
 
 def make_requests(wanted: Wanted, waste: float, labels: Ints | None = None) -> tuple[list[Request], Ints]:
-    """Disjoint requests that cover the ranges, in order of need, and the need of each.
+    """Returns disjoint requests that cover the ranges, soonest needed first, and the `needs` value of each.
 
     Neighbours are merged, closest first, while the bytes between them stay within `waste` times the bytes wanted.
-    `labels`, `[n, ranges]`, keeps apart any two ranges whose columns differ.
+    `labels` has shape `[n, ranges]`. Two ranges are never merged if their columns in it differ.
     """
     kept, starts, stops = disjoint(wanted.starts, wanted.stops)
     if len(kept) == 0:
@@ -77,7 +77,7 @@ def bounds(requests: Sequence[Request]) -> tuple[Ints, Ints]:
 
 
 class Fetched:
-    """Requests that were submitted to `fetcher`, to copy from. Their memory lives as long as this does."""
+    """Copies bytes out of the replies to `requests`, which were submitted to `fetcher`. It keeps them in memory."""
 
     def __init__(self, fetcher: Fetcher, requests: Sequence[Request] = ()) -> None:
         self.fetcher, self._requests = fetcher, requests
@@ -89,7 +89,7 @@ class Fetched:
         self._addresses = np.zeros(len(self._numbers), np.int64)  # 0 until a reader has waited for the request
 
     def copy(self, starts: Ints, stops: Ints, at: Ints, out: NDArray[np.uint8]) -> Ints:
-        """Copies range `i` to `out[at[i]:]`, waiting as needed. Returns the ranges that are not wholly here."""
+        """Copies range `i` to `out[at[i]:]`, waiting as needed. Returns the indices of incomplete ranges."""
         if not self._requests:
             return np.flatnonzero(starts < stops)
         parts = overlaps(self._starts, self._stops, starts, stops)
@@ -100,9 +100,9 @@ class Fetched:
                 self.fetcher.wait(requests)
                 addresses = [self._requests[number].address for number in self._numbers[unseen].tolist()]
                 self._addresses[unseen] = addresses + self._skipped[unseen]
-            sources = self._addresses[parts.intervals] + parts.starts - self._starts[parts.intervals]
+            origins = self._addresses[parts.intervals] + parts.starts - self._starts[parts.intervals]
             destinations = at[parts.ranges] + parts.starts - starts[parts.ranges]
-            copy_ranges(sources, parts.stops - parts.starts, destinations, out)
+            copy_ranges(origins, parts.stops - parts.starts, destinations, out)
         return np.flatnonzero(np.bincount(parts.ranges, parts.stops - parts.starts, len(starts)) < stops - starts)
 
 
@@ -111,7 +111,7 @@ _current: contextvars.ContextVar[Fetched | None] = contextvars.ContextVar("fetch
 
 @contextlib.contextmanager
 def using(fetched: Fetched) -> Iterator[None]:
-    """Inside, this thread's reads come from `fetched` where they can, and otherwise go through its fetcher."""
+    """Makes this thread's reads copy from `fetched` where they can, and request the rest through its fetcher."""
     token = _current.set(fetched)
     try:
         yield
@@ -121,7 +121,7 @@ def using(fetched: Fetched) -> Iterator[None]:
 
 @contextlib.contextmanager
 def current() -> Iterator[Fetched]:
-    """What `using` set or, outside it, a fetcher whose requests are cancelled on leaving."""
+    """Yields what `using` set. Outside `using`, it yields a new fetcher, whose requests are cancelled on exit."""
     if (fetched := _current.get()) is not None:
         yield fetched
     else:
@@ -130,7 +130,7 @@ def current() -> Iterator[Fetched]:
 
 
 def fetch_ranges(files: Sequence[Readable], which: Ints, offsets: Ints, sizes: Ints) -> NDArray[np.uint8]:
-    """`sizes[i]` bytes at `offsets[i]` of `files[which[i]]`, end to end. All requests run at once."""
+    """Returns `sizes[i]` bytes at `offsets[i]` of `files[which[i]]`, concatenated. All requests run at once."""
     starts = np.array([file.base for file in files], np.int64)[which] + offsets
     stops, at, out = starts + sizes, packed_starts(sizes), np.empty(sizes.sum(), np.uint8)
     with current() as ahead:
@@ -142,7 +142,7 @@ def fetch_ranges(files: Sequence[Readable], which: Ints, offsets: Ints, sizes: I
 
 
 def fetch_each(file: Readable, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
-    """A few `(offset, size)` ranges of a header or index, each by a request of its own, all at once."""
+    """Returns a few `(offset, size)` ranges of a header or index. Each takes one request, and all run at once."""
     requests = [Request(file, file.base + offset, file.base + offset + size) for offset, size in ranges]
     with current() as ahead:
         ahead.fetcher.submit(requests, urgent=True)
@@ -151,7 +151,7 @@ def fetch_each(file: Readable, ranges: Sequence[tuple[int, int]]) -> list[NDArra
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], threads: int = MAX_THREADS) -> list[Result]:
-    """`function` of each item, for work that mostly waits for requests. An error drops the items not yet started."""
+    """Maps `function` over `items` on threads, for work that mostly waits. An error drops the unstarted items."""
     if len(items) < 2 or threads < 2:
         return [function(item) for item in items]
     pool, context = ThreadPoolExecutor(threads, "fastloader-reads"), contextvars.copy_context()

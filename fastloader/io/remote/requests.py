@@ -20,7 +20,11 @@ _MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT = 256, 128 << 20
 
 
 class Readable(Protocol):
-    """An object in a store. All objects share one range of numbers: byte `i` of this one is number `base + i`."""
+    """An object in a bucket, as the fetcher sees it.
+
+    The bytes of all objects are numbered in one sequence, so that arrays of integers can describe ranges in any of
+    them. Byte `i` of this object has the number `base + i`.
+    """
 
     @property
     def path(self) -> Any: ...
@@ -33,7 +37,7 @@ class Readable(Protocol):
 
 @dataclass
 class Traffic:
-    """What was asked of object stores. A retry is not counted again."""
+    """Counts the requests to buckets, and the bytes that they returned. A retry is not counted again."""
 
     requests: int = 0
     bytes_fetched: int = 0

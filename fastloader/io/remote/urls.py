@@ -1,7 +1,7 @@
-"""URLs that answer like `pathlib.Path`, so that one piece of code finds and opens local and remote files.
+"""`Url`, which has the methods of `pathlib.Path`, so that the same code finds and opens local and remote files.
 
-What a `Bucket` has learned from listings and HEAD requests is kept, so looking for a shard's sidecar files in a
-listed folder costs no request. Each call of `open_corpus` makes new buckets.
+A `Bucket` caches its listings and HEAD requests, so looking for a shard's index in a listed folder costs no request.
+The cache never expires, so each call of `open_corpus` or `prepare` makes new buckets.
 """
 
 import logging
@@ -35,10 +35,11 @@ class Bucket:
         self._objects: dict[str, Meta | StorageError] = {}
         self._hides_missing: dict[str, bool] = {}  # by folder
         self._lock = threading.Lock()
+        self._reading: dict[str, threading.Lock] = {}  # by key
 
     @cached_property
     def client(self) -> Client:
-        """Made on first use. An error while a worker unpickles this would end the worker without a word."""
+        """Connects on first use, since an error during unpickling would end a pool's worker with no message."""
         return connect(self.root, self.options)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +55,7 @@ class Bucket:
             return self.client.explain(url, error, writing=writing)
 
     def listing(self, folder: str) -> tuple[list[str], list[str]]:
-        """The names of the objects and of the folders in a folder."""
+        """Returns the names of the objects and of the folders in a folder."""
         if not self.client.can_list:
             if isinstance(denied := self._objects.get(folder), AccessError):
                 raise denied
@@ -79,7 +80,7 @@ class Bucket:
         return self._folders[folder]
 
     def describe(self, key: str) -> Meta | StorageError:
-        """The object's size and version, or the reason that there is none."""
+        """Returns the object's size and version, or the error that asking for them gave."""
         if (known := self._objects.get(key)) is None:
             if not key or key.rpartition("/")[0] in self._folders:
                 return MissingFileError(f"{Url(self, key)} does not exist. Check the URL.")
@@ -88,10 +89,11 @@ class Bucket:
 
     def read(self, key: str) -> bytes:
         """Returns a whole object, from one request."""
-        if key not in self._contents:
-            if isinstance(data := self.ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
-                raise data
-            self._contents[key] = data
+        with self._reading.setdefault(key, threading.Lock()):  # several threads may want one manifest
+            if key not in self._contents:
+                if isinstance(data := self.ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
+                    raise data
+                self._contents[key] = data
         return self._contents[key]
 
     def has(self, key: str) -> bool:
@@ -103,7 +105,7 @@ class Bucket:
         return not isinstance(found, StorageError)
 
     def _denies_what_is_missing(self, folder: str) -> bool:
-        """S3 answers 403 for a missing object if the caller may not list. A made-up name shows whether this does."""
+        """S3 answers 403 for a missing object if the caller may not list. Asking for a made-up name detects that."""
         with self._lock:
             if folder not in self._hides_missing:
                 made_up = Url(self, folder) / uuid.uuid4().hex
@@ -111,7 +113,7 @@ class Bucket:
         return self._hides_missing[folder]
 
     def warn_of_hidden_files(self) -> None:
-        """To be called once the corpus has opened."""
+        """Warns if a denied file may have been taken for a missing one. Call it once the corpus has opened."""
         if any(self._hides_missing.values()):
             logging.getLogger("fastloader").warning(
                 "%s denies access to files that do not exist, so an index or mask that you may not read would be "
@@ -122,6 +124,8 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Url:
+    """An object or a folder. `key` is its path in the bucket, with no slash at either end."""
+
     bucket: Bucket
     key: str
 
@@ -171,7 +175,7 @@ class Url:
 
 
 def parse_url(path: object, options: Mapping[str, Any], buckets: dict[str, Bucket]) -> Url | None:
-    """None for anything but a URL. `buckets` holds those made so far, by root."""
+    """Returns None unless `path` is a URL. `buckets` maps each root to its `Bucket`, and gains any new one."""
     if not isinstance(path, str) or not (match := _URL.fullmatch(path)):
         if mangled := _MANGLED.match(str(path)):
             raise BadValueError(f"A path starts with '{mangled[1]}:/'. Pass a URL as a str: pathlib drops one slash.")

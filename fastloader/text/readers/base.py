@@ -67,10 +67,14 @@ class TableRow(dict[str, Any]):
 
 
 class Wanted(NamedTuple):
-    """The fields that may hold a record's text, and others to read. With `sample_rest`, sampled records have all.
+    """Which fields of a record a reader must return.
 
-    A table that has none of `text`, but has the first of `instead`, gives those. Fields in `as_json` come from Parquet
-    and Arrow as they would from JSON.
+    Attributes:
+        text: the fields that may hold the record's text.
+        others: further fields to read.
+        sample_rest: read every field of the sampled records, to measure the text that is left unread.
+        instead: the fields to read from a table that has none of `text`, but has `instead[0]`.
+        as_json: fields whose Parquet and Arrow values are converted to what JSON would give.
     """
 
     text: tuple[str, ...]
@@ -114,12 +118,12 @@ class OpenInput:
 
     @cached_property
     def head(self) -> builtins.bytes:
-        """The first bytes, decompressed. Get it before reading."""
+        """The first bytes, decompressed. Use this before reading from `bytes`, which moves past them."""
         return self.bytes.peek(4)[: 1 << 16]
 
     @cached_property
     def encoding(self) -> str:
-        """A byte-order mark overrides the encoding that was given."""
+        """The encoding that a byte-order mark shows, or else the one that was given, or else UTF-8."""
         if (detected := json.detect_encoding(self.head)) in ("utf-16", "utf-32", "utf-8-sig"):  # only for a mark
             return detected
         return "utf-8-sig" if self._given_encoding in (None, "utf-8") else self._given_encoding
@@ -133,7 +137,7 @@ class OpenInput:
         return self.encoding.startswith(("utf-16", "utf-32"))
 
     def first_text(self) -> str:
-        """The start of the text, for telling its format. It checks the encoding too."""
+        """Returns the start of the text, from which to tell its format. It also checks the encoding."""
         start = self.head[:256]
         in_first_line = 0 in start.lstrip(b"\r\n").partition(b"\n")[0]  # a later hole is one bad record
         if not self._is_wide and in_first_line and start.count(0) * 3 > len(start) > 3:
@@ -180,7 +184,7 @@ Source = OpenInput  # the name by which the readers still import it
 
 @contextlib.contextmanager
 def open_input(file: File, span: range | None, encoding: str | None) -> Iterator[OpenInput]:
-    """Opens a file. Decompression and decoding errors inside the `with` block are raised as a `Fault`."""
+    """Opens a file. Decompression and decoding errors while it is open are raised as a `Fault`."""
     with file.stream(span.stop if span else None) as raw:
         opened = OpenInput(file, raw, span, encoding)
         try:
