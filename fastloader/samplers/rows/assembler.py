@@ -100,7 +100,7 @@ class Assembler:
             table, found = whole_store(self._extents.n_tokens), np.zeros_like(found)
         describe_rows(table, addresses, located, found, out, self.shift)
 
-    def _overflow(self, piece: Any, held: np.iinfo[Any]) -> BadValueError:
+    def _overflow(self, piece: Any, held: "np.iinfo[Any]") -> BadValueError:
         which = int(np.searchsorted(self.bases, piece["start"], "right")) - 1
         corpus, start = self._corpora[which], int(piece["start"] - self.bases[which])
         tokens = corpus.tokens(start, start + int(piece["length"]) + 1)
