@@ -32,7 +32,7 @@ def gather(data):
 
 def gil_share(data):
     """The processor time that workers spend outside kernels. Some of that releases the GIL too."""
-    inside, call = [], _compile._Kernel.__call__
+    inside, call = [], _compile.Kernel.__call__
 
     def timed(*args):
         started = time.thread_time()
@@ -45,14 +45,14 @@ def gil_share(data):
         return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in workers)
 
     take, shares = ready(fl.Loader(fl.Windows(data.corpus(), SEQ_LEN), BATCH_SIZE)), Timing()
-    _compile._Kernel.__call__ = timed
+    _compile.Kernel.__call__ = timed
     for _ in range(ROUNDS + 1):
         before, inside[:] = worked(), []
         for _ in range(3000):
             take()
         time.sleep(0.05)
         shares.append(1 - sum(inside) / (worked() - before))
-    _compile._Kernel.__call__ = call
+    _compile.Kernel.__call__ = call
     return Timing(shares[1:]).median
 
 

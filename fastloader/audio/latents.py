@@ -14,21 +14,15 @@ from fastloader.audio.timeline import Timeline, kernel_constants
 from fastloader.audio.tracks import load_codes, track_names
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
+from fastloader.fixed import REFUSED, any_flag, any_seed, fixed
 from fastloader.io.cache import CacheKey, cached
 from fastloader.io.local import DiskWatch, LocalFile, read_scattered
 from fastloader.io.paths import PathLike, as_path
 from fastloader.pickling import without_cached
-from fastloader.samplers.assignments import REFUSED, any_flag, any_seed, fixed, same_shapes
-from fastloader.samplers.base import (
-    Arrays,
-    Field,
-    Ints,
-    Sampler,
-    Span,
-    as_row_numbers,
-    check_fill,
-    check_find,
-)
+from fastloader.samplers.base import Arrays, Ints, Sampler, Span, as_row_numbers, check_fill, check_find
+from fastloader.samplers.fields import Field
+from fastloader.samplers.settings import same_shapes
+from fastloader.samplers.traits import built_in
 from fastloader_kernels import unpermute
 from fastloader_kernels.audio import locate_frames, pool_matrix_into
 
@@ -74,7 +68,6 @@ class LatentWindows(Sampler):
     """
 
     rows_per_epoch: int
-    runs_user_code = False
 
     def __init__(
         self,
@@ -162,6 +155,7 @@ class LatentWindows(Sampler):
         locate_frames(numbers, np.uint64(self.seed), self.shuffle, self.random_crop, *tracks, constants, places, bounds)
         return places, bounds
 
+    @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         places, bounds = self._locate(numbers)
@@ -177,6 +171,7 @@ class LatentWindows(Sampler):
         else:
             out["bounds"][:] = bounds
 
+    @built_in
     def announce(self, row_numbers: Ints) -> None:
         if self._watch.is_cold():
             places, bounds = self._locate(as_row_numbers(row_numbers))
@@ -198,10 +193,13 @@ class LatentWindows(Sampler):
 
     @cached_property
     def track_samples(self) -> str:
-        """For states: the identity samples only 16 tracks, and this has the latents and codes of every one."""
+        """A digest of a sample of every track's latents and codes. The identity samples only 16 tracks."""
         firsts = self._codes["firsts"]
         middles = ((firsts[:-1] + firsts[1:]) // 2)[np.diff(firsts) > 0]
         return digest_of([sample_every_file(self._files), digest_of(self._codes["rows"][middles])])
+
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
+        return {"track_samples": self.track_samples}
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("seed", "shuffle", "random_crop", "pool")}

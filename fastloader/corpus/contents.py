@@ -23,6 +23,7 @@ from fastloader.corpus.stores import Store
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
 from fastloader.io.cache import CacheKey
 from fastloader.pickling import without_cached
+from fastloader.state.fingerprint import Digest
 
 
 class Contents(abc.ABC):
@@ -130,7 +131,7 @@ class Contents(abc.ABC):
         return {}
 
     @cached_property
-    def evidence(self) -> dict[str, str]:
+    def evidence(self) -> dict[str, Digest]:
         """What a state records of the shards. Getting this may read a sample of each."""
         return gather_evidence(self.extents, self.shards_by_store(), self.dtype)
 

@@ -4,6 +4,7 @@ Shards, splits, selections and concatenations are all such tables, made with `jo
 `fastloader_kernels.extents` describes the layout.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
-from fastloader.corpus.stores import Store
+from fastloader.corpus.stores import LOSS_MASK, TOKENS, Store, StoredArray
 from fastloader.errors import BadValueError
 from fastloader.io.remote.fetching import Wanted
 from fastloader.io.watching import Watch
@@ -95,29 +96,42 @@ class Extents:
         return Extents([self.stores[number] for number in np.flatnonzero(used).tolist()], table)
 
     @cached_property
-    def addresses(self) -> Ints | None:
-        """The kernels' address table, or None unless every store is in memory or mapped."""
-        if any(store.addresses is None for store in self.stores):
+    def _arrays(self) -> list[StoredArray]:
+        return [array for store in self.stores for array in store.arrays.values()]
+
+    @cached_property
+    def addresses(self) -> dict[str, Ints] | None:
+        """The kernels' address table of each array, or None unless every array is in memory or mapped."""
+        if not all(array.address for array in self._arrays):
             return None
-        return np.array([(*(store.addresses or ()), store.dtype.itemsize) for store in self.stores], np.int64)
+        tables: dict[str, Ints] = defaultdict(lambda: np.zeros(len(self.stores), np.int64))
+        for number, store in enumerate(self.stores):
+            for name, array in store.arrays.items():
+                tables[name][number] = array.address
+        return dict(tables)
 
     @cached_property
     def runs_user_code(self) -> bool:
-        return any(store.runs_user_code for store in self.stores)
+        return any(array.runs_user_code for array in self._arrays)
+
+    @cached_property
+    def may_read_disk(self) -> bool:
+        """False if all tokens come from object stores or from a user's code."""
+        return not all(store.arrays[TOKENS].is_remote or store.arrays[TOKENS].runs_user_code for store in self.stores)
 
     @cached_property
     def remote_bytes(self) -> int:
-        """How many bytes of these tokens and their masks lie in object stores."""
-        widths = [store.is_remote * (store.dtype.itemsize + store.has_mask) for store in self.stores]
+        """How many bytes of these extents lie in object stores, in all their arrays together."""
+        widths = [sum(a.dtype.itemsize for a in store.arrays.values() if a.is_remote) for store in self.stores]
         return int(np.diff(self.table[FIRST]) @ np.array(widths)[self.table[STORE, :-1]]) if any(widths) else 0
 
     @cached_property
     def _watch(self) -> Watch:
-        return Watch([file for store in self.stores for file in store.local_files])
+        return Watch([array.file for array in self._arrays if array.file and not array.file.is_remote])
 
     @cached_property
     def _maps_files(self) -> bool:
-        return any(store.local_files and store.addresses for store in self.stores)
+        return any(array.file and array.address for array in self._arrays)
 
     def check_unchanged(self) -> None:
         """Raises if any local file of tokens or masks was rewritten in place. Objects are checked by each request."""
@@ -128,64 +142,64 @@ class Extents:
         if self._maps_files:
             self._watch.check_if_due()
 
-    def _by_kind(
-        self, numbers: Ints, wanted: Callable[[Store], bool] = lambda store: True
-    ) -> Iterator[tuple[list[Store], Ints, Any]]:
-        """Groups runs by the kind of their store: the stores, each run's index among them, and which runs those are."""
-        kinds: dict[Hashable, list[int]] = {}
+    def _read(self, name: str, starts: Ints, counts: Ints, dtype: np.dtype[Any], fill: Any) -> NDArray[Any]:
+        """Concatenates ranges of one array, with one call for each kind of array. Stores without it give `fill`."""
+        self.check_if_due()
+        _, numbers, offsets, lengths = self._runs(starts, counts)
+        kinds: dict[Hashable, dict[int, StoredArray]] = defaultdict(dict)
         used = (np.unique(numbers) if len(self.stores) > 1 else numbers[:1]).tolist()
         for number in used:
-            if wanted(self.stores[number]):
-                kinds.setdefault(self.stores[number].kind, []).append(number)
+            if (array := self.stores[number].arrays.get(name)) is not None:
+                kinds[array.kind][number] = array
+        out = None
         for group in kinds.values():
-            chosen = slice(None) if len(group) == len(used) else np.isin(numbers, group)
-            yield [self.stores[number] for number in group], np.searchsorted(group, numbers[chosen]), chosen
+            arrays, chosen = (
+                list(group.values()),
+                np.s_[:] if len(group) == len(used) else np.isin(numbers, list(group)),
+            )
+            which = np.searchsorted(list(group), numbers[chosen])
+            values = _converted(arrays[0].read(arrays, which, offsets[chosen], lengths[chosen]), dtype)
+            if isinstance(chosen, slice):
+                return values
+            out = np.full(lengths.sum(), fill, dtype) if out is None else out
+            out[np.repeat(chosen, lengths)] = values
+        return np.full(lengths.sum(), fill, dtype) if out is None else out
 
     def read(self, starts: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """The ranges' tokens, end to end, from one call for each kind of store."""
-        self.check_if_due()
-        _, numbers, offsets, lengths = self._runs(starts, counts)
-        parts = []
-        for stores, which, chosen in self._by_kind(numbers):
-            part = type(stores[0]).read(stores, which, offsets[chosen], lengths[chosen])
-            if not np.can_cast(part.dtype, dtype) and part.max() > np.iinfo(dtype).max:  # uint64 beside signed ids
-                raise BadValueError(f"A token is {part.max()}, which does not fit {dtype}. Check its file's dtype.")
-            if isinstance(chosen, slice):
-                return part.astype(dtype, copy=False)
-            parts.append((chosen, part))
-        out = np.empty(lengths.sum(), dtype)
-        for chosen, part in parts:
-            out[np.repeat(chosen, lengths)] = part
-        return out
+        """Returns the ranges' tokens, concatenated."""
+        return self._read(TOKENS, starts, counts, dtype, 0)
 
     def read_mask(self, starts: Ints, counts: Ints) -> Mask:
-        """The ranges' masks, end to end. A store without a mask gives true."""
-        self.check_if_due()
-        _, numbers, offsets, lengths = self._runs(starts, counts)
-        out = np.ones(lengths.sum(), bool)
-        for stores, which, chosen in self._by_kind(numbers, lambda store: store.has_mask):
-            part = type(stores[0]).read_mask(stores, which, offsets[chosen], lengths[chosen])
-            if isinstance(chosen, slice):
-                return part
-            out[np.repeat(chosen, lengths)] = part
-        return out
+        """Returns the ranges' loss masks, concatenated. All tokens of a store without a mask are learned."""
+        return self._read(LOSS_MASK, starts, counts, np.dtype(bool), True)
 
     def prefetch(self, starts: Ints, counts: Ints) -> None:
         """Starts reading these ranges from disk, without waiting."""
         _, numbers, offsets, lengths = self._runs(starts, counts)
         for number in np.unique(numbers).tolist():
-            self.stores[number].prefetch(offsets[numbers == number], lengths[numbers == number])
+            for array in self.stores[number].arrays.values():
+                array.prefetch(offsets[numbers == number], lengths[numbers == number])
 
     def remote_ranges(self, starts: Ints, counts: Ints, needs: Ints) -> Wanted:
-        """The bytes of object stores that `read` and `read_mask` would ask for. Each range has an entry in `needs`."""
+        """The bytes of object stores that reading these ranges of every array needs. `needs` has an entry a range."""
         ranges, numbers, offsets, lengths = self._runs(starts, counts)
         used, which = np.unique(numbers, return_inverse=True)
-        files = []
-        layouts = np.zeros((2, 2, len(used)), np.int64)  # for tokens and for masks: the first byte, and the width
-        for i, store in enumerate(self.stores[number] for number in used.tolist()):
-            for array, (file, start, width) in enumerate(store.remote_arrays):
-                files.append(file)
-                layouts[array, :, i] = file.base + start, width
-        bases, widths = layouts[:, 0, which], layouts[:, 1, which]
+        files, stores = [], [self.stores[number] for number in used.tolist()]
+        depth = max((len(store.arrays) for store in stores), default=0)
+        bases, widths = np.zeros((2, depth, len(used)), np.int64)  # for each array of each store
+        for i, store in enumerate(stores):
+            for j, array in enumerate(store.arrays.values()):
+                if array.file and array.file.is_remote:
+                    files.append(array.file)
+                    bases[j, i], widths[j, i] = array.file.base + array.first_byte, array.dtype.itemsize
+        bases, widths = bases[:, which], widths[:, which]
         first, remote = bases + offsets * widths, widths > 0
-        return Wanted(files, first[remote], (first + lengths * widths)[remote], np.tile(needs[ranges], (2, 1))[remote])
+        stops, needs = first + lengths * widths, np.tile(needs[ranges], (depth, 1))
+        return Wanted(files, first[remote], stops[remote], needs[remote])
+
+
+def _converted(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype.kind in "iu" and not np.can_cast(values.dtype, dtype) and values.max() > np.iinfo(dtype).max:
+        # This happens where uint64 ids lie beside signed ones.
+        raise BadValueError(f"A token is {values.max()}, which does not fit {dtype}. Check its file's dtype.")
+    return values.astype(dtype, copy=False)

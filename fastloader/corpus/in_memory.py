@@ -10,7 +10,7 @@ from fastloader.arrays import mask_array, offsets_array, token_array
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.stores import MemoryStore
+from fastloader.corpus.stores import Store
 from fastloader.errors import BadValueError
 
 
@@ -27,7 +27,7 @@ class ArrayContents(Contents):
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents.of([MemoryStore(self._tokens, self._mask)])
+        return Extents.of([Store.in_memory(self._tokens, self._mask)])
 
     @cached_property
     def documents(self) -> Documents | None:

@@ -12,7 +12,7 @@ from fastloader.arrays import Ints, Mask, mask_array, offsets_array, token_array
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.stores import Store
+from fastloader.corpus.stores import LOSS_MASK, TOKENS, Store, StoredArray
 from fastloader.errors import BadTypeError, BadValueError, check_int
 
 SETTINGS = ("n_tokens", "dtype", "has_loss_mask", "eos_id", "bos_id", "doc_len")
@@ -26,17 +26,20 @@ def takes_ranges(read: Any) -> bool:
     )
 
 
-class _SubclassStore(Store):
+class _SubclassArray(StoredArray):
+    """An array that a method of the user's corpus supplies."""
+
     runs_user_code = True
 
-    def __init__(self, contents: "SubclassContents") -> None:
-        self._corpus, self._name, self._batched = contents.corpus, contents.name, contents.batched
-        self.n_tokens, self.dtype, self.has_mask = contents.n_tokens, contents.dtype, contents.has_loss_mask
+    def __init__(self, contents: "SubclassContents", dtype: np.dtype[Any]) -> None:
+        self._corpus, self._name, self._batched, self.dtype = contents.corpus, contents.name, contents.batched, dtype
 
     @property
     def kind(self) -> Hashable:
         return self
 
+
+class _Tokens(_SubclassArray):
     def _checked(self, call: str, result: Any, n_tokens: int) -> NDArray[Any]:
         tokens = token_array(f"The result of {call} of {self._name}", result)
         if len(tokens) != n_tokens:
@@ -49,18 +52,20 @@ class _SubclassStore(Store):
         return narrowed
 
     @classmethod
-    def read(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
-        (self,) = stores
+    def read(cls, arrays: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
+        (self,) = arrays
         if self._batched:
             total = int(counts.sum())
             return self._checked("read(starts, counts)", self._corpus.read(offsets.copy(), counts.copy()), total)
         ranges = zip(offsets.tolist(), (offsets + counts).tolist(), strict=True)
         return np.concatenate([self._checked(f"tokens({a}, {b})", self._corpus.tokens(a, b), b - a) for a, b in ranges])
 
+
+class _LossMask(_SubclassArray):
     @classmethod
-    def read_mask(cls, stores: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
+    def read(cls, arrays: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> Mask:
         ranges = zip(offsets.tolist(), (offsets + counts).tolist(), strict=True)
-        return np.concatenate([mask_array("loss_mask", stores[0]._corpus.loss_mask(a, b), b - a) for a, b in ranges])
+        return np.concatenate([mask_array("loss_mask", arrays[0]._corpus.loss_mask(a, b), b - a) for a, b in ranges])
 
 
 class SubclassContents(Contents):
@@ -79,7 +84,8 @@ class SubclassContents(Contents):
 
     @cached_property
     def extents(self) -> Extents:
-        return Extents.of([_SubclassStore(self)])
+        masks = {LOSS_MASK: _LossMask(self, np.dtype(bool))} if self.has_loss_mask else {}
+        return Extents.of([Store(self.n_tokens, {TOKENS: _Tokens(self, self.dtype), **masks})])
 
     @cached_property
     def documents(self) -> Documents | None:

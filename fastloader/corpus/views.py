@@ -4,7 +4,6 @@ A view copies no tokens, and never reads any but its own. Its documents are numb
 """
 
 import abc
-import copy
 import hashlib
 import logging
 import math
@@ -23,7 +22,7 @@ from fastloader.corpus.extents import Extents
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records, SelectedRecords
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.stores import Store
+from fastloader.corpus.stores import LOSS_MASK, Store
 from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
 from fastloader.io.cache import CacheKey
 
@@ -193,10 +192,8 @@ class Unmasked(_PartOf):
 
     @cached_property
     def extents(self) -> Extents:
-        stores = [copy.copy(store) for store in self._whole.extents.stores]
-        for store in stores:
-            store.has_mask, store.addresses = False, store.addresses and (store.addresses[0], 0)
-        return Extents(stores, self._whole.extents.table)
+        whole = self._whole.extents
+        return Extents([store.without(LOSS_MASK) for store in whole.stores], whole.table)
 
     @cached_property
     def documents(self) -> Documents | None:

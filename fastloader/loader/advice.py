@@ -1,10 +1,13 @@
-"""For a state that is refused: the supported change that would do what the user seems to want."""
+"""Advises the user whose state is refused which supported change would do what they seem to want."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from fastloader.samplers.base import Sampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.tree import sources_of
 from fastloader.state.compare import State
+from fastloader.state.fingerprint import Difference
 
 _REMAINDER = (
     "To change it with nothing repeated, make the old loader again, and start a new one on its remaining({step})."
@@ -15,7 +18,8 @@ _NEW_DATA = (
     "make them a new source of the outermost Mix, with a phase at row {row}. If the corpus comes from remaining(), "
     "give that the same loader and step as before."
 )
-# By a name in the path of a difference. The first that is found applies. `own_row` counts the rows of the source that
+# The advice for each key in the path of a difference. The first key that is found applies.
+# `own_row` counts the rows of the source that
 # the difference is in.
 _ADVICE = {
     **dict.fromkeys(
@@ -35,31 +39,31 @@ _ADVICE = {
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
     **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad"), _REMAINDER),
 }
-# Where a kind of sampler cannot follow that advice.
-_INSTEAD = {
-    ("RandomWindows", _REMAINDER): "RandomWindows has no order to keep, so pass another seed and start_step={step}.",
-    ("Streams", _NEW_DATA): "To add data, start a new loader on it and the old remaining({step}).",
-}
+_NO_ORDER = "{kind} has no order to keep, so pass another seed and start_step={step}."
+_NO_MIX = "To add data, start a new loader on it and the old remaining({step})."
 
 
-def _along(settings: Any, path: str, key: str, default: Any) -> Any:
-    """The innermost value of `key` on the way to a path. A source's name may itself hold dots."""
-    while isinstance(settings, Mapping):
-        default = settings.get(key, default)
-        name = max((str(name) for name in settings if path.startswith(f"{name}.")), key=len, default="")
-        settings, path = settings.get(name), path[len(name) + 1 :]
-    return default
+def _advice(text: str, source: Sampler | None) -> str:
+    """Replaces advice that the source which differs could not follow."""
+    if text == _REMAINDER and isinstance(source, PieceSampler):
+        return text if source.__traits__().disjoint else _NO_ORDER
+    return _NO_MIX if source is not None and text == _NEW_DATA and source.lanes is not None else text
 
 
-def advice_for(paths: Sequence[str], state: State) -> str:
+def advice_for(differences: Sequence[Difference], state: State, sampler: Sampler) -> str:
     # The run's next row follows from the saved skips, since the new loader's may be the very thing that differs.
     skips = re.findall(r"(\d{1,19}):(\d{1,19})", str(state["settings"].get("skip_rows")))
     row = state["rows"] + sum(int(stop) - int(start) for start, stop in skips)
-    for name, text in _ADVICE.items():
-        for path in paths:
-            if name in re.sub(r"sources\.[^.]*", "", path).split("."):
-                text = _INSTEAD.get((str(_along(state["settings"], path, "sampler", "")), text), text)
-                return text.format(
-                    step=state["step"], row=row, own_row=_along(state["settings"], path, "rows_given", row)
+    for key, text in _ADVICE.items():
+        for path, _, _ in differences:
+            names = [i for i in range(1, len(path)) if path[i - 1] == "sources"]  # where a source is named
+            if key in (own for i, own in enumerate(path) if i not in names):
+                own_row, settings = row, state["settings"]
+                for step in path[:-1]:
+                    own_row = (settings := settings[step]).get("rows_given", own_row)
+                node = sources_of(sampler, 0).get("/".join(path[i] for i in names) if names else None)
+                source = node.sampler if node else None
+                return _advice(text, source).format(
+                    step=state["step"], row=row, own_row=own_row, kind=type(source).__name__
                 )
     return ""

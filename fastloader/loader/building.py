@@ -9,18 +9,19 @@ import numpy as np
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.memory import Pool
 from fastloader.loader.order import StepOrder
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, fill_scattered
+from fastloader.samplers.base import Arrays, Ints, Sampler, fill_scattered
+from fastloader.samplers.fields import Field, Role, role_of
 
 Transform = Callable[[Arrays, Ints], Mapping[str, Any]]
 
 _SPARE_BUFFERS = 8
-_OTHER_TOKEN_FIELDS = "tokens", "input_ids", "input_tokens", "chosen_ids", "rejected_ids"  # unshifted rows and layouts
 
 
 class Builder:
-    """`slots` gives, for each batch size, the sorted places in the global batch that this process fills.
+    """Fills pooled host arrays with this process's rows.
 
-    `rows` is what fills them: the sampler of `order`, or its compact rows.
+    `slots[batch_size]` lists, in order, the places of the global batch that this process holds. `rows` fills them,
+    and is the sampler of `order`, or its compact form.
     """
 
     def __init__(
@@ -50,13 +51,13 @@ class Builder:
         return rows[rows >= 0]
 
     def n_tokens(self, batch: Arrays) -> int:
-        """In a batch that `build` gave, with padding."""
+        """Counts the input tokens, padding included, in a batch from `build`."""
         if self.transform is None:
             n_rows = len(next(iter(batch.values())))
             sizes = {name: n_rows * math.prod(field.shape) for name, field in self.sampler.fields.items()}
         else:
             sizes = {name: array.size for name, array in batch.items()}
-        return sizes["inputs"] if "inputs" in sizes else sum(sizes.get(name, 0) for name in _OTHER_TOKEN_FIELDS)
+        return sizes.get("inputs") or sum(n for name, n in sizes.items() if Role.INPUT in role_of(name, self.fields))
 
     def build(self, step: int, n_steps: int) -> list[Arrays]:
         """The batches of consecutive steps of one shape, from one call to the sampler. Rows are flat, in host order."""
@@ -91,7 +92,7 @@ class Builder:
                 array[~real] = self._rows.ignored_values.get(name, 0)
             if real.any():
                 self._rows.announce(numbers[real])
-                fill_scattered(self._rows, numbers, np.flatnonzero(real), arrays)
+                fill_scattered(self._rows, numbers[real], np.flatnonzero(real), arrays)
         if self._with_valid:
             arrays["valid"][:] = real
         return arrays

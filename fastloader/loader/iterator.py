@@ -58,7 +58,7 @@ class LoaderIterator(ClosingIterator):
 
     @property
     def has_microbatches(self) -> bool:
-        """For `to_device`."""
+        """Lets `to_device` refuse batches whose rows are not on the first axis."""
         return self._builder.shapes.has_microbatches
 
     @property

@@ -1,4 +1,4 @@
-"""`Loader`: the rows of a sampler, as steps."""
+"""`Loader`: groups the rows of a sampler into steps, and hands each step's batch to the devices."""
 
 import functools
 import logging
@@ -20,6 +20,7 @@ from fastloader.errors import (
     check_optional_int,
     require,
 )
+from fastloader.fixed import fixed
 from fastloader.loader.building import Builder, Transform
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
@@ -34,10 +35,10 @@ from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
 from fastloader.loader.shapes import Shape, Shapes
 from fastloader.loader.workers import Workers
-from fastloader.samplers.assignments import fixed
-from fastloader.samplers.base import Ints, Sampler, Span, allocate, check_sampler
+from fastloader.samplers.base import Ints, Sampler, Span, check_sampler
 from fastloader.samplers.compact.row_format import RowFormat
 from fastloader.samplers.compact.writer import FIELD, CompactRows
+from fastloader.samplers.fields import allocate
 
 
 def _make_output(
@@ -200,23 +201,23 @@ class Loader(grain.IterDataset):
 
     @property
     def has_microbatches(self) -> bool:
-        """For `to_device`."""
+        """Lets `to_device` refuse batches whose rows are not on the first axis."""
         return self._builder.shapes.has_microbatches
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """Rounded up. None for a `Mix` or a ramp."""
+        """The steps in an epoch, rounded up, or None for a `Mix` or a ramp."""
         n_rows, sizes = self.sampler.rows_per_epoch, self._schedule.sizes
         return None if n_rows is None or len(sizes) > 1 else -(-int(n_rows) // sizes[0])
 
     def _checked(self, step: int) -> tuple[int, Shape]:
-        """A step that has rows, and its shape."""
+        """Checks that a step has rows, and returns it with its shape."""
         if (step := check_int("step", step, 0)) >= self._end:
             raise OutOfRangeError(f"The rows end after {self._end} steps, so there is no step {step}.")
         return step, self._builder.shapes.at(step)[0]
 
     def batch_at(self, step: int) -> Any:
-        """What iteration gives at a step."""
+        """Builds the batch that iteration yields at a step."""
         step, shape = self._checked(step)
         return self._output.place(self._builder.build(step, 1), shape)[0]
 

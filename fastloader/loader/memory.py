@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.samplers.base import Arrays, Field
+from fastloader.samplers.base import Arrays
+from fastloader.samplers.fields import Field
 
 _ALIGNMENT = 64  # JAX copies anything less aligned
 

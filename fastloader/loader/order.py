@@ -1,4 +1,4 @@
-"""Which of a step's rows goes to each place in its batch. docs/order.md defines it."""
+"""Decides which of a step's rows goes to each place in its batch. docs/order.md defines it."""
 
 import numpy as np
 
@@ -7,19 +7,20 @@ from fastloader.loader.balancing import Balancer
 from fastloader.loader.schedule import Schedule
 from fastloader.loader.shapes import Shapes
 from fastloader.samplers.base import Ints, Sampler
-from fastloader.samplers.routes import Footprint
+from fastloader.samplers.rows.piece_sampler import token_routes
+from fastloader.samplers.traits import Footprint
 from fastloader_kernels.order import STEP_SEED, derive_keys, permute_steps
 
 
 def _has_blocks(footprint: Footprint) -> bool:
-    return footprint.group_share > 0
+    return footprint.group_fraction > 0
 
 
 class StepOrder:
-    """With `balance`, `holders` has a number for each share, the same for those that the same processes hold."""
+    """Maps steps to row numbers. `holders[i]` identifies the processes that hold share `i` of the batch."""
 
     def __init__(self, sampler: Sampler, schedule: Schedule, shapes: Shapes, holders: Ints, balance: bool) -> None:
-        self.sampler, self.schedule, self.shapes, self.footprints = sampler, schedule, shapes, sampler.footprints()
+        self.sampler, self.schedule, self.shapes, self.footprints = sampler, schedule, shapes, sampler.__footprints__()
         self._by_block = any(map(_has_blocks, self.footprints))
         # Under BlockShuffle a process fetches only its own blocks, so rows must not leave it.
         self._balancer = Balancer(sampler, holders if self._by_block else 0 * holders) if balance else None
@@ -35,11 +36,11 @@ class StepOrder:
         return self._balancer.arrange(self._unbalanced(step, n_steps, np.arange(shape.size)), shape, slots)
 
     def rows_of_process(self, step: int, n_steps: int, slots: Ints) -> Ints:
-        """`row_numbers` for all the places of a process, in any order within a step. It reads no block."""
+        """Like `row_numbers` for all of a process's places, but in any order within a step, so it reads no block."""
         return (self._unbalanced if self._by_block else self.row_numbers)(step, n_steps, slots)
 
     def _unbalanced(self, step: int, n_steps: int, slots: Ints) -> Ints:
-        """Zero rows come last."""
+        """`row_numbers` before balancing. The zero rows of a last step come last."""
         size, first = self.schedule.batch_size_at(step), self.schedule.position(step)
         firsts = np.arange(first, first + n_steps * size, size)[:, None]
         is_full = first + n_steps * size <= self.schedule.n_positions
@@ -62,12 +63,11 @@ class StepOrder:
         return permuted
 
     def _block_order(self, rows: Ints, exists: Mask) -> tuple[Ints, Mask]:
-        """For each step, the order in which a contiguous share of the batch keeps to its own blocks, and whether any
-        row is from a block."""
+        """Returns each step's rows sorted so that a block stays in one share, and whether the step uses any block."""
         flat, n_real = rows.reshape(-1), np.count_nonzero(exists)
         keys, in_block = np.full(len(flat), 2**64 - 1, np.uint64), np.zeros(len(flat), bool)
         derive_keys(np.uint64(STEP_SEED), flat[:n_real], keys)
-        for route in self.sampler.route_rows(flat[:n_real], _has_blocks) if self._by_block else ():
-            if (blocks := route.sampler.blocks) is not None:
+        for sampler, route in token_routes(self.sampler, flat[:n_real], _has_blocks) if self._by_block else ():
+            if (blocks := sampler.blocks) is not None:
                 keys[route.where], in_block[route.where] = blocks.sort_keys(route.numbers), True
         return np.argsort(keys.reshape(rows.shape), kind="stable"), np.asarray(in_block.reshape(rows.shape).any(1))

@@ -1,6 +1,6 @@
-"""Which rows each step takes.
+"""Decides which rows each step takes.
 
-Steps take consecutive *positions*. position = row number - skipped rows before it.
+Steps take consecutive *positions*. A row's position is its number less the skipped rows before it.
 """
 
 import bisect
@@ -49,7 +49,7 @@ def _merged(skip_rows: Ranges) -> list[tuple[int, int]]:
 
 
 class Schedule:
-    """`end_row` is where a finite pass ends."""
+    """Maps steps to rows, given ramps and skips. `end_row` is where a finite pass ends."""
 
     def __init__(self, batch_size: Ramp, skip_rows: Ranges, end_row: int | None = None) -> None:
         self.first_steps, self.sizes = ramp_of("batch_size", batch_size)
@@ -84,7 +84,7 @@ class Schedule:
         return position + int(self._skipped[bisect.bisect_right(self._gaps, position)])
 
     def position_of(self, row: int) -> int | None:
-        """None for a row that no step takes."""
+        """Returns the row's position, or None if no step takes it."""
         position = self._positions_before(row)
         return position if self.row(position) == row and position < self.n_positions else None
 

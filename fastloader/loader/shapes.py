@@ -28,7 +28,7 @@ class Shape(NamedTuple):
         return (n_rows,) if self.microbatches is None else (self.microbatches, n_rows // self.microbatches)
 
     def in_host_order(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """From whole shares in the order of their places."""
+        """Sorts each share's rows by micro-batch. `rows` holds whole shares, in the order of their places."""
         if self.microbatches is None:
             return rows
         n_rows = self.size // self.n_shares // self.microbatches
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
         return by_place.swapaxes(1, 2).reshape(rows.shape)
 
     def stacked(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """From whole shares in host order to `[microbatches, rows, ...]`. One share needs no copy."""
+        """Rearranges whole shares in host order as `[microbatches, rows, ...]`. One share needs no copy."""
         if self.microbatches is None:
             return rows
         share = self.size // self.n_shares

@@ -1,7 +1,8 @@
-"""From row numbers to arrays."""
+"""Samplers turn row numbers into rows. The public ones are listed here; `rows/` holds the machinery that they share."""
 
-from fastloader.samplers.base import Field, Sampler, Span
+from fastloader.samplers.base import Sampler, Span
 from fastloader.samplers.exclude import Exclude
+from fastloader.samplers.fields import Field
 from fastloader.samplers.layouts import Layout
 from fastloader.samplers.marking import MarkPattern
 from fastloader.samplers.mix.sampler import Mix

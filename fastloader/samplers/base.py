@@ -1,53 +1,21 @@
-"""`Sampler`: an endless, numbered sequence of rows of fixed shape."""
+"""`Sampler`: an endless, numbered sequence of rows of fixed shape, and the checks of its arguments."""
 
 import abc
-import dataclasses
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastloader.arrays import Ints as Ints
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
+from fastloader.fixed import hold
 from fastloader.io.cache import Arrays as Arrays
-from fastloader.samplers.assignments import hold
-from fastloader.samplers.routes import Filter, Footprint, Route
+from fastloader.samplers.fields import Field, allocate, check_fields
+from fastloader.samplers.traits import Footprint, Traits, built_in, is_built_in
 
 Kind = TypeVar("Kind")
-
-
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """The shape and dtype of one field of one row.
-
-    `axes` has an entry for each size in `shape`: "sequence" for the axis that the second entry of a sharding's spec
-    splits, and None for the others. Without `axes`, a field has a sequence axis if it is shaped like `inputs`.
-    """
-
-    shape: tuple[int, ...]
-    dtype: Any
-    axes: tuple[str | None, ...] | None = dataclasses.field(default=None, kw_only=True, compare=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.shape, tuple | list):
-            raise BadTypeError(f"A field's shape must be a tuple, but is {self.shape!r}.")
-        object.__setattr__(self, "shape", tuple(check_int("A field's size", n, 0) for n in self.shape))
-        object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        if self.dtype.hasobject:
-            raise BadTypeError("A field cannot hold Python objects. Give it a numeric dtype.")
-        if (axes := self.axes) is not None:
-            if (
-                not isinstance(axes, tuple | list)
-                or len(axes) != len(self.shape)
-                or [a for a in axes if a is not None] not in ([], ["sequence"])
-            ):
-                raise BadValueError(
-                    f"axes must be a tuple with one entry for each size in {self.shape}, all None but for at most "
-                    f"one 'sequence'. It is {axes!r}."
-                )
-            object.__setattr__(self, "axes", tuple(axes))
 
 
 class Span(NamedTuple):
@@ -57,6 +25,45 @@ class Span(NamedTuple):
     document: int
     start: int
     stop: int
+
+
+class Node(NamedTuple):
+    """A sampler inside another. `source` is its name in a mixture, or None. It has supplied `n_rows` rows."""
+
+    source: str | None
+    sampler: "Sampler"
+    n_rows: int
+
+
+class Route(NamedTuple):
+    """Says that entries `where` of some row numbers are rows `numbers` of an inner sampler.
+
+    Attributes:
+        source: the inner sampler's name in a mixture, or None.
+        indices: for each row, the index of its source in the outermost mixture, if there is one.
+        outer_row: maps `n` to the last outer row that is one of the inner sampler's rows up to `n`.
+        members: if the reader of `sampler` serves several token samplers at once, the one that each row is from.
+    """
+
+    sampler: "Sampler"
+    where: Ints
+    numbers: Ints
+    source: str | None = None
+    indices: Ints | None = None
+    outer_row: Callable[[int], int] = int
+    members: Ints | None = None
+
+
+class _RunsUserCode:
+    """Works out `Sampler.runs_user_code`. Unlike a property, it lets a subclass assign the attribute."""
+
+    def __get__(self, sampler: "Sampler | None", owner: type) -> bool:
+        return (
+            sampler is None
+            or not (is_built_in(sampler) and is_built_in(sampler, "announce"))
+            or sampler.__traits__().runs_user_code
+            or any(child.sampler.runs_user_code for child in sampler.__children__(0, False))
+        )
 
 
 class Sampler(abc.ABC):
@@ -72,7 +79,7 @@ class Sampler(abc.ABC):
         shuffle_within_step: the rows follow a repeating pattern, so the loader must permute the rows of each step.
             Otherwise some hosts might never see some kinds of row.
         runs_user_code: `fill` or `announce` may be slow or expect one batch, so the loader calls them once a step.
-            It becomes true in any subclass that overrides either without setting this.
+            Unless a subclass sets it, it is true if either method is a user's, here or in any sampler inside this one.
         ignored_values: for a field in which 0 would be learned, the value that is not. The rows that fill the last
             batch hold it in place of 0.
     """
@@ -82,14 +89,8 @@ class Sampler(abc.ABC):
     lanes: int | None = None
 
     shuffle_within_step: bool = False
-    runs_user_code: bool = True
+    runs_user_code = _RunsUserCode()
     ignored_values: Mapping[str, int] = types.MappingProxyType({})
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        nearest = next(vars(base) for base in cls.__mro__ if {"fill", "announce", "runs_user_code"} & vars(base).keys())
-        if "runs_user_code" not in nearest:
-            cls.runs_user_code = True
 
     @abc.abstractmethod
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
@@ -109,7 +110,8 @@ class Sampler(abc.ABC):
         fields = ", ".join(f"{name}: {f.dtype}{list(f.shape)}" for name, f in sorted(self.fields.items()))
         return {"sampler": type(self).__name__, "rows_per_epoch": int(self.rows_per_epoch or 0), "fields": fields}
 
-    def announce(self, row_numbers: Ints) -> None:  # noqa: B027
+    @built_in  # noqa: B027
+    def announce(self, row_numbers: Ints) -> None:
         """Called just before `fill`, with the same rows, so that all their reads can be started at once."""
 
     def lengths(self, row_numbers: Ints) -> Ints | None:
@@ -124,45 +126,59 @@ class Sampler(abc.ABC):
         """The sorted numbers of the rows whose spans include a document, in one epoch of its source."""
         raise BadTypeError(f"{type(self).__name__} cannot find documents. Define its find() method.")
 
-    def footprints(self) -> list[Footprint]:
-        """For the loader: what each token sampler inside this one asks of storage."""
+    # The rest is how the package sees a sampler, through `tree.py`. The names cannot clash with a subclass's own.
+
+    def __traits__(self) -> Traits:
+        return Traits()
+
+    def __children__(self, n_rows: int, build: bool) -> list[Node]:
+        """The samplers directly inside this one that are in use after `n_rows` rows.
+
+        Without `build`, it leaves out any that would have to be made first.
+        """
         return []
 
-    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
-        """For the loader: which of these rows come from each token sampler whose footprint is `wanted`."""
-        return iter(())
+    def __route__(self, row_numbers: Ints, filling: bool) -> Iterable[Route] | None:
+        """Divides rows among the children. Returns None if the sampler makes its rows itself.
 
+        `filling` says that the rows are about to be built, so routes may have `members`.
+        """
+        return None
 
-def has_built_in_fill(sampler: Sampler) -> bool:
-    """False for a user's sampler, and for one of ours whose `fill` was overridden or replaced."""
-    return "fill" not in vars(sampler) and type(sampler).fill.__module__.startswith("fastloader.")
+    def __rebuild__(self, children: Sequence["Sampler"]) -> Self:
+        """Returns a copy with other children, which have the same fields and row numbers."""
+        raise NotImplementedError
 
+    def __footprints__(self) -> list[Footprint]:
+        """What each token sampler inside this one asks of storage."""
+        return [footprint for child in self.__children__(0, True) for footprint in child.sampler.__footprints__()]
 
-def allocate(fields: Mapping[str, Field], n_rows: int) -> Arrays:
-    return {name: np.empty((n_rows, *field.shape), field.dtype) for name, field in fields.items()}
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
+        """What a state records of the first `n_rows` rows besides the identity. `state/fingerprint.py` describes it."""
+        return {}
 
 
 def copy_with(sampler: Kind, /, *forgotten: str, **changes: Any) -> Kind:
-    """Unlike `copy.copy`, it shares what the sampler has already worked out, except the attributes `forgotten`."""
+    """Copies a sampler with some attributes changed. It keeps all cached properties but those that are `forgotten`."""
     duplicate = object.__new__(type(sampler))
     vars(duplicate).update({name: value for name, value in vars(sampler).items() if name not in forgotten}, **changes)
     return duplicate
 
 
 def fill_scattered(sampler: Sampler, row_numbers: Ints, where: Ints, out: Arrays) -> None:
-    """Has `sampler` fill only the rows `where` of `out`."""
-    part = allocate(sampler.fields, len(where))
-    sampler.fill(row_numbers[where], part)
-    for name, array in part.items():
+    """Writes these rows of `sampler` to the rows `where` of `out`."""
+    rows = allocate(sampler.fields, len(where))
+    sampler.fill(row_numbers, rows)
+    for name, array in rows.items():
         out[name][where] = array
 
 
-def scattered_lengths(shares: Iterable[tuple[Sampler, Ints]], row_numbers: Ints) -> Ints:
-    """`lengths` of rows that come from several samplers. Each share is a sampler and the indices of its rows."""
+def routed_lengths(sampler: Sampler, row_numbers: Ints) -> Ints:
+    """`lengths` for a sampler whose rows come from several children."""
     lengths = np.empty(len(row_numbers), np.int64)
-    for sampler, where in shares:
-        own = sampler.lengths(row_numbers[where])
-        lengths[where] = sampler.fields["inputs"].shape[0] if own is None else own
+    for route in sampler.__route__(as_row_numbers(row_numbers), False) or ():
+        found = route.sampler.lengths(route.numbers)
+        lengths[route.where] = route.sampler.fields["inputs"].shape[0] if found is None else found
     return lengths
 
 
@@ -190,12 +206,6 @@ def check_fill(fields: Mapping[str, Field], row_numbers: ArrayLike, out: Arrays)
             raise BadValueError(f"out[{name!r}] must be a writable C-contiguous array of {field.dtype}{list(shape)}.")
         own[name] = array
     return numbers, own
-
-
-def check_fields(name: str, fields: Any) -> Mapping[str, Field]:
-    if not isinstance(fields, Mapping) or not fields or not all(isinstance(f, Field) for f in fields.values()):
-        raise BadTypeError(f"{name} must map each name to an fl.Field, but is {fields!r}.")
-    return fields
 
 
 def check_sampler(name: str, sampler: Any) -> Sampler:

@@ -13,14 +13,13 @@ import numpy as np
 
 from fastloader.corpus.views import checked_ids
 from fastloader.errors import BadTypeError, BadValueError, check_int
-from fastloader.samplers.assignments import fixed, same_shapes
-from fastloader.samplers.base import Arrays, Ints, Sampler, check_sampler, copy_with, has_built_in_fill
-from fastloader.samplers.mix.sampler import Mix
-from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.preferences import Preferences
+from fastloader.fixed import fixed
+from fastloader.samplers.base import Arrays, Ints, Node, Sampler, check_sampler
 from fastloader.samplers.rows.exclusions import Exclusions
-from fastloader.samplers.rows.token_sampler import PieceSampler
-from fastloader.samplers.sources import Source, named, sources_of, within
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.settings import same_shapes
+from fastloader.samplers.traits import Traits, is_built_in
+from fastloader.samplers.tree import is_lasting, named, rebuilt, sources_of, walk, within
 from fastloader.samplers.wrappers import Wrapper
 
 
@@ -33,10 +32,10 @@ def _by_source(documents: Any, outer: str | None = None) -> dict[Any, Any]:
     return found
 
 
-def _ranges(name: str | None, source: Source, given: Any) -> Ints:
-    """The tokens of the given documents, as `Exclusions` takes them."""
+def _ranges(name: str | None, source: Node, given: Any) -> Ints:
+    """Returns the ranges of tokens that the given documents cover, in the form that `Exclusions` takes."""
     sampler, what = source.sampler, type(source.sampler).__name__ + ("" if name is None else f" of source {name!r}")
-    if isinstance(sampler, PerEpoch):
+    if not is_lasting(sampler):
         raise BadTypeError(
             f"The {what} has other documents in each epoch. Use Exclude inside make_sampler, from the next epoch on."
         )
@@ -50,7 +49,7 @@ def _ranges(name: str | None, source: Source, given: Any) -> Ints:
     documents = sampler.contents.require_documents("Exclude")
     given = sorted(given) if isinstance(given, AbstractSet) else given
     ids = np.asarray(checked_ids(sampler.contents, given, documents.count, "Exclude"), np.int64)
-    ids = np.unique(np.append(ids, ids ^ 1) if isinstance(sampler, Preferences) else ids)
+    ids = np.unique(np.append(ids, ids ^ 1) if sampler.__traits__().sides == 2 else ids)
     if len(ids) * 4096 < documents.count:  # a few documents, of a corpus whose offsets may never be loaded whole
         edges = np.array([documents.entries(i, i + 2) for i in ids.tolist()], np.int64).reshape(-1, 2)
     else:
@@ -59,11 +58,9 @@ def _ranges(name: str | None, source: Source, given: Any) -> Ints:
     return np.column_stack([edges, np.full(len(edges), source.n_rows)])
 
 
-def _around(wrapper: Wrapper, inner: Sampler) -> Wrapper:
-    return copy_with(wrapper, **{key: inner for key, value in vars(wrapper).items() if value is wrapper.sampler})
-
-
 class _Probe(Wrapper):
+    """Notes which rows a sampler is asked for."""
+
     def __init__(self, sampler: Sampler) -> None:
         super().__init__(sampler)
         self.asked: set[int] = set()
@@ -76,27 +73,35 @@ class _Probe(Wrapper):
         super().fill(row_numbers, out)
 
 
-def _check_passes_rows_on(wrapper: Wrapper) -> None:
-    """A user's wrapper that reaches its sampler in some other way would bypass the copy, and blank nothing."""
-    _around(wrapper, probe := _Probe(wrapper.sampler)).rows([1])
-    if probe.asked != {1}:
+def _check_reaches(sampler: Sampler) -> None:
+    """A user's `fill` that gets its rows in some other way would bypass the copy, and blank nothing."""
+    name, probes = type(sampler).__name__, [_Probe(child.sampler) for child in sampler.__children__(0, False)]
+    if sampler.__traits__().wraps:
+        sampler.__rebuild__(probes).rows([1])
+        if probes[0].asked != {1}:
+            raise BadTypeError(
+                f"Exclude cannot reach through {name}, whose fill() does not pass its row numbers on to "
+                "super().fill() or self.sampler. Make it do that, or put Exclude inside it."
+            )
+    elif "fill" in vars(sampler):
         raise BadTypeError(
-            f"Exclude cannot reach through {type(wrapper).__name__}, whose fill() does not pass its row numbers on to "
-            "super().fill() or self.sampler. Make it do that, or put Exclude inside it."
+            f"Exclude cannot reach through the fill() that was assigned to this {name}, which would not see the "
+            "exclusions. Override fill() in a subclass, or put fl.Map around the sampler."
         )
 
 
-def _excluding(sampler: Sampler, ranges: Mapping[str | None, Ints], name: str | None = None) -> Sampler:
-    if isinstance(sampler, Wrapper):
-        if not has_built_in_fill(sampler):
-            _check_passes_rows_on(sampler)
-        return _around(sampler, _excluding(sampler.sampler, ranges, name))
-    if isinstance(sampler, Mix):
-        return sampler.with_sources([_excluding(s, ranges, within(name, own)) for own, s, _ in sampler.shares(0)])
-    if not isinstance(sampler, PieceSampler) or name not in ranges:
-        return sampler
-    earlier = [sampler.exclusions.ranges] if sampler.exclusions else []
-    return sampler.with_exclusions(Exclusions(np.concatenate([*earlier, ranges[name]]), sampler.contents.n_tokens))
+def _excluding(sampler: Sampler, ranges: Mapping[str | None, Ints]) -> Sampler:
+    def change(name: str | None, source: Sampler) -> Sampler:
+        if name not in ranges or not isinstance(source, PieceSampler):
+            return source
+        earlier = [source.exclusions.ranges] if source.exclusions else []
+        return source.with_exclusions(Exclusions(np.concatenate([*earlier, ranges[name]]), source.contents.n_tokens))
+
+    result, originals = rebuilt(sampler, change), {id(node.sampler) for node in walk(sampler, enter=is_lasting)}
+    for node in walk(result, enter=is_lasting):
+        if id(node.sampler) not in originals and not is_built_in(node.sampler):
+            _check_reaches(node.sampler)
+    return result
 
 
 @fixed("description", fields=same_shapes)
@@ -125,6 +130,9 @@ class Exclude(Wrapper):
             digest.update(repr(name).encode() + ranges[name][:, :2].tobytes())
         count = sum(map(len, ranges.values()))
         self.description = f"{count} documents ({digest.hexdigest()[:16]}) from row {self.from_row}" if count else ""
+
+    def __traits__(self) -> Traits:
+        return Traits(wraps=True, settings_to_come={"excluded": self.description})
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         inner = super().identity(n_rows)

@@ -7,14 +7,15 @@ import numpy as np
 
 from fastloader.corpus.tokenized import IGNORED_LABEL
 from fastloader.errors import BadValueError, check_choice
-from fastloader.samplers.assignments import fixed
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, allocate, check_fill
-from fastloader.samplers.composite import Composite
-from fastloader.samplers.evidence import token_samplers_behind
-from fastloader.samplers.preferences import Preferences
+from fastloader.fixed import fixed
+from fastloader.samplers.base import Arrays, Ints, Sampler, check_fill
+from fastloader.samplers.fields import Field, Role, allocate, role_of, with_role
+from fastloader.samplers.rows.piece_sampler import PieceSampler, token_samplers
+from fastloader.samplers.traits import Traits, built_in
+from fastloader.samplers.tree import walk
 from fastloader.samplers.wrappers import Wrapper
 
-# For each layout, its keys that are a field of ours under another name, and then those that are computed.
+# For each layout: the keys that are one of our fields under another name, and the keys that are computed.
 _RENAMED = {
     "maxtext": {
         "inputs": "inputs",
@@ -37,7 +38,7 @@ _COMPUTED = {
     "huggingface": ("labels",),
     "dpo": ("prompt_ids", "prompt_mask", "chosen_ids", "chosen_mask", "rejected_ids", "rejected_mask"),
 }
-_OUR_FIELDS = {"inputs", "targets", "tokens", "segment_ids", "positions", "loss_mask", "cu_seqlens", "source"}
+_HUGGING_FACE_ROLES = {"input_ids": Role.INPUT | Role.LENGTH, "position_ids": Role.NONE, "labels": Role.NONE}
 _ONE_PROMPT = (
     "Tunix's DPO takes one prompt for both sides, and then answers that are learned whole. Leave out such pairs with "
     "corpus.select, or train on the fields of Preferences, which allow any mask."
@@ -63,10 +64,9 @@ def _dtype_of(name: str) -> Any:
 
 def _check_shift(sampler: Sampler, trainer: str, *, shift: bool) -> None:
     """Renaming the fields in a wrapper cannot put back an end token, so the samplers behind it are checked too."""
-    wrong = [path for path, inner in token_samplers_behind(sampler, 0).items() if inner.gives_targets != shift]
+    wrong = [name for name, inner in token_samplers(sampler) if inner.gives_targets != shift]
     if wrong or ("inputs" if shift else "tokens") not in sampler.fields:
-        what = wrong[0].removesuffix("corpus").rstrip(".") if wrong else ""
-        what = what or f"this {type(sampler).__name__}"
+        what = f"source {wrong[0]!r}" if wrong and wrong[0] else f"this {type(sampler).__name__}"
         if shift:
             raise BadValueError(
                 f"{trainer} takes inputs and targets, but {what} does not give them. Use fl.Packed with shift=True."
@@ -89,13 +89,13 @@ def _check_fields(sampler: Sampler, trainer: str, required: Iterable[str], shape
 
 def _check_prompts(sampler: Sampler) -> None:
     """Refuses now the pairs that would stop a run midway. It does not look behind a wrapper, which may change them."""
-    if isinstance(sampler, Preferences) and len(irregular := sampler.irregular_pairs()):
-        raise BadValueError(
-            f"{len(irregular)} preference pairs of {sampler.contents.name}, such as {irregular[:5].tolist()}, have "
-            f"prompts of two lengths, or masked tokens within an answer. {_ONE_PROMPT}"
-        )
-    for inner, _ in sampler.inner_samplers(0).values() if isinstance(sampler, Composite) else ():
-        _check_prompts(inner)
+    for _, inner, _ in walk(sampler, enter=lambda outer: not outer.__traits__().wraps):
+        list_irregular = inner.__traits__().irregular_pairs
+        if isinstance(inner, PieceSampler) and list_irregular and len(irregular := list_irregular()):
+            raise BadValueError(
+                f"{len(irregular)} preference pairs of {inner.contents.name}, such as {irregular[:5].tolist()}, have "
+                f"prompts of two lengths, or masked tokens within an answer. {_ONE_PROMPT}"
+            )
 
 
 @fixed("fields")
@@ -122,22 +122,20 @@ class Layout(Wrapper):
             _check_shift(sampler, trainer, shift=trainer == "maxtext")
             _check_fields(sampler, trainer, (*_RENAMED[trainer].values(), "loss_mask"), shape[-1:])
         names = *_RENAMED[self._layout], *_COMPUTED[self._layout]
-        self._passed = [name for name in given if name not in _OUR_FIELDS]
+        self._passed = [name for name in given if Role.STANDARD not in role_of(name, given)]
         if clash := next((name for name in self._passed if name in names), None):
             raise BadValueError(f"The sampler has a field {clash!r}, which Layout adds itself. Rename it.")
         self.fields = {name: Field(shape[-1:], _dtype_of(name), axes=("sequence",)) for name in names}
         self.fields |= {name: given[name] for name in self._passed}
         if trainer == "huggingface":
             self.ignored_values = {**self.ignored_values, "labels": IGNORED_LABEL}
+            for name, role in _HUGGING_FACE_ROLES.items():
+                self.fields[name] = with_role(name, self.fields[name], role | Role.INDEX)
 
-    @property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
-        return self.sampler.runs_user_code
+    def __traits__(self) -> Traits:
+        return Traits(wraps=True, trainer=None if self._layout == "dpo" else self.trainer)
 
-    @property
-    def divides_pairs(self) -> bool:
-        return self._layout == "dpo"
-
+    @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         rows = {ours: out[key] for key, ours in _RENAMED[self._layout].items()} | {n: out[n] for n in self._passed}
@@ -145,12 +143,12 @@ class Layout(Wrapper):
         self.sampler.fill(numbers, rows)
         for key, array in _computed(self._layout, rows).items():
             out[key][:] = array
-        if self.divides_pairs:
+        if self._layout == "dpo":
             for i, number in enumerate(numbers.tolist()):
                 self._divide_pair(number, {n: rows[n][i] for n in rows}, {n: out[n][i] for n in _COMPUTED["dpo"]})
 
     def _divide_pair(self, number: int, row: Arrays, out: Arrays) -> None:
-        """Tokens after the last learned one cannot affect the loss, and are left out. Padding is 0."""
+        """Splits a pair into its prompt and two answers, padded with 0. Unlearned tokens at the end are left out."""
         inputs, targets, mask = row["inputs"], row["targets"], row["loss_mask"]
         for array in out.values():
             array[:] = 0

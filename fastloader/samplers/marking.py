@@ -7,8 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastloader.arrays import as_int32, token_array
 from fastloader.errors import BadValueError
-from fastloader.samplers.assignments import fixed, same_shapes
-from fastloader.samplers.base import Arrays, Field, Ints, Sampler, check_fill
+from fastloader.fixed import fixed
+from fastloader.samplers.base import Arrays, Ints, Sampler, check_fill
+from fastloader.samplers.fields import Field
+from fastloader.samplers.settings import same_shapes
+from fastloader.samplers.traits import built_in
 from fastloader.samplers.wrappers import Wrapper, same_kind_of_rows
 from fastloader_kernels.patterns import match_pattern_into
 
@@ -39,10 +42,7 @@ class MarkPattern(Wrapper):
         self.pattern = _checked_pattern(self, pattern)
         self.fields["event_mask"] = Field(inputs.shape, bool, axes=inputs.axes)
 
-    @property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
-        return self.sampler.runs_user_code
-
+    @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         marks, inputs = out["event_mask"], out["inputs"]

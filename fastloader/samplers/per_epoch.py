@@ -1,7 +1,8 @@
-"""Data that is made anew for each epoch."""
+"""`PerEpoch`: a sampler whose data is made anew for each epoch."""
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections import OrderedDict
@@ -12,20 +13,22 @@ from typing import Any
 import numpy as np
 
 from fastloader.errors import BadTypeError, BadValueError, FastloaderError, check_int
-from fastloader.samplers.assignments import fixed, same_shapes
+from fastloader.fixed import fixed
 from fastloader.samplers.base import (
     Arrays,
     Ints,
+    Node,
+    Route,
     Sampler,
     Span,
     check_fill,
     check_sampler,
     fill_scattered,
-    scattered_lengths,
+    routed_lengths,
 )
-from fastloader.samplers.composite import Composite, Evidence, Part
-from fastloader.samplers.evidence import evidence_of, under
-from fastloader.samplers.routes import Filter, Footprint, Route
+from fastloader.samplers.settings import same_shapes
+from fastloader.samplers.traits import Footprint, Traits, transparent
+from fastloader.samplers.tree import evidence_of, under
 
 _HELD = 3  # a batch may straddle two epochs while the next is built
 _IDENTITIES = 4096
@@ -36,7 +39,7 @@ def _built(future: Future[Sampler] | None) -> Sampler | None:
 
 
 @fixed("rows_per_epoch", "lanes", fields=same_shapes)
-class PerEpoch(Composite):
+class PerEpoch(Sampler):
     """Epoch `e` is epoch `e` of `make_sampler(e)`, which must be pure and keep its size and fields.
 
     Epoch 0 is built at once, and each later one in the background when the one before is first read.
@@ -54,10 +57,10 @@ class PerEpoch(Composite):
             raise BadValueError("make_sampler(0) has no epochs. Mix samplers that are each a PerEpoch instead.")
         self.fields, self.rows_per_epoch, self.lanes = first.fields, first.rows_per_epoch, first.lanes
         self.ignored_values = dict(first.ignored_values)
-        self._footprints = [own._replace(rows_valid=self.rows_per_epoch) for own in first.footprints()]
+        self._footprints = [own._replace(rows_valid=self.rows_per_epoch) for own in first.__footprints__()]
         # Identities outlive their samplers, because a state may be saved for an epoch that prefetching has left.
         self._identities = {0: first.identity(self.rows_per_epoch)}
-        self._evidence: dict[int, Evidence] = {}  # taken for a state, or just before the sampler is dropped
+        self._evidence: dict[int, dict[str, Any]] = {}  # taken for a state, or just before the sampler is dropped
         self._reset_cache()
         self._held[0] = Future()
         self._held[0].set_result(first)
@@ -75,7 +78,7 @@ class PerEpoch(Composite):
             if len(records) > _IDENTITIES:
                 del records[next(old for old in records if old)]
 
-    def _evidence_of(self, epoch: int, sampler: Sampler | None = None) -> Evidence:
+    def _evidence_of(self, epoch: int, sampler: Sampler | None = None) -> dict[str, Any]:
         if (found := self._evidence.get(epoch)) is None:
             found = evidence_of(sampler or self._get(epoch), (epoch + 1) * self.rows_per_epoch)
             self._remember(self._evidence, epoch, found)
@@ -117,41 +120,36 @@ class PerEpoch(Composite):
                 self._held.pop(epoch, None)
         return future.result()
 
-    def _each(self, numbers: Ints) -> Iterator[tuple[Sampler, Ints]]:
-        epochs = numbers // self.rows_per_epoch
-        for epoch in np.unique(epochs).tolist():
-            sampler = self._get(epoch)
-            self._request(epoch + 1)
-            yield sampler, np.flatnonzero(epochs == epoch)
+    def __route__(self, row_numbers: Ints, filling: bool) -> Iterator[Route]:
+        for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist():
+            sampler, where = self._get(epoch), np.flatnonzero(epochs == epoch)
+            if filling:
+                self._request(epoch + 1)
+            last = (epoch + 1) * self.rows_per_epoch - 1
+            yield Route(sampler, where, row_numbers[where], outer_row=functools.partial(min, last))
 
+    @transparent
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
-        for sampler, where in self._each(numbers):
-            if len(where) == len(numbers):
-                sampler.fill(numbers, out)
+        for route in self.__route__(numbers, True):
+            if len(route.where) == len(numbers):
+                route.sampler.fill(numbers, out)
             else:
-                fill_scattered(sampler, numbers, where, out)
+                fill_scattered(route.sampler, route.numbers, route.where, out)
 
     def announce(self, row_numbers: Ints) -> None:
-        for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist()[: _HELD - 1]:
-            self._get(epoch).announce(row_numbers[epochs == epoch])
-
-    def divide(self, row_numbers: Ints) -> Iterator[Part]:
-        for sampler, where in self._each(row_numbers):
-            yield Part(sampler, where, row_numbers[where], 0 * where, 0 * where)
+        for route in itertools.islice(self.__route__(row_numbers, False), _HELD - 1):
+            route.sampler.announce(route.numbers)
 
     def lengths(self, row_numbers: Ints) -> Ints:
-        return scattered_lengths(self._each(row_numbers), row_numbers)
+        return routed_lengths(self, row_numbers)
 
-    def footprints(self) -> list[Footprint]:
-        """Those of epoch 0."""
+    def __traits__(self) -> Traits:
+        return Traits(runs_user_code=True, varies_by_epoch=True)
+
+    def __footprints__(self) -> list[Footprint]:
+        """Epoch 0 stands for all."""
         return self._footprints
-
-    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
-        for epoch in np.unique(epochs := row_numbers // self.rows_per_epoch).tolist():
-            where, last = np.flatnonzero(epochs == epoch), (epoch + 1) * self.rows_per_epoch - 1
-            for route in self._get(epoch).route_rows(row_numbers[where], wanted):
-                yield route.within(where, functools.partial(min, last))
 
     def _epoch_in_state(self, n_rows: int) -> int:
         epoch, within = divmod(n_rows, self.rows_per_epoch)
@@ -162,20 +160,17 @@ class PerEpoch(Composite):
         current = self._identities.get(epoch) or self._get(epoch).identity((epoch + 1) * self.rows_per_epoch)
         return {"sampler": "PerEpoch", "first_epoch": self._identities[0], "current_epoch": current}
 
-    def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
-        held = self._held if self._process == os.getpid() else OrderedDict()
-        sampler = _built(held.get(n_rows // self.rows_per_epoch))
-        return {} if sampler is None else {"current_epoch": (sampler, n_rows)}
+    def __children__(self, n_rows: int, build: bool) -> list[Node]:
+        epoch, held = n_rows // self.rows_per_epoch, self._held if self._process == os.getpid() else OrderedDict()
+        sampler = self._get(epoch) if build else _built(held.get(epoch))
+        return [] if sampler is None else [Node(None, sampler, n_rows)]
 
-    def inner_evidence(self, n_rows: int) -> Evidence:
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
         current = self._evidence_of(self._epoch_in_state(n_rows))
         return under("first_epoch", self._evidence_of(0)) | under("current_epoch", current)
 
-    def sampler_of(self, row_number: int) -> Sampler:
-        return self._get(row_number // self.rows_per_epoch)
-
     def spans(self, row_number: int) -> list[Span]:
-        return self.sampler_of(check_int("row_number", row_number, 0)).spans(row_number)
+        return self._get(check_int("row_number", row_number, 0) // self.rows_per_epoch).spans(row_number)
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         return self._get(check_int("epoch", epoch, 0)).find(document, epoch=epoch, source=source)

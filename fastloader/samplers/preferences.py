@@ -10,11 +10,13 @@ from fastloader.arrays import digest_of
 from fastloader.corpus import Contents, Corpus
 from fastloader.corpus.views import are_pairs
 from fastloader.errors import BadValueError, check_choice
-from fastloader.samplers.assignments import fixed_preferences
-from fastloader.samplers.base import Arrays, Field, Ints, Span, check_fill
+from fastloader.samplers.base import Arrays, Ints, Span
+from fastloader.samplers.fields import Field
 from fastloader.samplers.packed.planning import cached_if_large, cuts, masks_in_turn
 from fastloader.samplers.rows.locators import Locator
-from fastloader.samplers.rows.token_sampler import PieceSampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.settings import fixed_preferences
+from fastloader.samplers.traits import Traits
 from fastloader_kernels import unpermute
 from fastloader_kernels.preferences import locate_preferences
 
@@ -53,9 +55,9 @@ def _check_pairs(corpus: Contents) -> None:
 
 
 def _scan_sides(corpus: Contents, seq_len: int) -> Arrays:
-    """For each document: its `pairs` and, of the first `seq_len`, how many are `learned`.
+    """Counts each document's `pairs`, and how many of the first `seq_len` of them are `learned`.
 
-    `first` is the place of the first learned target, and `gaps` counts the masked ones between that and the last.
+    `first` is the index of the first learned target, and `gaps` counts the masked ones between that and the last.
     """
     offsets = corpus.require_documents("Preferences").offsets
     full, remainders = cuts(offsets, 0, len(offsets) - 1, seq_len, "split", corpus.separator_starts_document)
@@ -81,7 +83,7 @@ class Preferences(PieceSampler):
         overflow: what becomes of a pair with a side longer than a row: "error", "drop" (both sides) or "truncate".
     """
 
-    runs_user_code = PieceSampler.runs_user_code  # overriding `fill` would otherwise make it true
+    fill = PieceSampler.fill  # saved states name the classes that define `fill`, and have always named this one
 
     def __init__(
         self, corpus: Corpus, seq_len: int, *, seed: int = 0, overflow: str = "error", pad_id: int = 0
@@ -110,7 +112,7 @@ class Preferences(PieceSampler):
 
     @cached_property
     def _sides(self) -> Arrays:
-        """What `_scan_sides` gives, as `[preference pairs, 2]`."""
+        """The arrays of `_scan_sides`, each shaped `[preference pairs, 2]`."""
         corpus, seq_len = self.contents, self.seq_len
         found = cached_if_large("preferences", corpus, seq_len, lambda: _scan_sides(corpus, seq_len))
         return {name: array.reshape(-1, 2) for name, array in found.items()}
@@ -119,6 +121,13 @@ class Preferences(PieceSampler):
     def _kept(self) -> Ints:
         fits = (self._sides["pairs"] <= self.seq_len) | (self.overflow != "drop")
         return np.flatnonzero((fits & (self._sides["learned"] > 0)).all(1))
+
+    def __traits__(self) -> Traits:
+        return (
+            super()
+            .__traits__()
+            ._replace(learns_every_pair=True, disjoint=True, sides=2, irregular_pairs=self.irregular_pairs)
+        )
 
     def irregular_pairs(self) -> Ints:
         """The kept pairs whose prompts differ in length, or that have a masked token within an answer."""
@@ -138,16 +147,8 @@ class Preferences(PieceSampler):
             locate_preferences, offsets=offsets, order=self._kept, separator_starts_document=leading
         )
 
-    def fill(self, row_numbers: Ints, out: Arrays) -> None:
-        numbers, out = check_fill(self.fields, row_numbers, out)
-        pieces = self._pieces(numbers)
-        pieces["row"] = np.arange(len(pieces))  # to the assembler, each side is a row
-        self.piece_reader.assemble(
-            pieces, numbers.repeat(2), {name: out[name].reshape(-1, self.seq_len) for name in out if name in _DTYPES}
-        )
-
     def lengths(self, row_numbers: Ints) -> Ints:
-        """Of the longer side."""
+        """A pair is as long as its longer side."""
         return np.asarray(self._pieces(row_numbers)["length"].reshape(-1, 2).max(1))
 
     @cached_property

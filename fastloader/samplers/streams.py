@@ -6,12 +6,12 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError, check_int
-from fastloader.samplers.assignments import fixed_streams
-from fastloader.samplers.base import Field
-from fastloader.samplers.rows.assembler import token_fields
+from fastloader.samplers.fields import Field, token_fields
 from fastloader.samplers.rows.blocks import BlockShuffle
 from fastloader.samplers.rows.locators import Locator
-from fastloader.samplers.rows.token_sampler import PieceSampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.settings import fixed_streams
+from fastloader.samplers.traits import Traits
 from fastloader.samplers.windows import PairStats
 from fastloader_kernels import unpermute
 from fastloader_kernels.pieces import RESET
@@ -28,7 +28,7 @@ class Streams(PieceSampler):
 
     Args:
         stream_len: pairs in a stream. By default a stream is one document where the corpus has `doc_len`,
-            and otherwise an equal share of the corpus for each lane.
+            and otherwise an equal part of the corpus for each lane.
         reset_at_documents: also reset at each document's first token.
     """
 
@@ -72,6 +72,9 @@ class Streams(PieceSampler):
         self.rows_per_epoch = -(-self._n_streams // self.lanes) * self.lanes * self._stream_rows
         kept = whole * self.stream_len + max(0, left - 1)
         self.stats = PairStats(kept, n_tokens - 1 - kept, self.rows_per_epoch * self.seq_len - kept)
+
+    def __traits__(self) -> Traits:
+        return super().__traits__()._replace(contiguous=True, learns_every_pair=True, disjoint=True)
 
     def learned_per_epoch(self) -> int | None:
         return None if self.contents.has_loss_mask else self.stats.kept

@@ -1,4 +1,4 @@
-"""How many tokens a sampler teaches in an epoch. Wrappers and exclusions are not taken into account."""
+"""Counts the tokens that are learned in a sampler's epoch. Wrappers and exclusions are not taken into account."""
 
 import logging
 import math
@@ -9,15 +9,15 @@ import numpy as np
 
 from fastloader.errors import BadValueError
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.rows.token_sampler import PieceSampler
-from fastloader.samplers.wrappers import unwrapped
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.tree import unwrapped
 
 _SCAN_TOKENS = 1 << 20  # in the rows that are built at once
 _SCANNED = "_fastloader_learned"  # the key in a sampler's dict
 
 
 def known_total(sampler: Sampler) -> int | None:
-    """None if finding it would need a scan that has not been made, or the rows hold no tokens."""
+    """Returns the count, or None if it needs a scan that has not been made, or the rows hold no tokens."""
     sampler = unwrapped(sampler)
     if isinstance(sampler, PieceSampler) and (total := sampler.learned_per_epoch()) is not None:
         return total
@@ -28,7 +28,9 @@ def known_total(sampler: Sampler) -> int | None:
 
 
 def _scan_total(sampler: Sampler, n_rows: int) -> int:
-    """Counts the first epoch, which stands for all. It is remembered."""
+    """Builds the first epoch, which stands for all, to count its learned tokens. The result is remembered."""
+    if (known := vars(sampler).get(_SCANNED)) is not None:  # it is a source under two names
+        return int(known)
     plain = sampler.with_exclusions(None) if isinstance(sampler, PieceSampler) else sampler
     step = max(1, _SCAN_TOKENS // max(1, math.prod(sampler.fields["loss_mask"].shape)))
     chunks = (np.arange(at, min(at + step, n_rows)) for at in range(0, n_rows, step))
@@ -37,7 +39,7 @@ def _scan_total(sampler: Sampler, n_rows: int) -> int:
 
 
 def rows_per_token(sources: Mapping[str, Sampler]) -> dict[str, Fraction]:
-    """For weights by token. Scans the sources that need it, with one warning."""
+    """Returns each source's rows for each learned token. It scans the sources that need it, with one warning."""
     plain = {name: unwrapped(sampler) for name, sampler in sources.items()}
     totals = {name: known_total(sampler) for name, sampler in plain.items()}
     unknown = [name for name, total in totals.items() if total is None]
@@ -58,7 +60,7 @@ def rows_per_token(sources: Mapping[str, Sampler]) -> dict[str, Fraction]:
     found = {}
     for name, sampler in plain.items():
         n_rows = int(sampler.rows_per_epoch or 0)
-        if not (total := _scan_total(sampler, n_rows) if known_total(sampler) is None else known_total(sampler)):
+        if not (total := _scan_total(sampler, n_rows) if totals[name] is None else totals[name]):
             raise BadValueError(
                 f"Source {name!r} has no token to learn, so it can have no share of them. Check its mask."
             )

@@ -8,18 +8,17 @@ import numpy as np
 
 from fastloader.corpus import Corpus
 from fastloader.errors import BadValueError
-from fastloader.samplers.assignments import fixed_random_windows, fixed_windows
 from fastloader.samplers.base import Ints
-from fastloader.samplers.rows.assembler import token_fields
+from fastloader.samplers.fields import token_fields
 from fastloader.samplers.rows.blocks import BlockOrder, BlockShuffle, check_shuffle
 from fastloader.samplers.rows.locators import Locator
-from fastloader.samplers.rows.token_sampler import PieceSampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.settings import fixed_random_windows, fixed_windows
+from fastloader.samplers.traits import Traits
 from fastloader_kernels import unpermute
 from fastloader_kernels.blocks import locate_block_windows
 from fastloader_kernels.pieces import CUT
 from fastloader_kernels.windows import locate_random_windows, locate_windows
-
-_FIND_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,10 @@ class _Windows(PieceSampler):
         if self.segments:
             self.contents.require_documents("segments=True")
         self.fields = token_fields(self.seq_len, segments=self.segments, masked=pad or self.contents.has_loss_mask)
+
+    def __traits__(self) -> Traits:
+        cuts_pairs = self.segments and not self.contents.separator_starts_document
+        return super().__traits__()._replace(contiguous=True, full_rows=True, learns_every_pair=not cuts_pairs)
 
     def _check_holds(self, needed: int, remedy: str) -> None:
         if self.corpus.n_tokens < needed:
@@ -109,17 +112,6 @@ class RandomWindows(_Windows):
         options = {"within_documents": self.within_documents, "segments": self.segments}
         return {"sampler": "RandomWindows", **options, **documents}
 
-    def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        """Random draws cannot be inverted, so this goes through all of the epoch's."""
-        first, last, epoch = self._to_find(document, epoch, source)
-        found: set[int] = set()
-        stop = (epoch + 1) * self.rows_per_epoch
-        for at in range(epoch * self.rows_per_epoch, stop if first < last else 0, _FIND_ROWS):
-            pieces = self._pieces(np.arange(at, min(at + _FIND_ROWS, stop)))
-            hits = (pieces["start"] < last) & (pieces["start"] + pieces["length"] >= first)
-            found.update((at + pieces["row"][hits]).tolist())
-        return sorted(found)
-
 
 @fixed_windows
 class Windows(_Windows):
@@ -152,6 +144,9 @@ class Windows(_Windows):
         self.rows_per_epoch = -(-pairs // self.seq_len) if self.pad else pairs // self.seq_len
         slots = self.rows_per_epoch * self.seq_len
         self.stats = PairStats(min(pairs, slots), max(0, pairs - slots), max(0, slots - pairs))
+
+    def __traits__(self) -> Traits:
+        return super().__traits__()._replace(full_rows=not self.pad, disjoint=True)
 
     @cached_property
     def blocks(self) -> BlockOrder | None:

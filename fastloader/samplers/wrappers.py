@@ -1,31 +1,23 @@
 """Samplers that change the rows of another: the base class, and `Map`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import BadTypeError, BadValueError, check_seed
-from fastloader.samplers.assignments import REFUSED, any_seed, any_value, fixed
-from fastloader.samplers.base import (
-    Arrays,
-    Field,
-    Ints,
-    Sampler,
-    Span,
-    allocate,
-    check_fields,
-    check_fill,
-    check_sampler,
-)
-from fastloader.samplers.routes import Filter, Footprint, Route
+from fastloader.fixed import REFUSED, any_seed, any_value, fixed
+from fastloader.samplers.base import Arrays, Ints, Node, Route, Sampler, Span, check_fill, check_sampler, copy_with
+from fastloader.samplers.fields import Field, allocate, check_fields
+from fastloader.samplers.traits import Traits, built_in, transparent
+from fastloader.samplers.tree import evidence_of
 from fastloader_kernels.order import derive_keys
 
 
 def same_kind_of_rows(wrapper: "Wrapper", sampler: Any) -> Any:
-    """A wrapper copies these from its sampler when it is made, so it can be given only another that agrees."""
+    """The rule for a wrapper's `sampler`. The new one must agree in all that the wrapper copied from the old one."""
     old, new = wrapper.sampler, check_sampler("sampler", sampler)
     copied = "fields", "rows_per_epoch", "lanes", "shuffle_within_step"
     return new if all(getattr(old, name) == getattr(new, name) for name in copied) else REFUSED
@@ -44,19 +36,18 @@ class Wrapper(Sampler):
         self.shuffle_within_step = sampler.shuffle_within_step
         self.ignored_values = dict(sampler.ignored_values)
 
-    @property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
-        return self.sampler.runs_user_code
-
+    @transparent
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         """Fills the wrapped sampler's fields. Any that `out` lacks are built and dropped."""
         fields = self.sampler.fields
         dropped = allocate({name: field for name, field in fields.items() if name not in out}, len(row_numbers))
         self.sampler.fill(row_numbers, {name: out[name] if name in out else dropped[name] for name in fields})
 
+    @transparent
     def identity(self, n_rows: int) -> dict[str, Any]:
         return self.sampler.identity(n_rows)
 
+    @transparent
     def announce(self, row_numbers: Ints) -> None:
         self.sampler.announce(row_numbers)
 
@@ -69,17 +60,21 @@ class Wrapper(Sampler):
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         return self.sampler.find(document, epoch=epoch, source=source)
 
-    def footprints(self) -> list[Footprint]:
-        return self.sampler.footprints()
+    def __traits__(self) -> Traits:
+        return Traits(wraps=True)
 
-    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
-        return self.sampler.route_rows(row_numbers, wanted)
+    def __children__(self, n_rows: int, build: bool) -> list[Node]:
+        return [Node(None, self.sampler, n_rows)]
 
+    def __route__(self, row_numbers: Ints, filling: bool) -> list[Route]:
+        return [Route(self.sampler, np.arange(len(row_numbers)), row_numbers)]
 
-def unwrapped(sampler: Sampler) -> Sampler:
-    while isinstance(sampler, Wrapper):
-        sampler = sampler.sampler
-    return sampler
+    def __rebuild__(self, children: Sequence[Sampler]) -> Self:
+        """A subclass may also keep its sampler under a name of its own."""
+        return copy_with(self, **{name: children[0] for name, value in vars(self).items() if value is self.sampler})
+
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
+        return evidence_of(self.sampler, n_rows)
 
 
 def _takes_two_arguments(function: Any) -> bool:
@@ -123,6 +118,7 @@ class Map(Wrapper):
         if fields is not None:
             self.fields = dict(check_fields("fields", fields))
 
+    @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         rows, keys = allocate(self.sampler.fields, len(numbers)), np.empty(len(numbers), np.uint64)
@@ -152,7 +148,7 @@ class Map(Wrapper):
         )
 
     def lengths(self, row_numbers: Ints) -> Ints | None:
-        """Those of the wrapped sampler, for a row with padding, provided that the function leaves that in place."""
+        """A row with padding has its length in the wrapped sampler. Raises if the function moves that padding."""
         if (lengths := super().lengths(row_numbers)) is None or "inputs" not in self.sampler.fields:
             return None
         padded = lengths < self.sampler.fields["inputs"].shape[0]
@@ -168,3 +164,6 @@ class Map(Wrapper):
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         return {"sampler": "Map", "name": self.name, "seed": self.seed, "rows": super().identity(n_rows)}
+
+    def __traits__(self) -> Traits:
+        return Traits(runs_user_code=True, wraps=True, name=self.name)

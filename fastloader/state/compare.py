@@ -1,10 +1,11 @@
 """Checks a saved state against the settings of whatever is asked to restore it."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastloader.errors import BadTypeError, BadValueError
+from fastloader.state.fingerprint import Difference, Fingerprint, listed
 
 STATE_VERSION = 1
 
@@ -13,7 +14,7 @@ Snapshot = Callable[[], Any]  # a state that is cheap to take, and turned into J
 
 
 def plain(settings: Any) -> Any:
-    """`settings` as it would come back from a JSON file."""
+    """Returns `settings` as they would come back from a JSON file."""
     try:
         return json.loads(json.dumps(settings))
     except (TypeError, ValueError) as error:
@@ -32,31 +33,17 @@ def check_layout(state: Any, owner: str, **entries: type) -> None:
             raise BadValueError(f"This is not a state of {owner}: its {name!r} is {state.get(name)!r:.80}.")
 
 
-def _decided_nothing(settings: Any) -> bool:
-    """True of a source that has given no row yet, or is not there at all."""
-    return settings is None or (isinstance(settings, Mapping) and settings.get("rows_given") == 0)
+def refusal(differences: list[Difference], advice: str = "") -> BadValueError:
+    return BadValueError(
+        f"The state comes from other data or settings: {listed(differences)}. Restore those to resume, or start "
+        f"without the state. {advice}".rstrip()
+    )
 
 
-def _differences(saved: Any, current: Any, path: str) -> Iterator[tuple[str, str]]:
-    if _decided_nothing(saved) and _decided_nothing(current):
-        return
-    if isinstance(saved, Mapping) and isinstance(current, Mapping):
-        same_kind = saved.get("sampler") == current.get("sampler")
-        for name in {**saved, **current} if same_kind else ["sampler"]:
-            yield from _differences(saved.get(name), current.get(name), f"{path}.{name}" if path else name)
-    elif saved != current:
-        was, now = ("set" if isinstance(value, Mapping) else f"{value!r:.200}" for value in (saved, current))
-        yield path, f"{path} was {was} but is {now}"
-
-
-def check_settings(saved: Any, current: Any, advise: Callable[[list[str]], str] = lambda paths: "") -> None:
-    """`advise` takes the paths of the settings that differ, and may add to the message."""
-    if found := dict(_differences(saved, current, "")):
-        more = f", and {len(found) - 5} more" if len(found) > 5 else ""
-        raise BadValueError(
-            f"The state comes from other data or settings: {'; '.join(list(found.values())[:5])}{more}. Restore those "
-            f"to resume, or start without the state. {advise(list(found))}".rstrip()
-        )
+def check_settings(saved: Any, current: Any, advise: Callable[[list[Difference]], str] = lambda found: "") -> None:
+    """Refuses a state whose settings differ. `advise` may add to the message."""
+    if found := list(Fingerprint(saved, {}).differences(Fingerprint(current, {}))):
+        raise refusal(found, advise(found))
 
 
 def damaged(owner: str) -> BadValueError:

@@ -6,8 +6,8 @@ import grain
 import numpy as np
 
 from fastloader.errors import check_int
+from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
-from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.state.compare import Snapshot, State, damaged
 from fastloader.streaming.atomizer import span_edges

@@ -11,12 +11,12 @@ import grain
 
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
+from fastloader.fixed import fixed
 from fastloader.io.file import File
 from fastloader.io.listing import resolve_shards
 from fastloader.io.local import LocalFile
 from fastloader.io.paths import Paths
 from fastloader.iterators.stream import StreamIterator
-from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import State, damaged
 
 

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from fastloader.arrays import digest_of
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
+from fastloader.fixed import fixed
 from fastloader.io.file import File
 from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.iterators.cursor import cannot_go_back
 from fastloader.iterators.stream import StreamIterator
-from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import State, plain
 from fastloader.streaming.chunks import content_digest
 from fastloader.text.documents import DocumentReader

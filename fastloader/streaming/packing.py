@@ -22,9 +22,9 @@ from fastloader.errors import (
     check_int,
     check_optional_int,
 )
+from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
 from fastloader.ranges import packed_starts
-from fastloader.samplers.assignments import fixed
 from fastloader.samplers.base import Arrays
 from fastloader.samplers.packed.planning import count_learned, cuts, list_pieces
 from fastloader.samplers.packed.sampler import POLICIES, too_long

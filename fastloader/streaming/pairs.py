@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import grain
 
 from fastloader.errors import BadTypeError, BadValueError, check_int
+from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
-from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import Snapshot, State, damaged
 
 

@@ -74,8 +74,6 @@ def place_rows(recipes: Recipes, sources: Ints, rows: Ints, with_blocks: bool, o
     epochs, shorts = _filled(len(recipes), -1), np.empty(len(recipes), np.int64)  # cached for each source
     for i in range(len(rows)):
         source = sources[i]
-        if source < 0:
-            continue
         recipe = recipes[source]
         n_rows, block_rows, width = recipe["rows_per_epoch"], recipe["block_rows"], recipe["width"]
         epoch, n_blocks = rows[i] // n_rows, (n_rows - 1) // block_rows + 1
@@ -91,10 +89,9 @@ def place_rows(recipes: Recipes, sources: Ints, rows: Ints, with_blocks: bool, o
     if with_blocks:
         permute_each(out[BLOCK], sizes, keys)
         for i in range(len(rows)):
-            if sources[i] >= 0:
-                recipe = recipes[sources[i]]
-                sizes[i] = min(recipe["block_rows"], recipe["rows_per_epoch"] - out[BLOCK, i] * recipe["block_rows"])
-                keys[i] = derive_key(row_keys[i], out[BLOCK, i])
+            recipe = recipes[sources[i]]
+            sizes[i] = min(recipe["block_rows"], recipe["rows_per_epoch"] - out[BLOCK, i] * recipe["block_rows"])
+            keys[i] = derive_key(row_keys[i], out[BLOCK, i])
         permute_each(out[ROW_IN_BLOCK], sizes, keys)
 
 
@@ -121,10 +118,9 @@ def locate_block_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: Pi
     places, n = np.empty((6, len(rows)), np.int64), 0
     place_rows(recipes, sources, rows, True, places)
     for i in range(len(rows)):
-        if sources[i] >= 0:
-            recipe = recipes[sources[i]]
-            start = (places[BLOCK, i] * recipe["block_rows"] + places[ROW_IN_BLOCK, i]) * recipe["seq_len"]
-            n = emit(pieces, n, recipe, i, start, min(recipe["seq_len"], recipe["n_tokens"] - 1 - start), 0)
+        recipe = recipes[sources[i]]
+        start = (places[BLOCK, i] * recipe["block_rows"] + places[ROW_IN_BLOCK, i]) * recipe["seq_len"]
+        n = emit(pieces, n, recipe, i, start, min(recipe["seq_len"], recipe["n_tokens"] - 1 - start), 0)
     return n
 
 

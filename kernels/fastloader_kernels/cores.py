@@ -10,12 +10,12 @@ import numpy as np
 
 from fastloader_kernels._compile import AnyInts, MasksOut, RowsOut, kernel
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
-from fastloader_kernels.extents import FIRST, TOKENS
+from fastloader_kernels.extents import FIRST
 from fastloader_kernels.order import derive_key, draw_below, permute_index, unpermute_index
 from fastloader_kernels.packing import locate_packed
 from fastloader_kernels.patterns import match_pattern_into
-from fastloader_kernels.pieces import PIECE, Pieces
-from fastloader_kernels.rows import copy_pieces, describe_pieces, gather_windows_into
+from fastloader_kernels.pieces import PIECE, SEGMENT, Pieces, lay_out
+from fastloader_kernels.rows import copy_segments, describe_segments, gather_windows_into
 
 __all__ = [
     "PIECE",
@@ -48,11 +48,11 @@ def pack_rows_into(
     `0 <= start` and `start + length < len(tokens)`. Returns the first piece with an id beyond int32, or -1.
     """
     extents: Any = np.zeros((3, 2), np.int64)
-    addresses: Any = np.zeros((1, 3), np.int64)
-    found = np.zeros(len(pieces), np.int64)
-    extents[FIRST, 1] = len(tokens)
-    addresses[0, TOKENS] = tokens.ctypes.data
-    describe_pieces(
-        extents, addresses, pieces, found, 0, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0]
+    addresses: Any = np.zeros((2, 1), np.int64)  # of the tokens, and of no loss mask
+    segments, found = np.empty(len(pieces), SEGMENT), np.zeros(len(pieces), np.int64)
+    extents[FIRST, 1], addresses[0, 0] = len(tokens), tokens.ctypes.data
+    lay_out(pieces, inputs.shape[1], 0, 1, segments)
+    describe_segments(
+        extents, addresses[1], segments, found, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0]
     )
-    return copy_pieces(tokens, extents, addresses, pieces, found, inputs, targets)
+    return copy_segments(tokens, extents, addresses[0], segments, found, inputs, targets)

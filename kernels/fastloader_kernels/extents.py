@@ -1,11 +1,11 @@
-"""The two tables that tell a kernel where the tokens of a corpus are.
+"""The tables that tell a kernel where the tokens of a corpus are.
 
 The *extent table*, int64 `[3, extents + 1]`, cuts the corpus into runs of tokens that lie side by side in one
 store. For each run it has the position in the corpus (`FIRST`), the store's number (`STORE`) and the position in that
 store (`OFFSET`). The last column holds only the total. No extent is empty, and a piece may cross several.
 
-The *address table*, int64 `[stores, 3]`, has for each store the address of its tokens, the address of its loss mask
-(a byte a token) or 0, and the bytes in a token.
+An *address table*, int64 `[stores]`, has the address of one array in each store: its tokens, or another array with an
+entry for each token, such as the loss mask. The address is 0 where a store has no such array.
 """
 
 from typing import Any
@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
 from fastloader_kernels._machine import prefetch
-from fastloader_kernels.pieces import Pieces
+from fastloader_kernels.pieces import Segments
 
 FIRST, STORE, OFFSET = range(3)
-TOKENS, MASK, ITEMSIZE = range(3)
 PAGES_AHEAD = 4
 
 
@@ -27,14 +26,14 @@ def whole_store(n_tokens: int) -> Table:
     return np.array([[0, n_tokens], [0, 0], [0, 0]], np.int64)
 
 
-def addresses_of(tokens: NDArray[Any], mask: NDArray[Any] | None = None) -> Table:
-    """The address table of one contiguous array. The caller keeps the arrays alive."""
-    return np.array([[tokens.ctypes.data, 0 if mask is None else mask.ctypes.data, tokens.itemsize]], np.int64)
+def address_of(array: NDArray[Any] | None) -> Ints:
+    """The address table of one store, from a contiguous array that the caller keeps alive."""
+    return np.array([0 if array is None else array.ctypes.data], np.int64)
 
 
 @kernel
-def _search(extents: Table, pieces: Pieces, found: IntsOut) -> None:
-    """Fills `found`, which starts as zeros, with the extent in which each piece starts.
+def _search(extents: Table, segments: Segments, found: IntsOut) -> None:
+    """Fills `found`, which starts as zeros, with the extent in which each segment's tokens start.
 
     A selection can have millions of extents, so most steps of a binary search miss the cache. Running all the
     searches side by side lets the processor overlap the misses.
@@ -42,16 +41,16 @@ def _search(extents: Table, pieces: Pieces, found: IntsOut) -> None:
     size = extents.shape[1] - 1
     while size > 1:
         half = size >> 1
-        for i in range(len(pieces)):
-            found[i] += half * (extents[FIRST, found[i] + half] <= pieces[i]["start"])
+        for i in range(len(segments)):
+            found[i] += half * (extents[FIRST, found[i] + half] <= segments[i]["start"])
         size -= half
 
 
-def find_extents(extents: Table, pieces: Pieces) -> Ints:
-    """The extent in which each piece starts. A corpus of one extent needs no kernel, so none is compiled for it."""
-    found = np.zeros(len(pieces), np.int64)
+def find_extents(extents: Table, segments: Segments) -> Ints:
+    """Returns the extent of each segment's first token. For a corpus of one extent, no kernel is compiled."""
+    found = np.zeros(len(segments), np.int64)
     if extents.shape[1] > 2:
-        _search(extents, pieces, found)
+        _search(extents, segments, found)
     return found
 
 
@@ -64,15 +63,15 @@ def run_at(extents: Table, extent: int, start: int, stop: int) -> tuple[int, int
 
 
 @helper
-def touch_piece(extents: Table, addresses: Table, pieces: Pieces, found: Ints, i: int, itemsize: int) -> Any:
-    """Prefetches both ends of piece `i`, or of the first if there is no such piece, and returns its address.
+def touch_segment(extents: Table, addresses: Ints, segments: Segments, found: Ints, i: int, itemsize: int) -> Any:
+    """Prefetches both ends of the tokens of segment `i`, or else of the first, and returns their address.
 
-    Looking up a page takes longer than copying it, so that is started `PAGES_AHEAD` pieces early.
+    Looking up a page takes longer than copying it, so that is started `PAGES_AHEAD` segments early.
     """
-    at = np.uint64(i * (i < len(pieces)))
-    piece, extent = pieces[at], np.uint64(found[at])
-    offset = extents[OFFSET, extent] + piece["start"] - extents[FIRST, extent]
-    address = addresses[extents[STORE, extent], TOKENS] + offset * itemsize
+    at = np.uint64(i * (i < len(segments)))
+    segment, extent = segments[at], np.uint64(found[at])
+    offset = extents[OFFSET, extent] + segment["start"] - extents[FIRST, extent]
+    address = addresses[extents[STORE, extent]] + offset * itemsize
     prefetch(address)
-    prefetch(address + piece["length"] * itemsize)
+    prefetch(address + segment["length"] * itemsize)
     return address

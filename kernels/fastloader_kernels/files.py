@@ -7,8 +7,8 @@ import numpy as np
 
 from fastloader_kernels._compile import Bytes, BytesOut, Ints, IntsOut, Table, helper, kernel, lean_kernel
 from fastloader_kernels._machine import array_at, prefetch
-from fastloader_kernels.extents import ITEMSIZE, MASK, TOKENS, run_at
-from fastloader_kernels.pieces import Pieces
+from fastloader_kernels.extents import run_at
+from fastloader_kernels.pieces import Segments
 
 _int, _long = numba.types.int32, numba.types.int64
 _madvise = numba.types.ExternalFunction("madvise", _int(_long, _long, _int))
@@ -23,16 +23,17 @@ def _will_need(address: int, n_bytes: int) -> None:
 
 
 @lean_kernel
-def prefetch_pieces(extents: Table, addresses: Table, pieces: Pieces, found: Ints) -> None:
-    """Asks the system to start reading the mapped pages that hold the pieces. Does not wait for them."""
-    for i in range(len(pieces)):
-        extent, start, stop = found[i], pieces[i]["start"], pieces[i]["start"] + pieces[i]["length"] + 1
+def prefetch_segments(extents: Table, addresses: Ints, widths: Ints, segments: Segments, found: Ints) -> None:
+    """Asks the system to start reading the mapped pages of one array that the segments need, without waiting.
+
+    `widths` has the bytes in an entry of that array, for each store.
+    """
+    for i in range(len(segments)):
+        extent, start, stop = found[i], segments[i]["start"], segments[i]["start"] + segments[i]["length"] + 1
         while start < stop:
             store, offset, n = run_at(extents, extent, start, stop)
-            itemsize = addresses[store, ITEMSIZE]
-            _will_need(addresses[store, TOKENS] + offset * itemsize, n * itemsize)
-            if addresses[store, MASK]:
-                _will_need(addresses[store, MASK] + offset, n)
+            if addresses[store]:
+                _will_need(addresses[store] + offset * widths[store], n * widths[store])
             extent, start = extent + 1, start + n
 
 

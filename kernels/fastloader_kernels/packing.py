@@ -270,10 +270,8 @@ def _shuffled(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
     """Applies each epoch's shuffle. `result[0, i]` is row `i`'s index in its plan, and `[1, i]` its epoch's key."""
     work = np.empty((3, len(rows)), np.int64)
     for i in range(len(rows)):
-        work[2, i] = 1
-        if sources[i] >= 0:
-            work[2, i] = size = recipes[sources[i]]["rows_per_epoch"]
-            work[0, i], work[1, i] = rows[i] % size, derive_key(recipes[sources[i]]["seed"], rows[i] // size)
+        work[2, i] = size = recipes[sources[i]]["rows_per_epoch"]
+        work[0, i], work[1, i] = rows[i] % size, derive_key(recipes[sources[i]]["seed"], rows[i] // size)
     permute_each(work[0], work[2], work[1])
     return work
 
@@ -306,8 +304,6 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
     shuffled, n = _shuffled(recipes, sources, rows), NO_PIECES
     work = np.empty((3, len(pieces)), np.int64)  # each piece's rank (shuffled below), class size and class key
     for i in range(len(rows)):
-        if sources[i] < 0:
-            continue
         recipe = recipes[sources[i]]
         classes = array_at(recipe["classes_at"], recipe["seq_len"] + 2, np.int64)
         runs, row = _pattern_of(recipe, shuffled[0, i])

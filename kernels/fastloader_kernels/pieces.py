@@ -1,8 +1,11 @@
-"""Pieces and recipes: the two records that all token kernels share.
+"""Pieces, segments and recipes: the records that all token kernels share.
 
-A row is built in two stages. A locating kernel turns row numbers into *pieces*, runs of consecutive
-(input, target) pairs, and the kernels of `rows` copy the pieces out. A *recipe* holds one sampler's
-settings, with its arrays as addresses, so that one call can locate the rows of a thousand samplers.
+A row is built in three stages. A locating kernel turns row numbers into *pieces*, runs of consecutive (input, target)
+pairs. `lay_out` turns each piece into a *segment*, which also says where in its row the piece goes. The kernels of
+`rows`, `compact` and `excluding` then write each segment to those slots.
+
+A *recipe* holds one sampler's settings, with its arrays as addresses, so that one call can locate the rows of a
+thousand samplers.
 """
 
 from typing import Annotated, Any, cast
@@ -10,12 +13,15 @@ from typing import Annotated, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import array, helper
+from fastloader_kernels._compile import array, helper, lean_kernel
 
 # The pieces of a row are adjacent and in order. A row of nothing but padding has one piece of length 0.
 PIECE = np.dtype([(name, np.int64) for name in ("row", "start", "length", "flags", "pad_id")])
 CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
+# A piece fills slots `[slot, end)` of its row, and `[end, limit)` is the padding after it. `limit` is the next piece's
+# slot, or the length of the row. `number` is its segment id; an empty piece has that of the piece before it, or 0.
+SEGMENT = np.dtype(PIECE.descr + [(name, np.int64) for name in ("slot", "end", "limit", "number")])
 # A count to start from. Numba gives a plain 0 a type of its own, for which it would compile `emit` a second time.
 NO_PIECES = cast(int, np.int64(0))
 
@@ -32,6 +38,8 @@ RECIPE = np.dtype(
 
 Pieces = Annotated[NDArray[Any], array(PIECE)]
 PiecesOut = Annotated[NDArray[Any], array(PIECE, writable=True)]
+Segments = Annotated[NDArray[Any], array(SEGMENT)]
+SegmentsOut = Annotated[NDArray[Any], array(SEGMENT, writable=True)]
 Recipes = Annotated[NDArray[Any], array(RECIPE)]
 
 
@@ -51,7 +59,7 @@ def locate(
 ) -> NDArray[Any]:
     """Runs a locating kernel, again with a larger array if it finds more than `capacity` pieces.
 
-    Row `i` is number `rows[i]` of `recipes[sources[i]]`, and is left out where `sources[i]` is negative.
+    Row `i` is number `rows[i]` of `recipes[sources[i]]`.
     """
     while True:
         pieces = np.empty(capacity, PIECE)
@@ -84,6 +92,28 @@ def emit(pieces: PiecesOut, n: int, recipe: Any, row: int, start: int, length: i
     return n + 1
 
 
-@helper
-def closes_row(pieces: Pieces, i: int) -> bool:
-    return i + 1 == len(pieces) or pieces[i + 1]["row"] != pieces[i]["row"]
+@lean_kernel
+def lay_out(pieces: Pieces, seq_len: int, lead: int, sides: int, segments: SegmentsOut) -> None:
+    """Writes a segment for each piece. The pieces of a row go side by side from slot 0, and must fit the row.
+
+    `lead` is how many more slots a piece takes than it has pairs: 1 in unshifted rows, and otherwise 0. With `sides=2`,
+    every row has two pieces, and row `i` becomes rows `2i` and `2i + 1`.
+    """
+    slot = number = 0
+    for i in range(len(pieces)):
+        piece, segment = pieces[i], segments[i]
+        end = slot + lead + piece["length"]
+        number += end > slot
+        segment["row"] = piece["row"] * sides + (i & (sides - 1))
+        segment["start"], segment["length"] = piece["start"], piece["length"]
+        segment["flags"], segment["pad_id"] = piece["flags"], piece["pad_id"]
+        segment["slot"], segment["end"], segment["limit"], segment["number"] = slot, end, end, number
+        slot = end
+        if sides > 1 or i + 1 == len(pieces) or pieces[i + 1]["row"] != piece["row"]:
+            segment["limit"], slot, number = seq_len, 0, 0
+
+
+def segments_of(pieces: Pieces, seq_len: int, lead: int = 0, sides: int = 1) -> NDArray[Any]:
+    """Runs `lay_out` into a new array."""
+    lay_out(pieces, seq_len, lead, sides, segments := np.empty(len(pieces), SEGMENT))
+    return segments

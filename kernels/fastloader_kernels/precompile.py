@@ -36,6 +36,6 @@ def compile_jobs(token_dtypes: Sequence[str]) -> list[Callable[[], object]]:
         ]
         for dtypes in itertools.product(*choices):
             # Tokens are never copied to compact rows of a narrower dtype, except int32.
-            if len(dtypes) < 2 or dtypes[1] == "int32" or np.can_cast(*dtypes):
+            if len(dtypes) < 2 or dtypes[1] == "int32" or np.can_cast(dtypes[0], dtypes[1]):
                 jobs.append(partial(kernel.compile, tuple(map(np.dtype, dtypes))))
     return jobs

@@ -14,8 +14,6 @@ def locate_preferences(recipes: Recipes, sources: Ints, rows: Ints, pieces: Piec
     """Writes two pieces a row, chosen first, and returns their number. The recipe's `order` lists the pairs in use."""
     n = 0
     for i in range(len(rows)):
-        if sources[i] < 0:
-            continue
         recipe = recipes[sources[i]]
         offsets, size = array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64), recipe["rows_per_epoch"]
         epoch = rows[i] // size

@@ -1,4 +1,4 @@
-"""Copies pieces out of token memory into the fields of rows. `extents` describes the tables that these take.
+"""Writes segments to the fields of rows. `extents` describes the tables that these kernels take.
 
 Loops run over slices from index 0, or over unsigned indices, because Numba does not vectorise `tokens[start + j]`.
 """
@@ -10,16 +10,8 @@ from numpy.typing import NDArray
 
 from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, lean_kernel
 from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
-from fastloader_kernels.extents import (
-    MASK,
-    PAGES_AHEAD,
-    TOKENS,
-    addresses_of,
-    run_at,
-    touch_piece,
-    whole_store,
-)
-from fastloader_kernels.pieces import CUT, RESET, Pieces, closes_row
+from fastloader_kernels.extents import PAGES_AHEAD, address_of, run_at, touch_segment, whole_store
+from fastloader_kernels.pieces import CUT, RESET, Pieces, Segments, segments_of
 
 STREAM_BYTES = 8 << 20  # an output this large will not stay in the cache anyway
 _PAIRS = LINE // 4
@@ -80,29 +72,27 @@ def set_all(values: Any, value: Any) -> None:
 
 
 @lean_kernel
-def copy_pieces(
-    like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, inputs: RowsOut, targets: RowsOut
+def copy_segments(
+    like: AnyInts, extents: Table, addresses: Ints, segments: Segments, found: Ints, inputs: RowsOut, targets: RowsOut
 ) -> int:
-    """Writes the pieces of each row side by side, then padding. `like` gives the tokens' dtype.
+    """Writes the tokens of each segment, and the padding after it. `like` is any array of the tokens' dtype.
 
-    `found` is what `find_extents` gives.
-    Stores at address 0 are skipped, so a corpus of several dtypes takes one call for each.
-    Needs `start + length` below the table's total, and the pieces of a row to fit it.
-    Returns the first piece with an id beyond int32, or -1.
+    `found` is the result of `find_extents`. Stores at address 0 are skipped, so a corpus of several dtypes takes one
+    call for each. Requires `start + length` below the extent table's total.
+    Returns the first segment with an id beyond int32, or -1.
     """
     stream = targets.nbytes >= STREAM_BYTES
-    at = 0
-    for i in range(len(pieces)):
-        touch_piece(extents, addresses, pieces, found, i + PAGES_AHEAD, like.itemsize)
-        upcoming = touch_piece(extents, addresses, pieces, found, i + 1, like.itemsize)
-        start, length = pieces[i]["start"], pieces[i]["length"]
-        x, y = inputs[pieces[i]["row"]], targets[pieces[i]["row"]]
+    for i in range(len(segments)):
+        touch_segment(extents, addresses, segments, found, i + PAGES_AHEAD, like.itemsize)
+        upcoming = touch_segment(extents, addresses, segments, found, i + 1, like.itemsize)
+        segment = segments[i]
+        start, length, x, y = segment["start"], segment["length"], inputs[segment["row"]], targets[segment["row"]]
         extent, done = found[i], 0
         while length and done <= length:
             store, offset, n = run_at(extents, extent, start + done, start + length + 1)
-            if addresses[store, TOKENS]:
-                tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
-                first = at + done
+            if addresses[store]:
+                tokens = array_at(addresses[store] + offset * like.itemsize, n, like)
+                first = segment["slot"] + done
                 if not _copy_pairs(tokens, x, y, first, upcoming, stream):
                     return i
                 # Where a piece crosses extents, one pair has its input in one and its target in the next.
@@ -111,47 +101,44 @@ def copy_pieces(
                 if done + n <= length:
                     x[first + n - 1] = tokens[n - 1]
             extent, done = extent + 1, done + n
-        at += length
-        if closes_row(pieces, i):
-            pad_id = pieces[i]["pad_id"]
-            for j in range(np.uint64(at), np.uint64(len(x))):
-                x[j] = y[j] = pad_id
-            at = 0
+        pad_id = segment["pad_id"]
+        for j in range(np.uint64(segment["end"]), np.uint64(segment["limit"])):
+            x[j] = y[j] = pad_id
     fence()
     return -1
 
 
 @lean_kernel
-def copy_unshifted(like: AnyInts, extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: RowsOut) -> int:
-    """`copy_pieces` for rows that hold all `length + 1` tokens of each piece, once. No piece may be empty."""
-    at = 0
-    for i in range(len(pieces)):
-        row, start, extent = pieces[i]["row"], pieces[i]["start"], found[i]
-        stop = start + pieces[i]["length"] + 1
+def copy_unshifted(
+    like: AnyInts, extents: Table, addresses: Ints, segments: Segments, found: Ints, out: RowsOut
+) -> int:
+    """`copy_segments` for rows that hold all `length + 1` tokens of each piece, once."""
+    for i in range(len(segments)):
+        segment = segments[i]
+        row, start, at, extent = out[segment["row"]], segment["start"], segment["slot"], found[i]
+        stop = start + segment["end"] - at
         while start < stop:
             store, offset, n = run_at(extents, extent, start, stop)
-            if addresses[store, TOKENS]:
-                tokens = array_at(addresses[store, TOKENS] + offset * like.itemsize, n, like)
-                slots, lost = out[row, at : at + n], False
+            if addresses[store]:
+                tokens = array_at(addresses[store] + offset * like.itemsize, n, like)
+                slots, lost = row[at : at + n], False
                 for j in range(n):
                     slots[j] = tokens[j]
                     lost |= tokens[j] != np.int32(tokens[j])
                 if lost:
                     return i
             extent, start, at = extent + 1, start + n, at + n
-        if closes_row(pieces, i):
-            set_all(out[row, at:], pieces[i]["pad_id"])
-            at = 0
+        set_all(row[segment["end"] : segment["limit"]], segment["pad_id"])
     return -1
 
 
 @helper
-def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: Any) -> None:
-    """Copies the mask from position `start`, which is in `extent` or just past its end."""
+def _copy_mask(extents: Table, masks: Ints, extent: int, start: int, out: Any) -> None:
+    """Copies the loss mask from position `start`, which is in `extent` or just past its end."""
     while len(out):
         store, offset, n = run_at(extents, extent, start, start + len(out))
-        if addresses[store, MASK]:
-            mask = array_at(addresses[store, MASK] + offset, n, np.uint8)
+        if masks[store]:
+            mask = array_at(masks[store] + offset, n, np.uint8)
             for j in range(n):
                 out[j] = mask[j] != 0
         else:
@@ -160,77 +147,64 @@ def _copy_mask(extents: Table, addresses: Table, extent: int, start: int, out: A
 
 
 @lean_kernel
-def describe_pieces(
+def describe_segments(
     extents: Table,
-    addresses: Table,
-    pieces: Pieces,
+    masks: Ints,
+    segments: Segments,
     found: Ints,
-    lead: int,
     loss_mask: MasksOut,
     reset: MasksOut,
     segment_ids: RowsOut,
     positions: RowsOut,
     cu_seqlens: RowsOut,
 ) -> None:
-    """Writes the fields that describe what `copy_pieces` wrote. An output with no rows is left out.
+    """Writes the fields that describe the tokens. An output with no rows is left out, but `loss_mask` is required.
 
-    `lead` is 0 or, after `copy_unshifted`, 1: the slots of each piece that come before its first target.
-    Needs no more pieces in a row than `cu_seqlens` holds.
+    `masks` is the address table of the loss mask. Requires no more segments in a row than `cu_seqlens` holds.
     """
-    at = segment = 0
-    for i in range(len(pieces)):
-        piece = pieces[i]
-        row, end = piece["row"], at + lead + piece["length"]
-        if len(reset) and at == 0:
-            set_all(reset[row], False)
-        if end > at:
-            segment += 1
-            if len(loss_mask):
-                if lead:
-                    loss_mask[row, at] = False
-                _copy_mask(extents, addresses, found[i], piece["start"] + 1, loss_mask[row, at + lead : end])
-                if piece["flags"] & CUT:
-                    loss_mask[row, end - 1] = False
-            if len(reset) and piece["flags"] & RESET:
-                reset[row, at] = True
-            if len(segment_ids):
-                set_all(segment_ids[row, at:end], segment)
-            if len(positions):
-                counts = positions[row, at:end]
-                for j in range(len(counts)):
-                    counts[j] = j
-            if len(cu_seqlens):
-                cu_seqlens[row, segment] = end
-        at = end
-        if closes_row(pieces, i):
-            if len(loss_mask):
-                set_all(loss_mask[row, at:], False)
-            if len(segment_ids):
-                set_all(segment_ids[row, at:], 0)
-            if len(positions):
-                set_all(positions[row, at:], 0)
-            if len(cu_seqlens):
-                cu_seqlens[row, 0] = 0
-                set_all(cu_seqlens[row, segment + 1 :], at)
-            at = segment = 0
+    for i in range(len(segments)):
+        segment = segments[i]
+        row, slot, end, limit = segment["row"], segment["slot"], segment["end"], segment["limit"]
+        first_target = end - segment["length"]  # in an unshifted row, a segment's first token is not predicted
+        set_all(loss_mask[row, slot:first_target], False)
+        _copy_mask(extents, masks, found[i], segment["start"] + 1, loss_mask[row, first_target:end])
+        set_all(loss_mask[row, end:limit], False)
+        if end > slot and segment["flags"] & CUT:
+            loss_mask[row, end - 1] = False
+        if len(reset):
+            set_all(reset[row, slot:limit], False)
+            if end > slot and segment["flags"] & RESET:
+                reset[row, slot] = True
+        if len(segment_ids):
+            set_all(segment_ids[row, slot:end], segment["number"])
+            set_all(segment_ids[row, end:limit], 0)
+        if len(positions):
+            counts = positions[row, slot:end]
+            for j in range(len(counts)):
+                counts[j] = j
+            set_all(positions[row, end:limit], 0)
+        if len(cu_seqlens):
+            cu_seqlens[row, 0], cu_seqlens[row, segment["number"]] = 0, limit
+            if limit == loss_mask.shape[1]:  # the row's last segment
+                set_all(cu_seqlens[row, segment["number"] :], end)
 
 
 _NO_MASKS, _NO_ROWS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int32)
 
 
-def describe_rows(extents: Table, addresses: Table, pieces: Pieces, found: Ints, out: Any, shift: bool = True) -> None:
-    """Runs `describe_pieces` for the fields that the mapping `out` has."""
+def describe_rows(extents: Table, masks: Ints, segments: Segments, found: Ints, out: Any) -> None:
+    """Runs `describe_segments` for the fields that the mapping `out` has."""
     if "loss_mask" in out:  # a row without this field has none of the others
-        masks = out["loss_mask"], out.get("reset", _NO_MASKS)
         numbers = (out.get(name, _NO_ROWS) for name in ("segment_ids", "positions", "cu_seqlens"))
-        describe_pieces(extents, addresses, pieces, found, int(not shift), *masks, *numbers)
+        describe_segments(extents, masks, segments, found, out["loss_mask"], out.get("reset", _NO_MASKS), *numbers)
 
 
 def fill_rows(tokens: NDArray[Any], mask: NDArray[Any] | None, pieces: Pieces, out: Any) -> int:
-    """Runs both kernels on pieces of one array. Returns what `copy_pieces` does."""
-    located = whole_store(len(tokens)), addresses_of(tokens, mask), pieces, np.zeros(len(pieces), np.int64)
-    describe_rows(*located, out)
-    return copy_pieces(tokens, *located, out["inputs"], out["targets"])
+    """Fills all fields from pieces of one array. Returns the first piece with an id beyond int32, or -1."""
+    extents, found = whole_store(len(tokens)), np.zeros(len(pieces), np.int64)
+    segments = segments_of(pieces, out["inputs"].shape[1])
+    describe_rows(extents, address_of(mask), segments, found, out)
+    return copy_segments(tokens, extents, address_of(tokens), segments, found, out["inputs"], out["targets"])
 
 
 def packed_fields(seq_len: int, max_segments: int | None, shift: bool = True) -> dict[str, tuple[tuple[int, ...], Any]]:

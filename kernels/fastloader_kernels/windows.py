@@ -54,7 +54,7 @@ def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
     indices, sizes, keys = pieces["start"], pieces["length"], pieces["flags"]
     for i in range(len(pieces)):
         sizes[i] = 1
-        if i < len(rows) and sources[i] >= 0:
+        if i < len(rows):
             recipe = recipes[sources[i]]
             size = recipe["rows_per_epoch"]
             epoch = rows[i] // size
@@ -64,12 +64,11 @@ def locate_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
 
     n = NO_PIECES
     for i in range(len(rows)):
-        if sources[i] >= 0:
-            recipe = recipes[sources[i]]
-            seq_len = recipe["seq_len"]
-            start = indices[i] * seq_len
-            left = recipe["n_tokens"] - 1 - start
-            n = emit(pieces, n, recipe, i, start, left if left < seq_len else seq_len, 0)
+        recipe = recipes[sources[i]]
+        seq_len = recipe["seq_len"]
+        start = indices[i] * seq_len
+        left = recipe["n_tokens"] - 1 - start
+        n = emit(pieces, n, recipe, i, start, left if left < seq_len else seq_len, 0)
     return n
 
 
@@ -78,8 +77,6 @@ def locate_random_windows(recipes: Recipes, sources: Ints, rows: Ints, pieces: P
     """Locates windows whose starts are drawn from the recipe's `choices` candidates. Returns the number of pieces."""
     n = NO_PIECES
     for i in range(len(rows)):
-        if sources[i] < 0:
-            continue
         recipe = recipes[sources[i]]
         epoch = rows[i] // recipe["rows_per_epoch"]
         index = rows[i] - epoch * recipe["rows_per_epoch"]
@@ -99,8 +96,6 @@ def locate_streams(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOu
     """Locates rows of the recipe's `choices` streams, which run `lanes` at a time. Returns the number of pieces."""
     n = NO_PIECES
     for i in range(len(rows)):
-        if sources[i] < 0:
-            continue
         recipe = recipes[sources[i]]
         seq_len, stream_len, lanes = recipe["seq_len"], recipe["stream_len"], recipe["lanes"]
         epoch, index = divmod(rows[i], recipe["rows_per_epoch"])

@@ -22,6 +22,7 @@ LAYERS = {
     "fastloader.tokenizers": set(),
     "fastloader.io": {"platformdirs"},
     "fastloader.state": set(),
+    "fastloader.fixed": set(),
     "fastloader.ranges": set(),
     "fastloader.arrays": set(),
     "fastloader.errors": set(),
@@ -34,6 +35,7 @@ LIBRARY_INTERNALS = {
     "_asdict",
     "_register_atexit",
     "_getvalue",
+    "_CHUNK_SIZE",
     "_pat_str",
     "_mergeable_ranks",
     "_special_tokens",
@@ -109,18 +111,33 @@ def defined_in(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
-        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.attr if isinstance(node, ast.Attribute) else node.id
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_own(node):
+            yield node.attr
+
+
+def is_own(attribute):
+    return ast.unparse(attribute.value) in ("self", "cls", "super()")
+
+
+def foreign_private_members(tree):
+    own = {*defined_in(tree), *LIBRARY_INTERNALS}
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and is_private(node.attr))
+    return [ast.unparse(node) for node in attributes if node.attr not in own and not is_own(node)]
+
+
+def test_assigning_to_a_private_attribute_does_not_define_it():
+    tree = ast.parse("class A:\n def f(self, other):\n  self._mine = other._mine\n  library._theirs = 1")
+    assert foreign_private_members(tree) == ["library._theirs"]
 
 
 @pytest.mark.parametrize("module", TREES)
 def test_private_members_stay_in_their_file(module):
     """A subclass may use its base's, through `self`. Only the kernels share private modules, among themselves."""
-    own = {*defined_in(TREES[module]), *LIBRARY_INTERNALS}
+    assert foreign_private_members(TREES[module]) == []
     for node in ast.walk(TREES[module]):
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own:
-            assert ast.unparse(node.value) in ("self", "cls", "super()"), ast.unparse(node)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("fastloader"):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fastloader"):
             assert not any(is_private(alias.name) for alias in node.names), ast.unparse(node)
             assert layer_of(module) == layer_of(node.module) or "._" not in node.module, ast.unparse(node)
 

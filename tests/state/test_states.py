@@ -213,7 +213,7 @@ def test_a_mix_of_vocabularies_warns(tmp_path, caplog):
     inner = fl.Mix({"x": fl.PerEpoch(lambda epoch: one), "y": same, "z": unknown}, {"x": 1})
     assert not caplog.records
     fl.Mix({"a": fl.Wrapper(inner), "b": fl.Wrapper(other)}, {"a": 1})
-    assert len(caplog.records) == 1 and "sources.a.sources.x" in caplog.text and "'bytes'" in caplog.text
+    assert len(caplog.records) == 1 and "source 'a/x'" in caplog.text and "'bytes'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -289,6 +289,12 @@ def mutated(state, rng):
     return state
 
 
+def position_in(state):
+    if not isinstance(state, dict):
+        return state
+    return {key: position_in(state[key]) for key in state.keys() - {"version", "settings", "checksum", "evidence"}}
+
+
 @pytest.mark.parametrize("name", fuzzed())
 def test_a_damaged_state_gives_the_right_data_or_an_error(name):
     def following():
@@ -302,10 +308,14 @@ def test_a_damaged_state_gives_the_right_data_or_an_error(name):
         if key == "checksum":
             del tree[key]
     for i in range(400):
-        original = unsigned if i % 2 else state
+        damaged = mutated(unsigned if i % 2 else state, rng)
         try:
-            items.set_state(mutated(original, rng))
-            assert following() == expected or original != state
+            items.set_state(damaged)
+            if (restored := position_in(through_json(items.get_state()))) == position_in(state):
+                assert following() == expected
+            else:  # without a checksum, one valid position cannot be told from another, and is taken as it stands
+                assert i % 2 and unsigned != state and restored == position_in(damaged)
+                following()
         except fl.FastloaderError:
             pass
     items.set_state(state)

@@ -123,6 +123,7 @@ def test_every_shape_from_every_format(run, chat, tmp_path, kind, caplog):
     assert run.manifest.settings["preferences"] is True and not caplog.text
 
 
+@pytest.mark.skipif(not hasattr(pyarrow, "json_"), reason="this PyArrow cannot write a JSON column")
 def test_calls_from_parquet_have_no_nulls_of_other_rows(run, chat, tmp_path):
     records = [{"messages": [user("q"), reply("", tool_calls=[call("f", **a)])]} for a in ({"x": 1}, {"day": "Mon"})]
     expected = shown(run(written(tmp_path, records, "jsonl"), **chat))

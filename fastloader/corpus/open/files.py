@@ -16,7 +16,7 @@ from fastloader.corpus.open.agreement import check_agreement, without_empty
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records
 from fastloader.corpus.shard import Hints, Shard
-from fastloader.corpus.stores import MemoryStore, ShardStore, Store
+from fastloader.corpus.stores import Store
 from fastloader.errors import BadValueError, ForkError, StorageError
 from fastloader.io.cache import CacheKey
 from fastloader.io.paths import AnyPath, is_remote, map_paths
@@ -75,9 +75,7 @@ class FileContents(Contents):
             separators = shared_value(shards, "eos_id"), shared_value(shards, "bos_id")
         self.set_document_options(*separators, options.doc_len or shared_value(shards, "doc_len"))
 
-        self._stores = [
-            ShardStore(s) if options.read == "pread" or s.file.is_remote else MemoryStore.map(s) for s in shards
-        ]
+        self._stores = [Store.of_shard(s, mapped=options.read != "pread" and not s.file.is_remote) for s in shards]
         self._indexed = self._indexed_documents()
         index_bytes = sum(shard.index.size for shard in shards if shard.index)
         many_requests = any(map(is_remote, paths)) and len(shards) > len(paths)

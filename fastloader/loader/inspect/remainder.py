@@ -14,10 +14,7 @@ from fastloader.corpus.views import Stretches, select
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.ranges import overlaps
 from fastloader.samplers.base import Ints, Sampler
-from fastloader.samplers.packed.sampler import Packed
-from fastloader.samplers.preferences import Preferences
-from fastloader.samplers.rows.token_sampler import PieceSampler
-from fastloader.samplers.windows import RandomWindows
+from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader_kernels.excluding import FROM_ROW, START, STOP
 from fastloader_kernels.stretches import cut_at_documents
 
@@ -29,7 +26,7 @@ class _Pairs(NamedTuple):
     stops: Ints
 
     def joined(self) -> "_Pairs":
-        """Ranges that touch or overlap, as one."""
+        """Merges ranges that touch or overlap."""
         apart = np.append(self.starts[1:] > self.stops[:-1], True)[: len(self.starts)]
         return _Pairs(self.starts[np.roll(apart, 1)], self.stops[apart])
 
@@ -50,8 +47,7 @@ def _unseen(sampler: PieceSampler, epoch: range, to_come: Sequence[range]) -> _P
     n_pairs = sampler.contents.n_tokens - 1
     # Where an epoch holds every pair but wholly masked pieces, the smaller side is listed. Those pieces stay in, so
     # that an unseen answer keeps its prompt.
-    holds_all = isinstance(sampler, Packed) and sampler.overflow in ("split", "error")
-    if holds_all and (sampler.contents.has_loss_mask or 2 * sum(map(len, to_come)) > len(epoch)):
+    if sampler.__traits__().complete and (sampler.contents.has_loss_mask or 2 * sum(map(len, to_come)) > len(epoch)):
         edges = [epoch.start, *(edge for own in to_come for edge in (own.start, own.stop)), epoch.stop]
         found = _pairs_in(sampler, list(map(range, edges[::2], edges[1::2]))).complement(n_pairs)
     else:
@@ -64,21 +60,20 @@ def _unseen(sampler: PieceSampler, epoch: range, to_come: Sequence[range]) -> _P
 
 
 def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, partial: bool) -> Contents:
-    """The pairs in the rows `to_come`, which are sorted ranges within `epoch`."""
-    if isinstance(sampler, RandomWindows):
-        raise BadTypeError(
-            "RandomWindows draws with replacement, so no part of an epoch remains. Use Windows or Packed."
-        )
+    """Returns a view of the pairs in the rows `to_come`, which are sorted ranges within `epoch`."""
     if not isinstance(sampler, PieceSampler):
         raise BadTypeError(f"{type(sampler).__name__} does not take its rows from a corpus, so it has no remainder.")
+    if not (traits := sampler.__traits__()).disjoint:
+        raise BadTypeError(
+            f"{type(sampler).__name__} may draw with replacement, so no part of an epoch remains. "
+            "Use Windows or Packed."
+        )
     corpus, unseen = sampler.contents, _unseen(sampler, epoch, to_come)
     if not partial:
         corpus.require_documents("partial=False")
     offsets = corpus.documents.offsets if corpus.documents else np.array([0, corpus.n_tokens])
     # A pair that joins two documents is learned if a separator starts the second, or the rows have no segments.
-    gap = int(
-        not corpus.separator_starts_document and ("segment_ids" in sampler.fields or isinstance(sampler, Preferences))
-    )
+    gap = int(not corpus.separator_starts_document and ("segment_ids" in sampler.fields or traits.sides == 2))
     n, n_cut = cut_at_documents(*unseen, offsets, gap, partial, *np.empty((3, 0), np.int64))
     starts, counts, ids = (np.empty(n, np.int64) for _ in range(3))
     cut_at_documents(*unseen, offsets, gap, partial, starts, counts, ids)
@@ -87,8 +82,4 @@ def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, parti
             f"No {'pair' if partial else 'whole document'} of {corpus.name} remains in this epoch. "
             f"Use the corpus itself{'' if partial else ', or pass partial=True'}."
         )
-    return (
-        select(corpus, ids)
-        if isinstance(sampler, Preferences)
-        else Stretches(corpus, starts, counts, ids, cut=n_cut > 0)
-    )
+    return select(corpus, ids) if traits.sides == 2 else Stretches(corpus, starts, counts, ids, cut=n_cut > 0)

@@ -1,4 +1,4 @@
-"""A step's batch as text: where each piece came from, and what it says."""
+"""Shows a step's batch as text: where each piece came from, and what it says."""
 
 import contextlib
 from collections import defaultdict
@@ -10,18 +10,14 @@ from fastloader.corpus import Contents
 from fastloader.corpus.display import escaped, runs_of, text_of
 from fastloader.corpus.records import LINE, PATH
 from fastloader.errors import FastloaderError
-from fastloader.samplers.base import Sampler, Span
-from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.rows.token_sampler import PieceSampler
-from fastloader.samplers.sources import source_of_row
-from fastloader.samplers.wrappers import unwrapped
+from fastloader.samplers.base import Sampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.tree import route_of
 from fastloader.tokenizers import Tokenizer
-
-_Found = tuple[PieceSampler | None, int, list[Span]]  # a row's token sampler, its number there, and its spans
 
 
 def _origins(corpus: Contents, documents: set[int]) -> dict[int, str]:
-    """Of those documents that have one."""
+    """Describes the origin of each document that has one."""
     ids = np.array(sorted(documents))
     try:
         found = zip(ids.tolist(), corpus.records.take(PATH, ids), corpus.records.take(LINE, ids), strict=True)
@@ -36,19 +32,13 @@ def _tokenizer(corpus: Contents) -> Tokenizer | None:
     return None
 
 
-def _find(sampler: Sampler, row: int) -> tuple[str | None, _Found]:
-    name, source, number = source_of_row(sampler, row)
-    source = unwrapped(source.sampler_of(number)) if isinstance(source, PerEpoch) else source
-    return name, (source if isinstance(source, PieceSampler) else None, number, sampler.spans(row))
-
-
 def show_rows(sampler: Sampler, step: int, rows: Sequence[int]) -> str:
     """The text is the corpus's, before any `Map` or `transform`."""
-    found = {row: _find(sampler, row) for row in rows if row >= 0}
+    found = {row: (route_of(sampler, row), sampler.spans(row)) for row in rows if row >= 0}
     wanted: dict[Contents, set[int]] = defaultdict(set)
-    for _, (source, _, spans) in found.values():
-        if source is not None and spans:
-            wanted[source.contents].update(span.document for span in spans)
+    for route, spans in found.values():
+        if isinstance(route.sampler, PieceSampler) and spans:
+            wanted[route.sampler.contents].update(span.document for span in spans)
     origins = {corpus: _origins(corpus, documents) for corpus, documents in wanted.items()}
     tokenizers = {corpus: _tokenizer(corpus) for corpus in wanted}
 
@@ -57,11 +47,12 @@ def show_rows(sampler: Sampler, step: int, rows: Sequence[int]) -> str:
         if row < 0:
             lines.append(f"row {place}: empty")
             continue
-        name, (source, number, spans) = found[row]
+        route, spans = found[row]
+        name, source, number = route.source, route.sampler, int(route.numbers[0])
         lines.append(f"row {place} (number {row:,})" + ("" if name is None else f", source {name}"))
         for span in spans:
             title = f"  document {span.document}, tokens {span.start}:{span.stop}"
-            if source is None:
+            if not isinstance(source, PieceSampler):
                 lines.append(title)
                 continue
             corpus = source.contents

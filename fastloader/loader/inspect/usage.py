@@ -8,11 +8,9 @@ from fastloader.corpus import Contents
 from fastloader.loader.inspect.remainder import remainder
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.mix.sampler import Mix
-from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.sources import named, sources_of
+from fastloader.samplers.mix.sampler import phases_of
 from fastloader.samplers.totals import known_total
-from fastloader.samplers.wrappers import unwrapped
+from fastloader.samplers.tree import is_lasting, named, route_of, sources_of
 
 
 class Usage(NamedTuple):
@@ -38,21 +36,17 @@ class UsageTable(dict[str | None, Usage]):
         total = 0 if None in tokens else sum(filter(None, tokens))
         cells = [("source", "rows", "tokens", "share", "epochs")]
         for name, (rows, n, epochs) in self.items():
-            share = f"{(n or 0) / total:.1%}" if total else "?"
-            counts = f"{rows:,}", "?" if n is None else f"{n:,}", share, "?" if epochs is None else f"{epochs:,.2f}"
+            fraction = f"{(n or 0) / total:.1%}" if total else "?"
+            counts = f"{rows:,}", "?" if n is None else f"{n:,}", fraction, "?" if epochs is None else f"{epochs:,.2f}"
             cells.append(("(all)" if name is None else name, *counts))
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells]
         return "\n".join(lines + self._notes)
 
 
-def _phases(sampler: Sampler) -> list[tuple[str | None, int]]:
-    return inner.phases() if isinstance(inner := unwrapped(sampler), Mix) else []
-
-
 def warn_of_phases_within_steps(sampler: Sampler, schedule: Schedule) -> None:
-    """An inner mixture counts its own rows, so its phases cannot be expected to start with a step."""
-    for name, row in _phases(sampler):
+    """Checks only the outermost mixture. An inner one counts its own rows, which do not line up with steps."""
+    for name, row in phases_of(sampler):
         step, index = schedule.place_of_row(row)
         if name is None and index:
             logging.getLogger("fastloader").warning(
@@ -66,7 +60,7 @@ def warn_of_phases_within_steps(sampler: Sampler, schedule: Schedule) -> None:
 
 
 def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
-    """Skipped rows are not counted."""
+    """Counts what each source gave before a step. Skipped rows are not counted."""
     next_row = schedule.next_row(step)
     sources = sources_of(sampler, next_row)
     rows = {name: source.n_rows for name, source in sources.items()}
@@ -76,12 +70,12 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
         ):
             rows[name] -= after.n_rows - before.n_rows
     usage = {}
-    for name, (source, _) in sources.items():
-        total, n_rows = None if isinstance(source, PerEpoch) else known_total(source), int(source.rows_per_epoch or 0)
+    for name, source, _ in sources.values():
+        total, n_rows = known_total(source) if is_lasting(source) else None, int(source.rows_per_epoch or 0)
         tokens = rows[name] * total // n_rows if total is not None else None if rows[name] else 0
         usage[name] = Usage(rows[name], tokens, rows[name] / n_rows if n_rows else None)
     notes = []
-    for name, row in sorted(_phases(sampler), key=lambda phase: phase[1]):
+    for name, row in sorted(phases_of(sampler), key=lambda phase: phase[1]):
         at, index = schedule.place_of_row(row)
         whose = "" if name is None else f" of {name}"
         notes.append(f"a phase{whose} starts at row {row:,}, {'inside' if index else 'with'} step {at:,}")
@@ -89,15 +83,15 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
 
 
 def remaining_at(sampler: Sampler, schedule: Schedule, step: int, name: str | None, *, partial: bool) -> Contents:
-    """Rows that will be skipped count as given."""
+    """Returns what is left of a source's epoch before a step. Rows that will be skipped count as given."""
     next_row = schedule.next_row(step)
-    source, first = named(sources_of(sampler, next_row), name, "source")
+    _, source, first = named(sources_of(sampler, next_row), name, "source")
     n_rows = int(source.rows_per_epoch or 1)
     epoch, to_come = range(start := first - first % n_rows, start + n_rows), []
     for skip in (skip for skip in schedule.skips if skip[1] > next_row):
         start, stop = (min(sources_of(sampler, row)[name].n_rows, epoch.stop) for row in skip)
         to_come.append(range(first, start))
         first = stop
-    if isinstance(source, PerEpoch):
-        source = unwrapped(source.sampler_of(epoch.start))
-    return remainder(source, epoch, [*to_come, range(first, epoch.stop)], partial=partial)
+    return remainder(
+        route_of(source, epoch.start).sampler, epoch, [*to_come, range(first, epoch.stop)], partial=partial
+    )

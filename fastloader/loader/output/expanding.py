@@ -1,5 +1,6 @@
-"""From compact rows to their fields, on the device. `fastloader.samplers.compact.row_format` describes the rows.
+"""Decodes compact rows into their fields, on the device.
 
+`fastloader.samplers.compact.row_format` describes the rows.
 Each chunk of a row is expanded alone, so the axes before the last may be anything, and sharding them needs no
 communication.
 """
@@ -15,21 +16,19 @@ from jax.sharding import PartitionSpec
 from fastloader.samplers.compact.row_format import MASKS, RowFormat
 from fastloader.samplers.layouts import under_keys_of
 
-_OF_WHOLE_ROWS = "cu_seqlens", "source", "valid"
-
 
 def _unsigned(words: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(words, f"uint{8 * words.dtype.itemsize}").astype(jnp.uint32)
 
 
 def _number(words: jax.Array) -> jax.Array:
-    """The int32 that the words spell, with a last axis of 1."""
+    """Joins little-endian words into one int32, keeping a last axis of size 1."""
     shifts = jnp.arange(0, 32, 8 * words.dtype.itemsize, dtype=jnp.uint32)
     return lax.bitcast_convert_type((_unsigned(words) << shifts).sum(-1, jnp.uint32, keepdims=True), jnp.int32)
 
 
 def _by_slot(by_bit: jax.Array, seq_len: int) -> jax.Array:
-    """From `[..., words, bits]`."""
+    """Flattens `[..., words, bits]` to `[..., seq_len]`."""
     return lax.collapse(by_bit, by_bit.ndim - 2)[..., :seq_len]
 
 
@@ -39,7 +38,7 @@ def _flags(words: jax.Array, seq_len: int) -> jax.Array:
 
 
 def _before(totals: jax.Array) -> jax.Array:
-    """Running totals, moved on by one, and with an axis for the bits of each word."""
+    """Turns running totals into the totals before each word, and adds an axis for the word's bits."""
     return jnp.pad(totals[..., :-1], [(0, 0)] * (totals.ndim - 1) + [(1, 0)])[..., None]
 
 
@@ -117,7 +116,7 @@ def fields_of(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     chunks = _chunk_fields(_reshaped(rows, (*leading, n_chunks, form.sides, form.width), sharding, split), form)
     for name in form.names:
         spec = tuple(sharding.spec)[:-1]
-        if name in _OF_WHOLE_ROWS:  # every chunk has the same, and a second side has 0
+        if name in form.whole_row_names:  # every chunk has the same, and a second side has 0
             array = chunks[name].max((axis, axis + 1)).astype(bool if name == "valid" else jnp.int32)
             sizes = array.shape
         else:

@@ -1,4 +1,4 @@
-"""What hands this process's rows over, and the output for NumPy arrays and PyTorch tensors."""
+"""Converts host batches to NumPy or PyTorch output, and defines what the loader needs of any output."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -9,10 +9,11 @@ import numpy as np
 from fastloader.errors import BadValueError
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays, Ints, Sampler
+from fastloader.samplers.fields import Role, role_of
 
 
 class Output(Protocol):
-    """Takes host batches of flat rows. `Placement` is the one for JAX."""
+    """Turns host batches of flat rows into what the user gets. `Placement` does so for JAX."""
 
     def spec(self, batch: Mapping[str, Any], shape: Shape) -> Any: ...
 
@@ -22,15 +23,9 @@ class Output(Protocol):
 class HostOutput:
     """Gives each rank a contiguous share of the batch."""
 
-    _ids: tuple[str, ...] = "inputs", "targets"
-
     def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
         self.rank, self.world_size, self._torch = rank, world_size, torch
-        # Users' own fields may have these names too, and must keep their dtype.
-        if "labels" in sampler.ignored_values:
-            self._ids += "input_ids", "position_ids", "labels"
-        elif sampler.fields.keys() >= {"tokens", "segment_ids", "positions", "loss_mask"}:
-            self._ids += ("tokens",)
+        self._fields, self._ignored_values = sampler.fields, dict(sampler.ignored_values)
 
     def slots(self, batch_size: int) -> Ints:
         """The places in a global batch that this rank holds."""
@@ -42,12 +37,14 @@ class HostOutput:
         return np.arange(share * self.rank, share * (self.rank + 1))
 
     def holders(self) -> Ints:
-        """A number for each share of a batch, the same for those that the same processes hold."""
+        """Entry `i` identifies the process that holds share `i` of the batch."""
         return np.arange(self.world_size)
 
     def _dtype(self, name: str, array: Any) -> Any:
         """PyTorch's losses need ids as int64."""
-        is_ids = self._torch and name in self._ids and array.dtype == np.int32
+        is_ids = (
+            self._torch and array.dtype == np.int32 and Role.INDEX in role_of(name, self._fields, self._ignored_values)
+        )
         return np.dtype(np.int64) if is_ids else array.dtype
 
     def spec(self, batch: Mapping[str, Any], shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
@@ -61,7 +58,7 @@ class HostOutput:
             return batches
         import torch
 
+        dtypes = {name: self._dtype(name, array) for name, array in batches[0].items()}
         return [
-            {name: torch.from_numpy(np.require(a, self._dtype(name, a), ["C", "W"])) for name, a in batch.items()}
-            for batch in batches
+            {n: torch.from_numpy(np.require(a, dtypes[n], ["C", "W"])) for n, a in batch.items()} for batch in batches
         ]

@@ -15,9 +15,8 @@ from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.output import device_pickles
 from fastloader.loader.output.transfer import Put, direct_put, public_put, wants_direct_route
 from fastloader.loader.shapes import Shape
-from fastloader.samplers.base import Arrays, Field, Ints
-
-_SEQUENCE_NAMES = "inputs", "input_ids"
+from fastloader.samplers.base import Arrays, Ints
+from fastloader.samplers.fields import Field, Role, role_of
 
 
 def _probe(device: Any) -> jax.Array:
@@ -27,8 +26,9 @@ def _probe(device: Any) -> jax.Array:
 
 
 class Placement:
-    """Captures JAX's thread-local settings when it is made, because worker threads do not see them.
+    """Works out each field's sharding, and which part of the host's rows each device gets.
 
+    It captures JAX's thread-local settings when it is made, because worker threads do not see them.
     `fields` declare the axes of the arrays that will be placed, as far as they are known.
     """
 
@@ -79,7 +79,7 @@ class Placement:
         return np.unique(np.concatenate([np.arange(*index[0].indices(batch_size)) for index in indices]))
 
     def holders(self) -> Ints:
-        """A number for each share of a batch, the same for those that the same processes hold."""
+        """Entry `i` identifies the processes that hold share `i` of the batch."""
         n_devices, processes = len(self._by_rows.device_set), defaultdict(set)
         indices: Mapping[Any, Any] = self._by_rows.devices_indices_map((n_devices,))
         for device, index in indices.items():
@@ -88,7 +88,7 @@ class Placement:
         return np.array([numbers.setdefault(frozenset(processes[first]), len(numbers)) for first in sorted(processes)])
 
     def n_chunks(self) -> int:
-        """Into how many parts the sequence is split."""
+        """The number of devices among which each row's sequence is split."""
         if not isinstance(self._whole, NamedSharding):
             return 1
         return math.prod(self._whole.mesh.shape[axis] for axis in jax.tree.leaves(tuple(self._whole.spec)[1:2]))
@@ -109,9 +109,13 @@ class Placement:
             for name, field in self._fields.items()
             if field.axes is not None and field.shape == shapes.get(name)
         }
-        flat = {n: s for n, s in shapes.items() if n not in axes and len(s) == 1 and not n.endswith("cu_seqlens")}
+        roles = {name: role_of(name.rpartition("/")[2], self._fields) for name in batch}
+        flat = {n: s for n, s in shapes.items() if n not in axes and len(s) == 1 and Role.WHOLE_ROW not in roles[n]}
         declared = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
-        named = [s for wanted in _SEQUENCE_NAMES for n, s in shapes.items() if n.rpartition("/")[2] == wanted]
+        # `inputs` comes before a trainer's key for the same tokens.
+        named = [
+            shapes[n] for n in sorted(batch, key=lambda n: Role.STANDARD not in roles[n]) if Role.LENGTH in roles[n]
+        ]
         sequences = named[:1] or declared & {*shapes.values()} or {max(flat.values(), default=())}
         axes |= {name: ("sequence",) for name, shape in flat.items() if shape in sequences}
         if not any("sequence" in own for own in axes.values()):
@@ -173,7 +177,7 @@ class Placement:
         return put if spec.dtype == batch[name].dtype and count is None else lambda array: put(converted(array))
 
     def place(self, batches: list[Arrays], shape: Shape) -> list[dict[str, Any]]:
-        """All `batches` have the same fields and shapes, with their rows in host order."""
+        """Sends batches to the devices. All have the same fields and shapes, with their rows in host order."""
         key = shape, *((name, array.shape, array.dtype) for name, array in batches[0].items())
         # Guards are for transfers that the user did not ask for.
         with jax.transfer_guard_host_to_device("allow"), jax.enable_x64(self._x64):
@@ -183,7 +187,7 @@ class Placement:
 
 
 def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    """JAX would narrow 64-bit integers with no warning, whatever their values."""
+    """Converts to JAX's dtype, and refuses 64-bit integers that JAX would silently cut short."""
     narrow = array.astype(dtype, copy=False)
     if narrow is not array and array.dtype.kind in "iu" and not np.array_equal(narrow, array):
         raise BadValueError(

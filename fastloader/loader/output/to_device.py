@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from fastloader.errors import BadValueError, check_int
+from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, check_iterable
 from fastloader.iterators.stream import StreamIterator
 from fastloader.loader.output.compact_batch import CompactBatch
 from fastloader.loader.output.placement import Placement
 from fastloader.loader.shapes import Shape
-from fastloader.samplers.assignments import fixed
 from fastloader.state.compare import Snapshot, State
 
 

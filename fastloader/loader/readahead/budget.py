@@ -1,9 +1,9 @@
-"""How a loader spends `read_ahead_bytes`, and its advice when the order does not suit the object store."""
+"""Divides `read_ahead_bytes` among a loader's sources, and warns if their order does not suit an object store."""
 
 import itertools
 import logging
 
-from fastloader.samplers.routes import Footprint
+from fastloader.samplers.traits import Footprint
 
 # A bucket allows about 5,000 requests a second, and one process can make about half as many.
 _HIGH_REQUEST_RATE = 2000
@@ -26,12 +26,13 @@ class Budget:
         # PerEpoch holds few epochs at once, so looking further ahead would make it build some twice.
         self.rows_ahead = min((own.rows_valid // 2 for own in remote if own.rows_valid), default=None)
 
-        # If not all fit, the smallest may take half of what the blocks in use leave. Equal sizes go together.
+        # If not all corpora fit, small ones are kept whole in up to half of the budget that the blocks in use leave.
+        # Corpora of one size are all kept, or none is.
         sizes = [own.remote_bytes for own in remote]
         room = n_bytes if sum(sizes) <= n_bytes else (n_bytes - self._block_bytes(remote)) // 2
         totals = dict(zip(sizes, itertools.accumulate(sizes), strict=True))
         self.resident_bytes = max((size for size, total in totals.items() if total <= room), default=0)
-        self._reads_pieces = any(not own.group_share and not self.keeps(own) for own in remote)
+        self._reads_pieces = any(not own.group_fraction and not self.keeps(own) for own in remote)
         needed = self._block_bytes([own for own in remote if not self.keeps(own)])
         in_use = needed + totals.get(self.resident_bytes, 0)
         self.n_bytes = min(n_bytes, max(n_bytes * 3 // 4, in_use + (needed // 4 if hosts > 1 else 0) + n_bytes // 16))
@@ -45,13 +46,13 @@ class Budget:
             )
 
     def _block_bytes(self, footprints: list[Footprint]) -> int:
-        return round(sum(own.remote_bytes * own.group_share for own in footprints) / self._hosts)
+        return round(sum(own.remote_bytes * own.group_fraction for own in footprints) / self._hosts)
 
     def keeps(self, footprint: Footprint) -> bool:
         return footprint.remote_bytes <= self.resident_bytes
 
     def check_request_rate(self, per_second: float) -> None:
-        """Takes this process's steady rate of requests for pieces."""
+        """Warns once if this process's steady rate of requests for pieces is too high for a bucket."""
         if self._reads_pieces and not self._warned and per_second * self._hosts > _HIGH_REQUEST_RATE:
             self._warned = True
             logging.getLogger("fastloader").warning(

@@ -16,8 +16,9 @@ from fastloader.io.remote.requests import Request
 from fastloader.loader.building import Builder
 from fastloader.loader.readahead.budget import Budget
 from fastloader.ranges import expand, overlaps
-from fastloader.samplers.base import Ints
-from fastloader.samplers.routes import Blocks, Ranges, Route
+from fastloader.samplers.base import Ints, Route
+from fastloader.samplers.rows.blocks import BlockOrder, Ranges
+from fastloader.samplers.rows.piece_sampler import PieceSampler, token_routes
 
 _CHUNK_TOKENS = 1 << 20  # a corpus that is kept whole is fetched in chunks of at most this
 _SMALL_BYTES = 8 << 20  # one this small arrives about as quickly as the pieces of one batch
@@ -45,7 +46,7 @@ class _Held:
         self.n_bytes += size_of(requests)
 
     def cover(self, wanted: Wanted) -> tuple[list[Request], list[Request], Ints]:
-        """The requests held that `wanted` touches, then new ones for the rest of it, with their needs."""
+        """Returns the held requests that `wanted` touches, new ones for the rest, and when each is needed."""
         touched = np.unique(overlaps(self._starts, self._stops, wanted.starts, wanted.stops).intervals)
         firsts, ends = np.append(0, self._stops), np.append(self._starts, np.iinfo(np.int64).max)
         gaps = overlaps(firsts[firsts < ends], ends[firsts < ends], wanted.starts, wanted.stops)
@@ -70,7 +71,7 @@ class Needs:
     reused: list[Request] = dataclasses.field(default_factory=list)
     lasting: list[tuple[Request, int]] = dataclasses.field(default_factory=list)
     pieces: list[Request] = dataclasses.field(default_factory=list)
-    to_prepare: list[tuple[Blocks, Ints]] = dataclasses.field(default_factory=list)
+    to_prepare: list[tuple[BlockOrder, Ints]] = dataclasses.field(default_factory=list)
 
     @property
     def new(self) -> list[Request]:
@@ -105,28 +106,28 @@ class Foresight:
             self._held.setdefault(last, _Held()).add(requests)
 
     def needs(self, step: int, stop: int, *, first: bool) -> Needs:
-        """Of steps `[step, stop)`. The `first` window takes no block that it can do without, to start quickly."""
+        """Lists what steps `[step, stop)` read. To start quickly, the `first` window fetches as little as it can."""
         needs, pieces, lasting = Needs(), [], defaultdict(list)
         rows = self._builder.own_rows(step, stop)
-        for route in self._builder.sampler.route_rows(rows, lambda footprint: footprint.remote_bytes > 0):
-            sampler, blocks = route.sampler, route.sampler.blocks
-            resident = self._budget.keeps(sampler.footprint)
-            small = resident and sampler.footprint.remote_bytes <= _SMALL_BYTES
+        for sampler, route in token_routes(self._builder.sampler, rows, lambda footprint: footprint.remote_bytes > 0):
+            blocks, (footprint,) = sampler.blocks, sampler.__footprints__()
+            resident = self._budget.keeps(footprint)
+            small = resident and footprint.remote_bytes <= _SMALL_BYTES
             if first and not small and not (blocks and blocks.reads_blocks_to_locate):
                 continue  # the worker requests its own pieces
             if blocks is not None:
                 ranges, last_rows = blocks.ranges(route.numbers)
                 needs.to_prepare += [] if blocks.reads_blocks_to_locate else [(blocks, route.numbers[ranges.rows])]
             elif resident:
-                ranges = _chunks_of(route)
+                ranges = _chunks_of(sampler, route.numbers)
             else:
-                pieces.append(_bytes_of(route, sampler.piece_ranges(route.numbers)))
+                pieces.append(_bytes_of(sampler, route, sampler.piece_ranges(route.numbers)))
                 continue
             if resident:
-                lasting[self._last_step(route, MAX_COUNT)].append(_bytes_of(route, ranges))
+                lasting[self._last_step(route, MAX_COUNT)].append(_bytes_of(sampler, route, ranges))
             for last in () if resident else np.unique(last_rows).tolist():
                 own = Ranges(*(array[last_rows == last] for array in ranges))
-                lasting[self._last_step(route, last)].append(_bytes_of(route, own))
+                lasting[self._last_step(route, last)].append(_bytes_of(sampler, route, own))
 
         order: list[int] = []
         for last, parts in lasting.items():
@@ -144,13 +145,13 @@ class Foresight:
         return self._builder.schedule.step_of_row(row) if row < _FOR_EVER else MAX_COUNT
 
 
-def _bytes_of(route: Route, ranges: Ranges) -> Wanted:
-    return route.sampler.contents.extents.remote_ranges(ranges.starts, ranges.counts, route.where[ranges.rows])
+def _bytes_of(sampler: PieceSampler, route: Route, ranges: Ranges) -> Wanted:
+    return sampler.contents.extents.remote_ranges(ranges.starts, ranges.counts, route.where[ranges.rows])
 
 
-def _chunks_of(route: Route) -> Ranges:
+def _chunks_of(sampler: PieceSampler, row_numbers: Ints) -> Ranges:
     """The chunks that hold the rows' pieces. In a scattered selection a chunk is about one extent, so one request."""
-    pieces, extents = route.sampler.piece_ranges(route.numbers), route.sampler.contents.extents
+    pieces, extents = sampler.piece_ranges(row_numbers), sampler.contents.extents
     size = min(_CHUNK_TOKENS, -(-extents.n_tokens // len(extents)))
     first = pieces.starts // size
     owners, nth = expand((pieces.starts + pieces.counts - 1) // size - first + 1)

@@ -1,4 +1,4 @@
-"""Cuts compact rows into chunks, for a sharding that splits the sequence. `compact_format` describes both."""
+"""Cuts compact rows into chunks, for a sharding that splits the sequence. `row_format` describes both."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fastloader.samplers.compact.row_format import BITS, NUMBERS, RowFormat
 
 
 def _segment_numbers(starts: Mask, length: NDArray[np.int32], form: RowFormat) -> dict[str, Ints]:
-    """From `[rows, sides, slots]`, what each chunk must know of the others, as `[rows, sides, chunks, numbers]`."""
+    """Returns what each chunk must know of the others, as `[rows, sides, chunks, n]`. `starts` is by slot."""
     found = np.append(np.flatnonzero(starts), starts.size)
     origins = np.arange(0, starts.size, form.seq_len).reshape(*starts.shape[:2], -1, 1)
     before = np.searchsorted(found, origins)

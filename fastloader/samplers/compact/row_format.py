@@ -19,22 +19,15 @@ would take a gather on the device, where this way every token is found by slicin
 
 import dataclasses
 from functools import cached_property
-from typing import TypeGuard
 
 import numpy as np
 
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError
-from fastloader.samplers.base import Sampler, has_built_in_fill
-from fastloader.samplers.composite import Composite
-from fastloader.samplers.layouts import Layout
-from fastloader.samplers.mix.sampler import Mix
-from fastloader.samplers.packed.sampler import Packed
-from fastloader.samplers.per_epoch import PerEpoch
-from fastloader.samplers.preferences import Preferences
-from fastloader.samplers.rows.token_sampler import PieceSampler
-from fastloader.samplers.sources import within
-from fastloader.samplers.windows import RandomWindows, Windows
-from fastloader.samplers.wrappers import Map, Wrapper
+from fastloader.samplers.base import Sampler
+from fastloader.samplers.fields import Role, role_of
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.traits import is_built_in, is_transparent
+from fastloader.samplers.tree import is_lasting, unwrapped, walk, wrapped_by
 
 MASKS = "loss_mask", "reset"
 BITS, NUMBERS = ("starts", *MASKS), ("length", "pad_id", "source", "valid", "first_segment", "first_position")
@@ -54,13 +47,15 @@ class RowFormat:
 
     Attributes:
         names: the fields of the plain batch.
-        parts: those that a row has besides `tokens`.
+        whole_row_names: the fields that have no sequence axis.
+        parts: the parts that a row has besides `tokens`.
         seq_len: the slots of one chunk.
         sides: 2 for preference pairs, and otherwise 1.
-        trainer: that of a `Layout`.
+        trainer: the trainer whose keys the batch has, if it comes from a `Layout`.
     """
 
     names: tuple[str, ...]
+    whole_row_names: tuple[str, ...]
     parts: tuple[str, ...]
     dtype: str
     seq_len: int
@@ -83,7 +78,7 @@ class RowFormat:
 
     @property
     def width(self) -> int:
-        """Of one chunk of one side."""
+        """The number of integers in one chunk of one side."""
         return int(max(column.stop for column in self.columns.values()))
 
     @property
@@ -96,64 +91,39 @@ class RowFormat:
         return dataclasses.replace(self, parts=parts, seq_len=self.seq_len // n_chunks, n_chunks=n_chunks)
 
 
-def _looked_through(sampler: Sampler) -> Sampler:
-    """Looks through the wrappers that pass rows on as they are."""
-    while isinstance(sampler, Wrapper) and getattr(sampler.fill, "__func__", None) is Wrapper.fill:
-        sampler = sampler.sampler
-    return sampler
+def _trainer_of(sampler: Sampler) -> str | None:
+    return sampler.__traits__().trainer if is_built_in(sampler) else None
 
 
-def checked_for_compact(sampler: Sampler, source: str | None = None) -> Composite | PieceSampler:
-    sampler = _looked_through(sampler)
-    if isinstance(sampler, Composite | PieceSampler) and has_built_in_fill(sampler):
-        return sampler
-    what = type(sampler).__name__ + (f" {sampler.name!r}" if isinstance(sampler, Map) else "")
+def refusal(sampler: Sampler, source: str | None) -> BadValueError:
+    """The error for a sampler whose `fill` compact rows cannot bypass."""
+    what = type(sampler).__name__ + (f" {name!r}" if (name := sampler.__traits__().name) else "")
     what += "" if source is None else f" in source {source!r}"
     remedy = "do that work after fl.expand, in the training step"
-    if _is_expandable_layout(sampler):
-        remedy = "put the Layout around the whole sampler"
-    raise BadValueError(
+    return BadValueError(
         f"compact=True builds no fields on the host, but {what} makes or changes them there. Leave out compact, or "
-        f"{remedy}."
+        f"{'put the Layout around the whole sampler' if _trainer_of(sampler) else remedy}."
     )
 
 
-def _is_expandable_layout(sampler: Sampler) -> TypeGuard[Layout]:
-    return isinstance(sampler, Layout) and has_built_in_fill(sampler) and not sampler.divides_pairs
-
-
-def _parts_of(sampler: PieceSampler) -> set[str]:
-    """What a sampler's rows need, beyond what its fields show."""
-    windows = sampler if isinstance(sampler, Windows | RandomWindows) else None
-    parts = set() if windows and not getattr(windows, "pad", False) else {"length", "pad_id"}
-    if isinstance(sampler, Packed) and sampler.shift:
-        parts.add("targets")
-    joins_documents = windows and windows.segments and not sampler.contents.separator_starts_document
-    if sampler.contents.has_loss_mask or sampler.exclusions or joins_documents:
+def parts_needed(sampler: PieceSampler) -> set[str]:
+    """The parts that a sampler's rows need, besides those that the names of its fields call for."""
+    traits = sampler.__traits__()
+    parts = set() if traits.full_rows else {"length", "pad_id"}
+    if sampler.contents.has_loss_mask or sampler.exclusions or not traits.learns_every_pair:
         parts.add("loss_mask")
     if parts and "loss_mask" not in sampler.fields:
         raise BadValueError(
-            f"compact=True needs the loss_mask that was removed from the fields of this {type(sampler).__name__}. Keep "
-            "it: a field that the step does not use costs nothing."
+            f"compact=True needs a loss_mask, which was removed from or never in the fields of this "
+            f"{type(sampler).__name__}. Keep it: a field that the step does not use costs nothing."
         )
+    if sampler.gives_targets and not traits.contiguous and traits.sides == 1:
+        parts.add("targets")
     return parts
 
 
-def survey(sampler: Sampler, parts: set[str], source: str | None = None) -> list[PieceSampler]:
-    """The token samplers inside. It adds what their rows need to `parts`."""
-    sampler = checked_for_compact(sampler, source)
-    if isinstance(sampler, PieceSampler):
-        parts |= _parts_of(sampler)
-        return [sampler]
-    if isinstance(sampler, PerEpoch):
-        parts |= sampler.fields.keys() & {"loss_mask"}  # a later epoch may have a mask, or exclusions
-        return survey(sampler.sampler_of(0), parts, source)
-    shares = sampler.shares(0) if isinstance(sampler, Mix) else ()
-    return [found for name, inner, _ in shares for found in survey(inner, parts, within(source, name))]
-
-
 def _dtype_for(samplers: list[PieceSampler]) -> str:
-    """The narrowest that holds the stored dtypes, and the `pad_id` that excluded tokens become."""
+    """The narrowest dtype that holds any stored token, and the `pad_id` that excluded tokens become."""
     ids = [sampler.pad_id for sampler in samplers if sampler.exclusions]
     for stored in map(np.iinfo, {sampler.contents.dtype for sampler in samplers}):
         ids += max(stored.min, INT32_MIN), min(stored.max, INT32_MAX)
@@ -161,20 +131,31 @@ def _dtype_for(samplers: list[PieceSampler]) -> str:
 
 
 def format_of(sampler: Sampler, *, with_valid: bool) -> tuple[RowFormat, Sampler]:
-    """The format of a sampler's rows, and the sampler inside any `Layout`, whose fields they hold."""
-    inner, trainer = _looked_through(sampler), None
-    if _is_expandable_layout(layout := inner):
-        inner, trainer = _looked_through(layout.sampler), layout.trainer
-    parts: set[str] = set()
-    samplers, names = survey(inner, parts), (*sampler.fields, *("valid",) * with_valid)
-    parts.update(*(_PARTS_OF_FIELDS.get(name, ()) for name in inner.fields), {"source", "valid"}.intersection(names))
+    """Returns the format of a sampler's compact rows, and the sampler inside any `Layout`, whose fields they hold."""
+    inner = unwrapped(sampler, is_transparent)
+    if trainer := _trainer_of(inner):
+        inner = unwrapped(wrapped_by(inner) or inner, is_transparent)
+    names, samplers = (*sampler.fields, *("valid",) * with_valid), []
+    parts = {"source", "valid"}.intersection(names).union(*(_PARTS_OF_FIELDS.get(name, ()) for name in inner.fields))
+    for source, node, _ in walk(inner, build=True):
+        if not is_transparent(node):
+            raise refusal(node, source)
+        if isinstance(node, PieceSampler):
+            samplers.append(node)
+            parts |= parts_needed(node)
+        elif not is_lasting(node):
+            parts |= node.fields.keys() & {"loss_mask"}  # a later epoch may have a mask, or exclusions
+    whole = [
+        n for n, field in sampler.fields.items() if not field.shape or Role.WHOLE_ROW in role_of(n, sampler.fields)
+    ]
     form = RowFormat(
         names=names,
+        whole_row_names=(*whole, *("valid",) * with_valid),
         parts=tuple(sorted(parts)),
         dtype=_dtype_for(samplers),
         seq_len=samplers[0].seq_len,
         shift=samplers[0].gives_targets,
-        sides=1 + isinstance(samplers[0], Preferences),
+        sides=samplers[0].__traits__().sides,
         max_segments=inner.fields["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in inner.fields else None,
         trainer=trainer,
     )

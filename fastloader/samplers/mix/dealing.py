@@ -1,8 +1,8 @@
 """The schedule of a mixture: maps each row of the mixture to a source and a row number within that source.
 
 A phase is a range of rows with fixed weights. Each phase has a binary tree whose leaves are the sources, and each node
-sends a fixed share of its rows to the left. A source's deficit is the rows that its weights entitled it to in earlier
-phases, minus the rows that it supplied.
+sends a fixed fraction of its rows to the left. A source's deficit is the rows that its weights entitled it to in
+earlier phases, minus the rows that it supplied.
 
 All arithmetic is in integers, so every machine computes the same schedule. docs/order.md defines it.
 """
@@ -20,9 +20,9 @@ import numpy as np
 from fastloader.arrays import digest_of
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
-from fastloader_kernels.mixing import GIVEN, OFFSET, SHARE, SOURCE, deal_rows
+from fastloader_kernels.mixing import FRACTION, GIVEN, OFFSET, SOURCE, deal_rows
 
-_ONE = 1 << 63  # shares, offsets and deficits are fixed-point numbers in which this is 1.0
+_ONE = 1 << 63  # fractions, offsets and deficits are fixed-point numbers in which this is 1.0
 
 
 def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> dict[str, int]:
@@ -56,37 +56,37 @@ def _whole(exact: Mapping[str, Fraction]) -> dict[str, int]:
 
 
 def _nodes(weights: list[int], deficits: list[int]) -> tuple[list[int], list[int]]:
-    """Returns each tree node's share and offset. The offset favours the side with the larger deficit."""
+    """Returns each tree node's fraction and offset. The offset favours the side with the larger deficit."""
     weight, deficit = [0, *accumulate(weights)], [0, *accumulate(deficits)]
-    shares, offsets, todo = [0] * len(weights), [0] * len(weights), [(0, len(weights))]
+    fractions, offsets, todo = [0] * len(weights), [0] * len(weights), [(0, len(weights))]
     while todo:
         low, high = todo.pop()
         if high - low > 1:
             middle = (low + high) // 2
             left, both = weight[middle] - weight[low], weight[high] - weight[low]
             owed = deficit[middle] - deficit[low] - (deficit[high] - deficit[low]) * left // both
-            shares[middle] = max(1, left * _ONE // both)
+            fractions[middle] = max(1, left * _ONE // both)
             offsets[middle] = min(max(_ONE // 2 + owed, 0), _ONE - 1)
             todo += (low, middle), (middle, high)
-    return shares, offsets
+    return fractions, offsets
 
 
-def _leaf_counts(shares: list[int], offsets: list[int], n_rows: int) -> list[int]:
+def _leaf_counts(fractions: list[int], offsets: list[int], n_rows: int) -> list[int]:
     """Returns how many of a phase's first `n_rows` rows go to each leaf."""
-    counts, todo = [0] * len(shares), [(0, len(shares), n_rows)]
+    counts, todo = [0] * len(fractions), [(0, len(fractions), n_rows)]
     while todo:
         low, high, n = todo.pop()
         if high - low == 1:
             counts[low] = n
         elif n:
             middle = (low + high) // 2
-            left = (n * shares[middle] + offsets[middle]) >> 63
+            left = (n * fractions[middle] + offsets[middle]) >> 63
             todo += (low, middle, left), (middle, high, n - left)
     return counts
 
 
 class Dealer:
-    """With `rows_per_token`, which gives that ratio for some sources by name, the weights are shares of tokens."""
+    """With `rows_per_token`, which gives that ratio for some sources by name, the weights are fractions of tokens."""
 
     def __init__(
         self,
@@ -113,9 +113,9 @@ class Dealer:
                 as_given[start] if ratios is None else _whole({n: w * ratios[n] for n, w in as_given[start].items()})
             )
             sources, total = [index[name] for name in whole], sum(whole.values())
-            shares, offsets = _nodes(list(whole.values()), [owed[source] for source in sources])
-            trees.append(np.array([shares, offsets, sources, [given[source] for source in sources]], np.int64).T)
-            counts = _leaf_counts(shares, offsets, stop - start)
+            fractions, offsets = _nodes(list(whole.values()), [owed[source] for source in sources])
+            trees.append(np.array([fractions, offsets, sources, [given[source] for source in sources]], np.int64).T)
+            counts = _leaf_counts(fractions, offsets, stop - start)
             for source, weight, count in zip(sources, whole.values(), counts, strict=True):
                 given[source] += count
                 owed[source] += (stop - start) * _ONE * weight // total - count * _ONE
@@ -153,7 +153,7 @@ class Dealer:
         """Returns how many of the first `n_rows` rows come from each source."""
         phase = bisect.bisect_right(self._starts, n_rows) - 1
         tree, given = self._tree(phase), self._given_before[phase].copy()
-        counts = _leaf_counts(tree[:, SHARE].tolist(), tree[:, OFFSET].tolist(), n_rows - self._starts[phase])
+        counts = _leaf_counts(tree[:, FRACTION].tolist(), tree[:, OFFSET].tolist(), n_rows - self._starts[phase])
         given[tree[:, SOURCE]] += counts
         return list(given.tolist())
 
@@ -170,9 +170,9 @@ class Dealer:
             low, high = (low, middle) if leaf < middle else (middle, high)
         n = number - int(tree[leaf, GIVEN])
         for middle in reversed(path):  # find the first row at which this side has received n + 1 rows
-            share, offset = int(tree[middle, SHARE]), int(tree[middle, OFFSET])
+            fraction, offset = int(tree[middle, FRACTION]), int(tree[middle, OFFSET])
             if leaf < middle:
-                n = ((n + 1) * _ONE - offset - 1) // share
+                n = ((n + 1) * _ONE - offset - 1) // fraction
             else:
-                n = (n * _ONE + offset) // (_ONE - share)
+                n = (n * _ONE + offset) // (_ONE - fraction)
         return self._starts[phase] + n

@@ -1,21 +1,23 @@
-"""Rows of several samplers, in exact proportion."""
+"""`Mix`: rows of several samplers, in exact proportion."""
 
 import functools
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastloader.corpus.contents import other_vocabularies
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_choice
+from fastloader.fixed import fixed
 from fastloader.pickling import without_cached
-from fastloader.samplers.assignments import fixed, same_shapes
 from fastloader.samplers.base import (
     Arrays,
-    Field,
     Ints,
+    Node,
+    Route,
     Sampler,
     Span,
     as_row_numbers,
@@ -23,15 +25,17 @@ from fastloader.samplers.base import (
     check_sampler,
     copy_with,
     fill_scattered,
-    scattered_lengths,
+    routed_lengths,
 )
-from fastloader.samplers.composite import Composite, Evidence, Part
-from fastloader.samplers.evidence import SOURCE_INDEX, corpora_behind, evidence_of, under
+from fastloader.samplers.fields import Field
 from fastloader.samplers.mix.dealing import Dealer
-from fastloader.samplers.routes import Filter, Footprint, Route
-from fastloader.samplers.rows.token_sampler import PieceReader, PieceSampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler, token_samplers
+from fastloader.samplers.rows.reader import PieceReader
+from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.totals import rows_per_token
-from fastloader.samplers.wrappers import unwrapped
+from fastloader.samplers.traits import Traits, is_transparent, transparent
+from fastloader.samplers.tree import evidence_of, under, unwrapped, within
+from fastloader.state.fingerprint import SOURCE_INDEX
 
 
 def _own_fields(sampler: Sampler) -> dict[str, Field]:
@@ -70,42 +74,48 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
     return fields
 
 
-def _each(samplers: Sequence[Sampler], sources: Ints) -> Iterator[tuple[Sampler, Ints]]:
-    """Each sampler that `sources` names, with the indices of its rows."""
-    for source in np.unique(sources[sources >= 0]).tolist():
-        yield samplers[source], np.flatnonzero(sources == source)
+class _Groups(NamedTuple):
+    """The sources of a mixture, grouped so that one call fills the rows of many.
+
+    Attributes:
+        joined: for each group, a copy of its first source with a reader that serves the whole group.
+        group: for each source, the index of its group, or -1 if it must be called through its own methods.
+        member: for each source, its index within its group.
+    """
+
+    joined: list[PieceSampler]
+    group: Ints
+    member: Ints
 
 
-class _OtherSources:
-    """Like a `PieceReader`, for sources that must be called one at a time, through their own methods."""
+def _grouped(samplers: Sequence[Sampler]) -> _Groups:
+    kinds: dict[Hashable, dict[int, PieceSampler]] = defaultdict(dict)
+    for i, sampler in enumerate(samplers):
+        if isinstance(sampler, PieceSampler) and is_transparent(sampler) and not sampler.runs_user_code:
+            kinds[sampler.reader_kind][i] = sampler
+    groups = _Groups([], np.full(len(samplers), -1), np.zeros(len(samplers), np.int64))
+    for number, members in enumerate(kinds.values()):
+        sources = list(members.values())
+        groups.joined.append(copy_with(sources[0], piece_reader=PieceReader.join([s.piece_reader for s in sources])))
+        groups.group[list(members)], groups.member[list(members)] = number, range(len(members))
+    return groups
 
-    def __init__(self, samplers: Sequence[Sampler]) -> None:
-        self.samplers = samplers
 
-    def wants_announce(self) -> bool:
-        return True
-
-    def announce(self, sources: Ints, numbers: Ints) -> None:
-        for sampler, where in _each(self.samplers, sources):
-            sampler.announce(numbers[where])
-
-    def fill(self, sources: Ints, numbers: Ints, out: Arrays) -> None:
-        for sampler, where in _each(self.samplers, sources):
-            fill_scattered(sampler, numbers, where, out)
-            if "loss_mask" in out and "loss_mask" not in sampler.fields:
-                out["loss_mask"][where] = True
+def _groups_of(samplers: Sequence[Sampler], cache: dict[tuple[int, ...], _Groups]) -> _Groups:
+    replaced = tuple([i for i, sampler in enumerate(samplers) if "fill" in sampler.__dict__])
+    return cache.get(replaced) or cache.setdefault(replaced, _grouped(samplers))
 
 
 @fixed("names", fields=same_shapes)
-class Mix(Composite):
+class Mix(Sampler):
     """Each source gives its rows in its own order, and repeats by its own epochs.
 
     Args:
         sources: samplers by name. The field `source` indexes `names`, which keeps their order.
         weights: `{name: weight}`, or `{first_row: {name: weight}}` for phases, the first at row 0.
             A source that is left out weighs 0.
-        by: "rows" or "tokens". With "tokens", the weights are shares of the tokens that are learned, which allows for
-            padding and loss masks. Phases still start at rows.
+        by: "rows" or "tokens". With "tokens", the weights are fractions of the tokens that are learned, which allows
+            for padding and loss masks. Phases still start at rows.
     """
 
     shuffle_within_step = True
@@ -124,76 +134,38 @@ class Mix(Composite):
         by_tokens = check_choice("by", by, ("rows", "tokens")) == "tokens"
         ratios = (lambda names: rows_per_token({name: sources[name] for name in names})) if by_tokens else None
         self._dealer = Dealer(self.names, weights, ratios)
-        corpora = {f"{path} ({contents.name})": contents for path, contents in corpora_behind(self, 0).items()}
+        corpora = {f"source {name!r} ({inner.contents.name})": inner.contents for name, inner in token_samplers(self)}
         if differing := other_vocabularies(corpora):
             logging.getLogger("fastloader").warning("In a Mix, %s", differing)
 
-    @property
-    def runs_user_code(self) -> bool:  # type: ignore[override]
-        return any(sampler.runs_user_code for sampler in self._samplers)
-
     @cached_property
-    def _readers(self) -> list[tuple[PieceReader | _OtherSources, Ints]]:
-        """Readers that each serve many sources in one call. With each, every source's number in it, or -1."""
-        kinds: dict[Hashable, dict[int, Any]] = {}
-        for i, sampler in enumerate(self._samplers):
-            joinable = type(sampler).fill is PieceSampler.fill and not sampler.runs_user_code
-            kinds.setdefault(sampler.reader_kind if joinable else None, {})[i] = sampler  # type: ignore[attr-defined]
-        readers = []
-        for kind, group in kinds.items():
-            numbers, samplers = np.full(len(self.names), -1), list(group.values())
-            numbers[list(group)] = range(len(group))
-            reader: PieceReader | _OtherSources = _OtherSources(samplers) if kind is None else PieceReader.of(samplers)
-            readers.append((reader, numbers))
-        return readers
+    def _readers(self) -> dict[tuple[int, ...], _Groups]:
+        """The groups, by the sources whose `fill` is replaced. A user may do that at any time."""
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
 
-    def fill(self, row_numbers: Ints, out: Arrays) -> None:
-        rows, out = check_fill(self.fields, row_numbers, out)
-        sources, numbers = self._dealer.deal(rows)
-        for reader, own in self._readers:
-            reader.fill(own[sources], numbers, out)
-        out["source"][:] = sources
-
-    def announce(self, row_numbers: Ints) -> None:
-        if readers := [entry for entry in self._readers if entry[0].wants_announce()]:
-            sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))
-            for reader, own in readers:
-                reader.announce(own[sources], numbers)
-
-    def divide(self, row_numbers: Ints) -> Iterator[Part]:
+    def __route__(self, row_numbers: Ints, filling: bool) -> Iterator[Route]:
         sources, numbers = self._dealer.deal(row_numbers)
-        for reader, own in self._readers:
-            members = own[sources]
-            shares: Iterable[tuple[Sampler | PieceReader, Ints]] = (
-                [(reader, np.flatnonzero(members >= 0))]
-                if isinstance(reader, PieceReader)
-                else _each(reader.samplers, members)
-            )
-            for filler, where in shares:
-                if len(where):
-                    yield Part(filler, where, numbers[where], sources[where], members[where])
-
-    def lengths(self, row_numbers: Ints) -> Ints:
-        sources, numbers = self._dealer.deal(as_row_numbers(row_numbers))
-        return scattered_lengths(_each(self._samplers, sources), numbers)
-
-    @cached_property
-    def _footprints(self) -> list[list[Footprint]]:
-        return [sampler.footprints() for sampler in self._samplers]
-
-    def footprints(self) -> list[Footprint]:
-        return [footprint for own in self._footprints for footprint in own]
-
-    def route_rows(self, row_numbers: Ints, wanted: Filter) -> Iterator[Route]:
-        sources, numbers = self._dealer.deal(row_numbers)
-        for source in np.unique(sources).tolist():
-            if any(map(wanted, self._footprints[source])):
-                where = np.flatnonzero(sources == source)
-                for route in self._samplers[source].route_rows(numbers[where], wanted):
-                    yield route.within(where, functools.partial(self._last_row_up_to, source))
+        alone = np.arange(len(sources))
+        if filling:
+            groups = _groups_of(self._samplers, self._readers)
+            if len(groups.joined) == 1 and groups.group.min() == 0:  # the usual case: one reader serves every source
+                yield Route(groups.joined[0], alone, numbers, indices=sources, members=sources)
+                return
+            group_of_row = groups.group[sources]
+            for number, sampler in enumerate(groups.joined):
+                if len(where := np.flatnonzero(group_of_row == number)):
+                    yield Route(
+                        sampler, where, numbers[where], None, sources[where], int, groups.member[sources[where]]
+                    )
+            alone = np.flatnonzero(group_of_row < 0)
+        alone = alone[np.argsort(sources[alone], kind="stable")]
+        used, firsts = np.unique(sources[alone], return_index=True)
+        for i, where in zip(used.tolist(), np.split(alone, firsts[1:]), strict=False):
+            outer_row = functools.partial(self._last_row_up_to, i)
+            yield Route(self._samplers[i], where, numbers[where], self.names[i], sources[where], outer_row)
 
     def _last_row_up_to(self, source: int, number: int) -> int:
         return self._dealer.row_of(source, min(number, self._rows_ever[source] - 1)) or 0
@@ -202,51 +174,67 @@ class Mix(Composite):
     def _rows_ever(self) -> list[int]:
         return self._dealer.given(MAX_COUNT)
 
-    def shares(self, n_rows: int) -> list[tuple[str, Sampler, int]]:
-        """Each source's name and sampler, and how many of the first `n_rows` rows are its."""
-        return list(zip(self.names, self._samplers, self._dealer.given(n_rows), strict=True))
+    @transparent
+    def fill(self, row_numbers: Ints, out: Arrays) -> None:
+        rows, out = check_fill(self.fields, row_numbers, out)
+        for route in self.__route__(rows, True):
+            if route.members is not None and isinstance(route.sampler, PieceSampler):
+                route.sampler.piece_reader.fill(route.numbers, out, route.members, route.where)
+            else:
+                fill_scattered(route.sampler, route.numbers, route.where, out)
+                if "loss_mask" in out and "loss_mask" not in route.sampler.fields:
+                    out["loss_mask"][route.where] = True
+            out["source"][route.where] = route.indices
 
-    def source_of(self, row_number: int) -> tuple[str, Sampler, int]:
-        """The name and sampler of a row's source, and the row's number there."""
-        (source,), (number,) = self._dealer.deal(as_row_numbers([row_number]))
-        return self.names[source], self._samplers[source], int(number)
+    @transparent
+    def announce(self, row_numbers: Ints) -> None:
+        groups = _groups_of(self._samplers, self._readers)
+        cold = {id(s): s.piece_reader for s in groups.joined if s.piece_reader.assembler.wants_prefetch()}
+        for route in self.__route__(as_row_numbers(row_numbers), True) if cold or groups.group.min() < 0 else ():
+            if route.members is None:
+                route.sampler.announce(route.numbers)
+            elif reader := cold.get(id(route.sampler)):
+                reader.prefetch(route.numbers, route.members)
 
-    def with_sources(self, samplers: Sequence[Sampler]) -> Self:
-        """The same schedule, over samplers that differ only in their exclusions."""
-        return copy_with(self, "_readers", _samplers=list(samplers))
+    def lengths(self, row_numbers: Ints) -> Ints:
+        return routed_lengths(self, row_numbers)
 
-    def describe_weights(self) -> str:
-        """Of all phases, even those still to come."""
-        return self._dealer.describe(MAX_COUNT)
+    def __traits__(self) -> Traits:
+        to_come = {"weights": self._dealer.describe(MAX_COUNT), "the order of sources": str(list(self.names))}
+        return Traits(settings_to_come=to_come)
+
+    def __children__(self, n_rows: int, build: bool) -> list[Node]:
+        return list(map(Node, self.names, self._samplers, self._dealer.given(n_rows)))
+
+    def __rebuild__(self, children: Sequence[Sampler]) -> Self:
+        return copy_with(self, "_readers", _samplers=list(children))
 
     def phases(self) -> list[tuple[str | None, int]]:
-        """The first row of each phase but the first: this mixture's own under None, and inner ones by name."""
+        """The first row of each phase but the first: under None for this mixture, and by name for inner ones."""
         found: list[tuple[str | None, int]] = [(None, row) for row in self._dealer.starts[1:]]
         for i, (name, sampler) in enumerate(zip(self.names, self._samplers, strict=True)):
-            for deeper, number in inner.phases() if isinstance(inner := unwrapped(sampler), Mix) else ():
+            for inner, number in phases_of(sampler):
                 if (row := self._dealer.row_of(i, number)) is not None:
-                    found.append((name if deeper is None else f"{name}/{deeper}", row))
+                    found.append((within(name, inner), row))
         return found
 
     def identity(self, n_rows: int) -> dict[str, Any]:
-        sources = {name: {"rows_given": n, **sampler.identity(n)} for name, sampler, n in self.shares(n_rows)}
+        children = self.__children__(n_rows, False)
+        sources = {name: {"rows_given": n, **sampler.identity(n)} for name, sampler, n in children}
         return {"sampler": "Mix", "weights": self._dealer.describe(n_rows), "sources": sources}
 
-    def inner_samplers(self, n_rows: int) -> dict[str, tuple[Sampler, int]]:
-        return {f"sources.{name}": (sampler, n) for name, sampler, n in self.shares(n_rows)}
-
-    def inner_evidence(self, n_rows: int) -> Evidence:
-        found: Evidence = {}
-        for index, (path, (sampler, n)) in enumerate(self.inner_samplers(n_rows).items()):
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for index, (name, sampler, n) in enumerate(self.__children__(n_rows, False)):
             if n:  # a source that has given no row may still be changed
-                found |= under(path, {SOURCE_INDEX: index, **evidence_of(sampler, n)})
+                found |= under(f"sources.{name}", {SOURCE_INDEX: index, **evidence_of(sampler, n)})
         return found
 
     def spans(self, row_number: int) -> list[Span]:
         """A span from a mixture within this one has the source `outer/inner`."""
-        name, sampler, number = self.source_of(row_number)
-        spans = sampler.spans(number)
-        return [span._replace(source=name if span.source is None else f"{name}/{span.source}") for span in spans]
+        route = next(self.__route__(as_row_numbers([row_number]), False))
+        spans = route.sampler.spans(int(route.numbers[0]))
+        return [span._replace(source=within(route.source, span.source)) for span in spans]
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         for i, name in sorted(enumerate(self.names), key=lambda entry: -len(entry[1])):
@@ -256,3 +244,8 @@ class Mix(Composite):
                 rows = (self._dealer.row_of(i, int(number)) for number in numbers)
                 return [row for row in rows if row is not None]
         raise BadValueError(f"To find a document in a Mix, source must be one of {self.names}, but is {source!r}.")
+
+
+def phases_of(sampler: Sampler) -> list[tuple[str | None, int]]:
+    """`Mix.phases` of a mixture inside any wrappers. Other samplers have none."""
+    return inner.phases() if isinstance(inner := unwrapped(sampler), Mix) else []

@@ -60,7 +60,7 @@ class BlockPacker(BlockOrder, Locator):
         return group
 
     def _plans(self, places: Ints) -> tuple[Ints, list[_Group]]:
-        """The address of each row's plan, and the groups that keep those alive."""
+        """Returns the address of each row's plan, and the groups that keep those plans alive."""
         addresses, groups = np.empty(places.shape[1], np.int64), []
         for number in np.unique(places[GROUP]).tolist():
             where = np.flatnonzero(places[GROUP] == number)
@@ -80,11 +80,10 @@ class BlockPacker(BlockOrder, Locator):
         return self._plans(self.place(row_numbers))[1]
 
     def locate(self, sources: Ints, numbers: Ints) -> Pieces:
-        places = self.place(numbers[where := np.flatnonzero(sources >= 0)])
+        places = self.place(numbers)
         addresses, _groups = self._plans(places)
-        pieces = locate(locate_block_packed, self._recipe, places, addresses, int(len(where) * self._pieces_per_row))
-        self._pieces_per_row = max(self._pieces_per_row, 1.25 * len(pieces) / max(1, len(where)))
-        pieces["row"] = where[pieces["row"]]
+        pieces = locate(locate_block_packed, self._recipe, places, addresses, int(len(numbers) * self._pieces_per_row))
+        self._pieces_per_row = max(self._pieces_per_row, 1.25 * len(pieces) / max(1, len(numbers)))
         return pieces
 
     def rows_holding(self, start: int, stop: int, epoch: int) -> list[int]:

@@ -13,14 +13,15 @@ import numpy as np
 from fastloader.arrays import SCAN_TOKENS
 from fastloader.corpus import Corpus
 from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_flag, check_optional_int
-from fastloader.samplers.assignments import fixed_packed
 from fastloader.samplers.base import Ints, Span
+from fastloader.samplers.fields import token_fields
 from fastloader.samplers.packed.block_packing import BlockPacker
 from fastloader.samplers.packed.planning import cuts, make_plan, rows_holding
-from fastloader.samplers.rows.assembler import token_fields
 from fastloader.samplers.rows.blocks import BlockShuffle, check_shuffle
 from fastloader.samplers.rows.locators import Locator
-from fastloader.samplers.rows.token_sampler import PieceSampler
+from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader.samplers.settings import fixed_packed
+from fastloader.samplers.traits import Traits
 from fastloader_kernels.packing import OVERFLOWS, Plan, list_marked_pieces, locate_packed
 from fastloader_kernels.pieces import make_recipe
 
@@ -39,7 +40,7 @@ class PackStats:
     truncated: int
     dropped: int  # in dropped documents, and in pieces with nothing to learn
     padding: int  # empty slots
-    fill: float  # the share of slots that are not empty
+    fill: float  # the fraction of slots that are not empty
     long_documents: int  # longer than a row, so split, truncated or dropped
     empty_documents: int
     one_token_documents: int
@@ -66,8 +67,6 @@ class Packed(PieceSampler):
             `loss_mask` is then true on the tokens to be predicted. Where a document is split, the token at the cut ends
             one piece and starts the next, so no target is lost.
     """
-
-    shift = True  # for a pickle made before this was a setting
 
     def __init__(
         self,
@@ -108,9 +107,13 @@ class Packed(PieceSampler):
     def gives_targets(self) -> bool:
         return self.shift
 
+    def __traits__(self) -> Traits:
+        complete = self.overflow in ("split", "error")
+        return super().__traits__()._replace(learns_every_pair=True, disjoint=True, complete=complete)
+
     @property
     def _max_pairs(self) -> int:
-        """In one piece."""
+        """The most pairs that one piece can hold."""
         return self.seq_len - (not self.shift)
 
     def _check_plan(self) -> int:
@@ -164,12 +167,12 @@ class Packed(PieceSampler):
         return self._planned[0]
 
     def _pairs(self, offsets: Ints, n_documents: int) -> Ints:
-        """The pairs in each of the first documents. `offsets` has the next document's too, unless there is none."""
+        """Counts the pairs in each of the first documents. `offsets` must also cover the next one, if there is one."""
         full, remainders = cuts(offsets, 0, n_documents, self.seq_len, "split", self.contents.separator_starts_document)
         return full * self.seq_len + remainders
 
     def _count_documents(self) -> list[int]:
-        """What `Plan.totals` would hold, from one pass over the offsets."""
+        """Returns the counts of `Plan.totals` without making a plan, from one pass over the offsets."""
         documents, totals = self._documents, np.zeros(5, np.int64)
         for first in range(0, documents.count, SCAN_TOKENS):
             n = min(SCAN_TOKENS, documents.count - first)

@@ -1,14 +1,13 @@
 """`BlockShuffle`: an order that reads the corpus in large blocks. docs/order.md defines it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import INT32_MAX, BadTypeError, check_int
 from fastloader.samplers.base import Ints
-from fastloader.samplers.routes import Ranges
 from fastloader_kernels.blocks import BLOCK, GROUP, GROUP_END, SORT_KEY, TURN, place_rows, row_in_epoch
 from fastloader_kernels.order import derive_key
 from fastloader_kernels.pieces import make_recipe
@@ -40,6 +39,14 @@ def check_shuffle(shuffle: Any) -> bool | BlockShuffle:
     return shuffle if isinstance(shuffle, BlockShuffle) else bool(shuffle)
 
 
+class Ranges(NamedTuple):
+    """Ranges of a corpus's tokens. `rows[i]` is the index of the first given row that needs range `i`."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+
+
 class BlockOrder:
     """The order of an epoch of `n_rows` rows, where row `i` in corpus order starts at token `i * seq_len`."""
 
@@ -49,7 +56,7 @@ class BlockOrder:
         self._n_pairs, self._seed = min(n_tokens - 1, n_rows * seq_len), np.uint64(seed)
         n_blocks = max(1, -(-n_rows // self.block_rows))
         self.group_size = -(-n_blocks // -(-n_blocks // self.width))  # of the largest
-        self.group_share = min(1.0, self.group_size * self.block_tokens / n_tokens)
+        self.group_fraction = min(1.0, self.group_size * self.block_tokens / n_tokens)
         self.settings = {"block_rows": self.block_rows, "width": self.width}  # for a recipe
         self._recipe = make_recipe({**self.settings, "rows_per_epoch": n_rows, "seq_len": seq_len, "seed": seed})
 
@@ -59,10 +66,11 @@ class BlockOrder:
 
     @property
     def reads_blocks_to_locate(self) -> bool:
+        """Whether a row's pieces are known only once its whole block has been read."""
         return False
 
     def place(self, row_numbers: Ints, *, with_blocks: bool = True) -> Ints:
-        """What `fastloader_kernels.blocks.place_rows` gives."""
+        """Returns each row's block, group and turn, as the table that the kernel `place_rows` writes."""
         places = np.empty((6, len(row_numbers)), np.int64)
         place_rows(self._recipe, np.zeros(len(row_numbers), np.int64), row_numbers, with_blocks, places)
         return places
@@ -76,15 +84,17 @@ class BlockOrder:
         return np.minimum(self.block_tokens, self._n_pairs - blocks * self.block_tokens)
 
     def sort_keys(self, row_numbers: Ints) -> NDArray[np.uint64]:
+        """Sort keys for the rows of a step that keep each block on one host."""
         return np.asarray(self.place(row_numbers, with_blocks=False)[SORT_KEY].view(np.uint64))
 
     def ranges(self, row_numbers: Ints) -> tuple[Ranges, Ints]:
+        """Returns the rows' blocks, once for each group that uses them, and the last row number of each group."""
         places = self.place(row_numbers, with_blocks=False)
         _, firsts = np.unique((places[GROUP] - places[GROUP].min()) * self.group_size + places[TURN], return_index=True)
         places = self.place(row_numbers[firsts])
-        return Ranges(firsts, places[BLOCK] * self.block_tokens, self.pairs_in(places[BLOCK]) + 1), places[
-            GROUP_END
-        ] - 1
+        blocks = Ranges(firsts, places[BLOCK] * self.block_tokens, self.pairs_in(places[BLOCK]) + 1)
+        return blocks, places[GROUP_END] - 1
 
     def prepare(self, row_numbers: Ints) -> object:
+        """Does the slow part of locating these rows. The work is kept for as long as the result is."""
         return None

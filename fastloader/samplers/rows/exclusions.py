@@ -8,8 +8,8 @@ import numpy as np
 from fastloader.errors import MAX_COUNT
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.samplers.rows.assembler import Narrow
-from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_narrow, blank_pieces
-from fastloader_kernels.pieces import Pieces
+from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_narrow, blank_segments
+from fastloader_kernels.pieces import Segments
 
 
 class Exclusions:
@@ -21,9 +21,9 @@ class Exclusions:
 
     @staticmethod
     def join(parts: Sequence["Exclusions | None"], bases: Ints, n_tokens: int) -> "Exclusions | None":
-        """For corpora that start at `bases` within `n_tokens`."""
+        """Joins the exclusions of corpora that start at `bases` within `n_tokens` tokens."""
         moved = [part.ranges + np.array([base, base, 0]) for part, base in zip(parts, bases, strict=True) if part]
-        return None if not moved else parts[0] if len(parts) == 1 else Exclusions(np.concatenate(moved), n_tokens)
+        return Exclusions(np.concatenate(moved), n_tokens) if moved else None
 
     @cached_property
     def _index(self) -> tuple[Ints, Ints, int]:
@@ -31,14 +31,14 @@ class Exclusions:
         ranges = np.append(self.ranges, [[MAX_COUNT] * 3], axis=0)
         return ranges, np.searchsorted(ranges[:, STOP], np.arange((self._n_tokens >> bits) + 2) << bits, "right"), bits
 
-    def apply(self, pieces: Pieces, numbers: Ints, out: Arrays, narrow: Narrow | None, *, shift: bool) -> None:
-        """To rows that were just filled from `pieces`."""
-        common = *self._index, pieces, np.empty(len(pieces), np.int64), numbers
+    def apply(self, segments: Segments, numbers: Ints, out: Arrays, narrow: Narrow | None, *, shift: bool) -> None:
+        """Blanks rows that were just filled from `segments`. `numbers[i]` is the row number of segment `i`."""
+        common = *self._index, segments, np.empty(len(segments), np.int64), numbers
         if narrow is not None:
             blank_narrow(*common, narrow.targets_at, narrow.ids, out["loss_mask"])
             return
         ids = (out["inputs"], out["targets"]) if shift else (out["tokens"], out["tokens"])
-        blank_pieces(*common, int(shift), *ids, out["loss_mask"])
+        blank_segments(*common, int(shift), *ids, out["loss_mask"])
 
     def covers(self, position: int, row_number: int) -> bool:
         i = int(np.searchsorted(self.ranges[:, STOP], position, "right"))

@@ -1,12 +1,13 @@
 """Locators: from row numbers to pieces. They know nothing of files or addresses."""
 
 import abc
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from fastloader.samplers.base import Ints
+from fastloader.arrays import Ints
+from fastloader.errors import BadValueError
 from fastloader_kernels.packing import locate_packed, sum_squared_lengths
 from fastloader_kernels.pieces import PIECE, Pieces, locate, make_recipe
 from fastloader_kernels.windows import cut_at_documents
@@ -24,11 +25,11 @@ class Locator(abc.ABC):
     def locate(self, sources: Ints, numbers: Ints) -> Pieces:
         """The pieces of each row `i`, which is number `numbers[i]` of sampler `sources[i]`.
 
-        A row whose source is negative is left out. The pieces of a row are adjacent and in order.
+        Every row has at least one piece. The pieces of a row are adjacent and in order.
         """
 
     def costs(self, sources: Ints, numbers: Ints, lead: int) -> Ints:
-        """For each row, the sum over its pieces of `(lead + length) ** 2`. No source may be negative."""
+        """For each row, the sum over its pieces of `(lead + length) ** 2`."""
         pieces, costs = self.locate(sources, numbers), np.zeros_like(numbers)
         np.add.at(costs, pieces["row"], (lead + pieces["length"]) ** 2)
         return costs
@@ -45,12 +46,41 @@ class _OneByOne(Locator):
 
     def locate(self, sources: Ints, numbers: Ints) -> Pieces:
         found = [np.empty(0, PIECE)]
-        for source in np.unique(sources[sources >= 0]).tolist():
+        for source in np.unique(sources).tolist():
             where = np.flatnonzero(sources == source)
             found.append(pieces := self._locators[source].locate(0 * where, numbers[where]))
             pieces["row"] = where[pieces["row"]]
             pieces["start"] += self._bases[source]
         return np.concatenate(found)
+
+
+class FunctionLocator(Locator):
+    """Locates rows with a Python function, and checks its result, which the kernels trust.
+
+    `function(row_numbers)` returns three integer arrays with an entry for each piece: the index of its row in
+    `row_numbers`, the position of its first token, and its number of pairs.
+    """
+
+    def __init__(
+        self, function: Callable[[Ints], Any], pad_id: int, n_tokens: int, seq_len: int, lead: int, most: int | None
+    ) -> None:
+        self._function, self._pad_id, self._limits = function, pad_id, (n_tokens, seq_len, lead, most or np.inf)
+
+    def locate(self, sources: Ints, numbers: Ints) -> Pieces:
+        (n_tokens, seq_len, lead, most), found = self._limits, np.broadcast_arrays(*self._function(numbers))
+        pieces = np.zeros(found[0].size, PIECE)
+        for name, values in zip(("row", "start", "length"), found, strict=True):
+            np.copyto(pieces[name], values.reshape(-1), "same_kind")
+        rows, starts, lengths, pieces["pad_id"] = pieces["row"], pieces["start"], pieces["length"], self._pad_id
+        if np.any(np.diff(rows) < 0) or not np.array_equal(np.unique(rows), np.arange(len(numbers))):
+            fault = "every row one or more pieces, sorted by row"
+        elif np.any((starts < 0) | (lengths < 0) | (starts >= n_tokens - lengths)):
+            fault = f"pieces whose tokens, one more than their pairs, lie within the corpus's {n_tokens}"
+        elif np.any(np.bincount(rows, lengths + lead) > seq_len) or np.any(np.bincount(rows) > most):
+            fault = f"no row more than its {seq_len} slots or its max_segments"
+        else:
+            return pieces
+        raise BadValueError(f"{self._function.__qualname__} must give {fault}, but did not for rows {numbers[:5]}.")
 
 
 class KernelLocator(Locator):

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from fastloader.text.readers.base import Fault, Records, Source, Wanted, sample_weight, unknown_schema
+from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted, sample_weight, unknown_schema
 
 _ROWS_PER_SLICE = 128
 # A compressed Parquet or Arrow file is unpacked to disk. It may grow to the first size, or else by the factor.
@@ -76,7 +76,7 @@ def _checked(batches: Any, columns: list[str]) -> Iterator[Any]:
         yield batch
 
 
-def _rows(infile: Source, batches: Any, columns: list[str], sampled: list[str]) -> Records:
+def _rows(infile: OpenInput, batches: Any, columns: list[str], sampled: list[str]) -> Records:
     for batch in batches:
         for at in range(0, batch.num_rows, _ROWS_PER_SLICE):
             part = batch.slice(at, _ROWS_PER_SLICE).select(columns)
@@ -93,7 +93,7 @@ def _rows(infile: Source, batches: Any, columns: list[str], sampled: list[str]) 
 
 
 @contextlib.contextmanager
-def _seekable(infile: Source) -> Iterator[IO[bytes]]:
+def _seekable(infile: OpenInput) -> Iterator[IO[bytes]]:
     if not infile.compressed and infile.bytes.seekable():
         yield infile.bytes
         return
@@ -110,7 +110,7 @@ def _seekable(infile: Source) -> Iterator[IO[bytes]]:
         yield unpacked
 
 
-def _groups_in_span(infile: Source, metadata: Any) -> list[int]:
+def _groups_in_span(infile: OpenInput, metadata: Any) -> list[int]:
     """Returns the row groups that belong to the input's span, and moves its `line` to their first row."""
     groups, position = [], 0
     sizes = [metadata.row_group(i).total_byte_size + 1 for i in range(metadata.num_row_groups)]
@@ -125,7 +125,7 @@ def _groups_in_span(infile: Source, metadata: Any) -> list[int]:
     return groups
 
 
-def arrow_table(infile: Source, wanted: Wanted, *, parquet: bool) -> Records:
+def arrow_table(infile: OpenInput, wanted: Wanted, *, parquet: bool) -> Records:
     """Yields the rows of a table, or only of the input's span. A span requires Parquet that is not in an archive."""
     import pyarrow
     import pyarrow.parquet

@@ -179,9 +179,6 @@ class OpenInput:
         return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
 
 
-Source = OpenInput  # the name by which the readers still import it
-
-
 @contextlib.contextmanager
 def open_input(file: File, span: range | None, encoding: str | None) -> Iterator[OpenInput]:
     """Opens a file. Decompression and decoding errors while it is open are raised as a `Fault`."""

@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections.abc import Iterator, Sequence
 
-from fastloader.text.readers.base import MAX_RECORD, Fault, Records, Source, Wanted, too_large, unknown_schema
+from fastloader.text.readers.base import MAX_RECORD, Fault, OpenInput, Records, Wanted, too_large, unknown_schema
 from fastloader.text.readers.text import read_lines
 
 _DELIMITERS = ",\t;|"
@@ -41,7 +41,7 @@ def _title_fault(first: list[str], later: Sequence[tuple[int, str]], delimiters:
     return None
 
 
-def csv_file(infile: Source, wanted: Wanted, given_format: str | None) -> Records:
+def csv_file(infile: OpenInput, wanted: Wanted, given_format: str | None) -> Records:
     """Yields each row as a dict.
 
     The format "tsv" has tabs and no quoting, and "csv" has quoting. If neither is given, an ambiguous quote is a fault.

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from fastloader.text.readers.base import MAX_DEPTH, MAX_RECORD, Fault, Records, Source, too_large
+from fastloader.text.readers.base import MAX_DEPTH, MAX_RECORD, Fault, OpenInput, Records, too_large
 from fastloader.text.readers.text import BLOCK, read_lines, read_span
 
 _DECODER = json.JSONDecoder()
@@ -36,7 +36,7 @@ def _error_detail(error: ValueError) -> str:
     return f"{str(getattr(error, 'msg', error)).removesuffix(' at').removesuffix(' starting')}. Fix the JSON"
 
 
-def _parse_line(infile: Source, line: str) -> Any:
+def _parse_line(infile: OpenInput, line: str) -> Any:
     try:
         return _check_depth(orjson.loads(line))
     except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
@@ -50,7 +50,7 @@ def _parse_line(infile: Source, line: str) -> Any:
         return Fault("broken JSON", _error_detail(error))
 
 
-def _parse_lines(infile: Source, lines: Iterable[str | None]) -> Records:
+def _parse_lines(infile: OpenInput, lines: Iterable[str | None]) -> Records:
     for line in lines:
         if line is None:
             yield infile.line, too_large()
@@ -64,7 +64,7 @@ class _ValueStream:
     ijson cannot replace this: it rejects NaN, reports no line numbers, and its C backend corrupts lone surrogates.
     """
 
-    def __init__(self, infile: Source, text: io.TextIOWrapper, buffer: str) -> None:
+    def __init__(self, infile: OpenInput, text: io.TextIOWrapper, buffer: str) -> None:
         self._infile, self._text, self._buffer, self._offset = infile, text, buffer, 0
 
     def _read_more(self) -> bool:
@@ -130,7 +130,7 @@ def _parse_values(values: _ValueStream) -> Records:
                 raise Fault("broken JSON", "expecting ',' or ']'. Fix the JSON")
 
 
-def json_lines(infile: Source) -> Records:
+def json_lines(infile: OpenInput) -> Records:
     """Yields the records of a JSON Lines file, or only of the input's span. A span requires uncompressed UTF-8."""
     if not infile.is_utf8:
         yield from _parse_lines(infile, read_lines(infile, infile.text()))
@@ -147,11 +147,11 @@ def json_lines(infile: Source) -> Records:
             yield infile.line, record
 
 
-def _is_whole_object(infile: Source, line: str) -> bool:
+def _is_whole_object(infile: OpenInput, line: str) -> bool:
     return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(infile, line), Fault)
 
 
-def starts_as_json_lines(infile: Source) -> bool:
+def starts_as_json_lines(infile: OpenInput) -> bool:
     """Whether `json_file` would read this uncompressed UTF-8 file by lines."""
     while (first := infile.bytes.readline(BLOCK)).isspace():
         pass
@@ -159,7 +159,7 @@ def starts_as_json_lines(infile: Source) -> bool:
     return _is_whole_object(infile, first.decode("utf-8-sig", "surrogateescape"))
 
 
-def json_file(infile: Source) -> Records:
+def json_file(infile: OpenInput) -> Records:
     """Reads a `.json` file, which may hold an array, consecutive multi-line objects, or JSON Lines."""
     text = infile.text()
     while (first := text.readline(BLOCK)).isspace():

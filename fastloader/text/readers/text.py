@@ -4,12 +4,12 @@ import sys
 from collections.abc import Iterator
 from typing import IO, AnyStr
 
-from fastloader.text.readers.base import MAX_RECORD, Records, Source, too_large
+from fastloader.text.readers.base import MAX_RECORD, OpenInput, Records, too_large
 
 BLOCK = 1 << 20  # characters per read
 
 
-def read_blocks(infile: Source) -> Iterator[str]:
+def read_blocks(infile: OpenInput) -> Iterator[str]:
     text = infile.text()
     while chunk := text.read(BLOCK):
         if fault := infile.decoding_fault(chunk, infile.line):
@@ -18,7 +18,7 @@ def read_blocks(infile: Source) -> Iterator[str]:
         infile.line += chunk.count("\n")
 
 
-def read_lines(infile: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
+def read_lines(infile: OpenInput, stream: IO[AnyStr], limit: int = sys.maxsize) -> Iterator[AnyStr | None]:
     """Yields each line that starts within `limit`, or None for one longer than `MAX_RECORD`. Updates `infile.line`."""
     while limit > 0 and (line := stream.readline(MAX_RECORD + 1)):
         limit -= len(line)
@@ -31,7 +31,7 @@ def read_lines(infile: Source, stream: IO[AnyStr], limit: int = sys.maxsize) -> 
         infile.line += 1
 
 
-def read_span(infile: Source, span: range) -> Iterator[bytes | None]:
+def read_span(infile: OpenInput, span: range) -> Iterator[bytes | None]:
     """Like `read_lines`, but yields only the lines that start within a span of the file's bytes."""
     infile.counts_from_span, stream = True, infile.bytes
     if span.start:
@@ -41,7 +41,7 @@ def read_span(infile: Source, span: range) -> Iterator[bytes | None]:
     return read_lines(infile, stream, span.stop - stream.tell())
 
 
-def read_separated(infile: Source, separator: str) -> Records:
+def read_separated(infile: OpenInput, separator: str) -> Records:
     """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
     text, pending, discarding = infile.text(), "", False
     while chunk := text.read(BLOCK):
