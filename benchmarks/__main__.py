@@ -21,7 +21,9 @@ parser.add_argument(
     type=Path,
     help="for 30 GB of data, on a real disk",
 )
-parser.add_argument("--publish", action="store_true", help="write the latest results of all to the docs and the README")
+parser.add_argument(
+    "--publish", action="store_true", help="write the latest results of all, or of accelerator alone, to the docs"
+)
 options = parser.parse_args()
 if unknown := set(options.names) - set(NAMES):
     parser.error(f"there is no benchmark {unknown.pop()!r}")
@@ -32,4 +34,7 @@ for name in options.names or NAMES:
     (options.scratch / f"{name}.json").write_text(json.dumps(items))
     print(report.tables(items), report.targets(items), sep="\n\n", end="\n\n", flush=True)
 if options.publish:
-    report.publish([item for name in NAMES for item in json.loads((options.scratch / f"{name}.json").read_text())])
+    results = {name: options.scratch / f"{name}.json" for name in NAMES}
+    report.publish_accelerator(json.loads(results.pop("accelerator").read_text()))
+    if options.names != ["accelerator"]:
+        report.publish([item for path in results.values() for item in json.loads(path.read_text())])

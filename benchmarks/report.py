@@ -59,21 +59,29 @@ def draw(chart, hardware, path):
     figure.savefig(path, metadata={"Date": None})
 
 
-def _replace(path, text):
-    start, end = "<!-- benchmarks -->\n", "\n<!-- /benchmarks -->"
+def _replace(path, text, section="benchmarks"):
+    start, end = f"<!-- {section} -->\n", f"\n<!-- /{section} -->"
     before, _, rest = path.read_text().partition(start)
     path.write_text(before + start + text + end + rest.partition(end)[2])
 
 
-def publish(items):
+def _write_tables(items, section, ratios_title):
     hardware, versions = machine()
+    summary = markdown(["measure", "figure"], [[item["what"], item["measured"]] for item in items if "goal" in item])
+    text = f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### {ratios_title}\n\n{summary}"
+    _replace(ROOT / "docs" / "performance.md", text, section)
+
+
+def publish_accelerator(items):
+    """It has a section of its own, since it is run on other machines than the rest."""
+    _write_tables(items, "accelerator", "Ratios of placement")
+
+
+def publish(items):
+    hardware, _ = machine()
     draw(next(item["chart"] for item in items if item.get("chart")), hardware, ROOT / "docs" / "performance.svg")
     figures = {item["what"]: item["measured"] for item in items if "goal" in item}
-    summary = markdown(["measure", "figure"], figures.items())
-    _replace(
-        ROOT / "docs" / "performance.md",
-        f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### Ratios and memory\n\n{summary}",
-    )
+    _write_tables(items, "benchmarks", "Ratios and memory")
     # The lowest ratio, rounded down, since those at large batches vary widely from run to run.
     lowest = min(float(figure.removesuffix("x")) for what, figure in figures.items() if what.endswith(HEADLINE))
     _replace(
