@@ -39,6 +39,13 @@ class PackedTrainer(transformers.Trainer):
             world_size=args.world_size,
         )
 
+    def compute_loss(self, model, inputs, *args, **options):
+        # FlashAttention reads the boundaries in position_ids only in a batch of one row, so join the rows for it.
+        # The other two read them in any batch, and one long row would cost them more.
+        if self.model.config._attn_implementation not in ("eager", "sdpa"):
+            inputs = {name: array.reshape(1, -1) for name, array in inputs.items()}
+        return super().compute_loss(model, inputs, *args, **options)
+
 
 class PrintLoss(transformers.TrainerCallback):
     def on_log(self, args, state, control, logs, **_):

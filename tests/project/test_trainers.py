@@ -151,6 +151,39 @@ def test_tuning(data, tmp_path, capsys, monkeypatch, trainer, logits_of, loss_of
     assert loss_of(tuning, model, rows) == pytest.approx(unpacked_loss(logits), rel=1e-4)
 
 
+def causal_attention(q, k, v, causal=True, softmax_scale=None):
+    """What `flash_attn_func` computes, for `[rows, slots, heads, size]`."""
+    attend = importlib.import_module("torch.nn.functional").scaled_dot_product_attention
+    return attend(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, scale=softmax_scale).transpose(1, 2)
+
+
+def ragged_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal=True, softmax_scale=None, **_):
+    """What `flash_attn_varlen_func` computes."""
+    parts = zip(*(x.split(cu_seqlens_q.diff().tolist()) for x in (q, k, v)), strict=True)
+    return importlib.import_module("torch").cat(
+        [causal_attention(*(x[None] for x in part), causal, softmax_scale)[0] for part in parts]
+    )
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"])
+def test_hugging_face_keeps_documents_apart_under_every_attention(data, attention, monkeypatch):
+    """FlashAttention needs a GPU, so its two kernels are imitated. The real code chooses between them."""
+    tuning = example("huggingface")
+    kernels = causal_attention, ragged_attention, None, None, None
+    monkeypatch.setattr("transformers.modeling_flash_attention_utils._lazy_imports", lambda *_, **__: kernels)
+    model, rows = tuning.make_model(), packed(data, "huggingface")
+    torch = importlib.import_module("torch")
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for weights in model.model.layers[0].self_attn.parameters():
+            weights *= 20  # so that attending to another document shows in the loss
+        expected = unpacked_loss(huggingface_logits(model, TOKENS))
+        model.config._attn_implementation = attention
+        assert loss_in_huggingface(tuning, model, rows) == pytest.approx(expected, rel=1e-5)
+        if "flash" in attention:  # the rows as they come would not do
+            loss = model(**fl.Loader(rows, rows.rows_per_epoch, output="torch").batch_at(0)).loss.item()
+            assert loss != pytest.approx(expected, rel=1e-4)
+
+
 def test_tunix_dpo_scores_each_answer_as_it_would_alone(data):
     tuning = example("tunix")
     from tunix.sft.dpo.dpo_trainer import DPOTrainer, DPOTrainingConfig
@@ -193,6 +226,55 @@ def test_maxtext_gives_a_packed_batch_the_loss_of_its_documents(data, tmp_path, 
     loss, _ = loss_fn(model, config, epoch(packed(data, "maxtext")), None, None, is_train=False)
     logits = model(TOKENS, POSITIONS, np.ones_like(TOKENS), enable_dropout=False)
     assert float(loss) == pytest.approx(unpacked_loss(logits), rel=1e-5)
+
+
+# Runs the MaxText example, in which the training batch of step `FAIL_AT` cannot be built.
+WATCHED = """
+    import os, runpy, sys
+    import fastloader as fl
+
+    def watch(batch, rows):
+        if rows[0] // len(rows) == int(os.environ["FAIL_AT"]):
+            raise OSError("the bucket is gone")
+        return batch
+
+    class Loader(fl.Loader):
+        def __init__(self, *args, **options):
+            super().__init__(*args, transform=None if "epochs" in options else watch, **options)
+
+    fl.Loader, sys.argv = Loader, sys.argv[1:]
+    runpy.run_path(sys.argv[0], {}, "__main__")
+"""
+
+
+@pytest.mark.slow
+def test_maxtext_trains_evaluates_fails_loudly_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("DECOUPLE_GCLOUD", "TRUE")  # so that it makes no cloud client
+    base = Path(pytest.importorskip("maxtext").__file__).parent / "configs" / "base.yml"
+    fl.prepare([f"{i} times {i} is {i * i}." * (1 + i % 3) for i in range(400)], tmp_path / "data", tokenizer="bytes")
+    settings = (
+        "base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 base_num_query_heads=2 base_num_kv_heads=2 "
+        "head_dim=16 vocab_size=257 max_target_length=64 per_device_batch_size=2 attention=dot_product dtype=float32 "
+        "skip_jax_distributed_system=True enable_goodput_recording=False monitor_goodput=False log_config=False "
+        "enable_tensorboard=False dataset_type=synthetic steps=8 checkpoint_period=3 async_checkpointing=False "
+        f"eval_interval=4 eval_steps=9 learning_rate=0.01 base_output_directory={tmp_path}"
+    )
+
+    def run(name, fail_at):
+        arguments = EXAMPLES / "train_maxtext.py", tmp_path / "data", base, f"run_name={name}", *settings.split()
+        env = {"FAIL_AT": str(fail_at), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+        with start_python(WATCHED, *arguments, env=env) as process:
+            text = "".join(process.communicate())
+        losses = re.findall(r"completed step: (\d+),.*? loss: ([\d.]+)", text)
+        return process.returncode, {int(step): float(loss) for step, loss in losses}, text
+
+    status, whole, text = run("whole", -1)
+    assert status == 0 and list(whole) == list(range(8)) and whole[7] < whole[0], text
+    assert len(re.findall(r"Completed eval after train step", text)) == 2
+    status, _, text = run("broken", 5)
+    assert status == 1 and "the bucket is gone" in text
+    status, resumed, text = run("broken", -1)
+    assert status == 0 and resumed == pytest.approx({step: whole[step] for step in range(4, 8)}), text
 
 
 @pytest.mark.slow
