@@ -27,7 +27,7 @@ def run(dtype: list[str] | None) -> None:
     with file_errors(folder, "Set NUMBA_CACHE_DIR to a folder that you can write to."):
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    jobs = compile_jobs(list(dict.fromkeys(dtype or _USUAL_DTYPES)))
+    jobs = compile_jobs(dtype or _USUAL_DTYPES)
     for job in tqdm(jobs, unit="kernel", disable=None, leave=False):
         job()
     print(f"{len(jobs)} kernels are in {folder} ({time.monotonic() - started:.0f} s).")

@@ -1,4 +1,4 @@
-"""Assignments to the attributes of a built-in corpus. Each takes effect or is refused."""
+"""Handles a user's assignment to an attribute of a built-in corpus, which either takes effect or is refused."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +17,7 @@ _REMEDIES = {
 
 
 def _set_document_option(contents: Contents, name: str, value: Any) -> bool:
-    """Only before anything has asked for the documents. A view takes its documents from the corpus behind it."""
+    """Returns whether the option could be set. It cannot in a view, or once anything has asked for the documents."""
     if "documents" in vars(contents) or views.is_view(contents):
         return False
     before, accepted = {option: getattr(contents, option) for option in ("eos_id", "bos_id", "doc_len")}, False
@@ -44,7 +44,7 @@ def _set_document_option(contents: Contents, name: str, value: Any) -> bool:
 
 
 def assign(contents: Contents, name: str, value: Any) -> Contents:
-    """The contents after the assignment."""
+    """Returns the corpus's contents after the assignment, which may be a new view."""
     if name == "n_tokens" and not contents.in_use and contents.documents is None:
         return views.head(contents, check_int(f"n_tokens of {contents.name}", value, 1, contents.n_tokens))
     if name == "has_loss_mask" and not value and not contents.in_use:

@@ -100,7 +100,7 @@ class Corpus:
 
     @property
     def n_documents(self) -> int | None:
-        """None if nothing says where documents start."""
+        """The number of documents, or None if nothing says where they start."""
         return None if (documents := _contents_of(self).documents) is None else documents.count
 
     def _get_offsets(self) -> Ints | None:
@@ -156,7 +156,7 @@ class Corpus:
         return _contents_of(self).records.n_bytes
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text of some ids, without the negative ones."""
+        """Decodes ids to text with the corpus's tokenizer. Negative ids, such as ignored labels, are left out."""
         if (contents := _contents_of(self)).tokenizer is None:
             raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
         array = token_array("ids", ids)
@@ -195,7 +195,7 @@ def _forwarded(name: str) -> Any:
 
 
 class BuiltInCorpus(Corpus):
-    """Every corpus that this package makes."""
+    """The class of every corpus that this package makes. Its attributes are those of its `Contents`."""
 
     n_tokens, dtype, has_loss_mask, eos_id, bos_id, doc_len = map(_forwarded, SETTINGS)
 
@@ -211,7 +211,7 @@ def _distance(corpus: Corpus, name: str) -> int | None:
 
 
 def _reading_with(corpus: Corpus, method: str) -> Contents:
-    """For the defaults of `tokens` and `read`. In a subclass, each is built on the other."""
+    """Returns contents that read through `method`. In a subclass, `tokens` and `read` default to calling each other."""
     if isinstance(corpus, BuiltInCorpus):
         return _contents_of(corpus)
     if _distance(corpus, method) is None:
@@ -236,7 +236,7 @@ def _warn_of_unused_mask(corpus: Corpus, contents: Contents) -> None:
 
 
 def contents_of(corpus: Corpus) -> Contents:
-    """The interface through which the rest of the package uses a corpus. Its size and mask are then fixed."""
+    """Returns the `Contents` through which the package uses a corpus. The corpus's size and mask are then fixed."""
     contents = _contents_of(corpus)
     contents.in_use = True
     return contents

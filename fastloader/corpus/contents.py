@@ -64,7 +64,7 @@ class Contents(abc.ABC):
 
     @cached_property
     def preference_numbers(self) -> Ints | None:
-        """None unless some documents were prepared from conversations. Otherwise a number for each document.
+        """A number for each document, or None unless some documents were prepared from conversations.
 
         It is `2i` for the chosen side of a pair, `2i + 1` for its rejected side, and -1 for any other document.
         """
@@ -81,7 +81,7 @@ class Contents(abc.ABC):
 
     @cached_property
     def documents(self) -> Documents | None:
-        """None if nothing says where documents start. Getting this reads no index, and scans nothing."""
+        """Where the documents start, or None if nothing says. Getting this reads no index, and scans nothing."""
         if self.doc_len is not None:
             return EqualLengths(self.n_tokens, self.doc_len)
         if (separator := self.bos_id if self.separator_starts_document else self.eos_id) is None:
@@ -158,7 +158,7 @@ class Contents(abc.ABC):
 
 
 def other_vocabularies(named: Mapping[str, Any]) -> str | None:
-    """The end of a message, if any two of these corpora or shards record different tokenizers."""
+    """If any two of these corpora or shards record different tokenizers, returns the end of a message that says so."""
     known = [(name, item.tokenizer) for name, item in named.items() if item.tokenizer is not None]
     known.sort(key=lambda pair: pair[1].vocabulary is None)  # a digest is the better evidence to compare others with
     for name, tokenizer in known[1:]:
@@ -172,6 +172,6 @@ def other_vocabularies(named: Mapping[str, Any]) -> str | None:
 
 
 def shared_value(items: Any, name: str) -> Any:
-    """An attribute's value if all the items agree on it, and otherwise None."""
+    """Returns an attribute's value if all the items agree on it, and otherwise None."""
     values = {getattr(item, name) for item in items}
     return values.pop() if len(values) == 1 else None

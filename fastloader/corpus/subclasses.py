@@ -69,7 +69,7 @@ class _LossMask(_SubclassArray):
 
 
 class SubclassContents(Contents):
-    """`batched` says whether the subclass has its own `read`, and `indexed` whether it has `document_offsets`."""
+    """Reads through a user's corpus. `batched` says that it defines `read`, and `indexed` `document_offsets`."""
 
     how_to_give_documents = "Give the class document_offsets, doc_len, eos_id or bos_id."
 

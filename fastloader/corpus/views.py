@@ -30,6 +30,8 @@ _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
 
 
 class _PartOf(Contents):
+    """A view of one corpus, `whole`, whose dtype, separators and tokenizer it keeps."""
+
     def __init__(self, whole: Contents) -> None:
         self._whole, self.dtype, self.has_loss_mask = whole, whole.dtype, whole.has_loss_mask
         self.eos_id, self.bos_id = whole.eos_id, whole.bos_id
@@ -52,7 +54,7 @@ class _PartOf(Contents):
 
 
 class _Range(_PartOf):
-    """Tokens `[start, stop)`, which are the given documents or, with None, lie within one."""
+    """Tokens `[start, stop)`. They are the range `documents` of the whole, or with None lie within one document."""
 
     def __init__(self, whole: Contents, start: int, stop: int, documents: range | None, *, selected: bool) -> None:
         super().__init__(whole)
@@ -94,11 +96,11 @@ class _Range(_PartOf):
 
 
 class _Gathered(_PartOf):
-    """Any ranges of the whole, end to end."""
+    """A view that joins any ranges of the whole, end to end."""
 
     @abc.abstractmethod
     def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
-        """Their starts and lengths, some at a time."""
+        """Yields the ranges' starts and lengths, a chunk at a time."""
 
     @property
     def cache_key(self) -> CacheKey | None:
@@ -110,7 +112,7 @@ class _Gathered(_PartOf):
 
 
 class _Selection(_Gathered):
-    """Documents by id. It takes 36 bytes for each: 4 for the id, 8 for the offset and 24 for the extent."""
+    """Documents chosen by id. Each takes 36 bytes: 4 for the id, 8 for the offset and 24 for the extent."""
 
     def __init__(self, whole: Contents, ids: NDArray[Any]) -> None:
         super().__init__(whole)
@@ -147,7 +149,7 @@ class _Selection(_Gathered):
 class Stretches(_Gathered):
     """Ranges of tokens, each a document of its own. `ids` has the document in which each starts.
 
-    With `cut`, some are not just that document.
+    `cut` says that some ranges are only part of their document, or run past its end.
     """
 
     def __init__(self, whole: Contents, starts: Ints, counts: Ints, ids: NDArray[Any], *, cut: bool) -> None:
@@ -226,7 +228,7 @@ def split(whole: Contents, fraction: float) -> tuple[Contents, Contents]:
         raise BadValueError(
             f"split({fraction}) leaves the first part of {whole.name} empty: no "
             f"{'document' if whole.preference_numbers is None else 'conversation or preference pair'} ends within that "
-            f"share of its {whole.n_tokens} tokens. Raise the fraction."
+            f"fraction of its {whole.n_tokens} tokens. Raise the fraction."
         )
     return _Range(whole, 0, cut, before, selected=False), _Range(whole, cut, whole.n_tokens, after, selected=False)
 
@@ -269,7 +271,7 @@ def _as_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> NDArr
 
 
 def checked_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> range | NDArray[Any]:
-    """Document ids, from any form that `select` takes. There may be none."""
+    """Checks documents given in any form that `select` takes, and returns their ids. There may be none."""
     ids = given if isinstance(given, range) else _as_ids(whole, given, n_documents, caller)
     for number in () if len(ids[:1]) == 0 else (ids[0], ids[-1]) if isinstance(ids, range) else (ids.min(), ids.max()):
         if not 0 <= number < n_documents:
@@ -281,7 +283,7 @@ def checked_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> r
 
 
 def select(whole: Contents, given: Any) -> Contents:
-    """Equal selections give equal views, however they are written or nested."""
+    """Returns a view of some documents. Equal selections give equal views, however they are written or nested."""
     name, ids = whole.name, checked_ids(whole, given, whole.require_documents("select()").count, "select()")
     if len(ids[:1]) == 0:
         raise BadValueError(f"The selection from {name} is empty. Choose at least one document.")

@@ -14,9 +14,10 @@ _REMAINDER = (
 )
 _NO_STATE = "To change how the same rows are built from here on, pass start_step={step} in place of the state."
 _NEW_DATA = (
-    "To drop documents, keep the corpus and wrap the whole sampler in fl.Exclude(..., from_row={row}). To add some, "
-    "make them a new source of the outermost Mix, with a phase at row {row}. If the corpus comes from remaining(), "
-    "give that the same loader and step as before."
+    "To drop a few documents, keep the corpus and wrap the whole sampler in fl.Exclude(..., from_row={row}). That "
+    "leaves their slots empty, so to drop many, make the old loader's remaining({step}).select(...) a new source in "
+    "place of the old one. To add some, make them a new source too. A new source goes in the outermost Mix, with a "
+    "phase at row {row}. If the corpus comes from remaining(), give that the same loader and step as before."
 )
 # The advice for each key in the path of a difference. The first key that is found applies.
 # `own_row` counts the rows of the source that
@@ -39,7 +40,9 @@ _ADVICE = {
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
     **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad"), _REMAINDER),
 }
-_NO_ORDER = "{kind} has no order to keep, so pass another seed and start_step={step}."
+_NO_ORDER = (
+    "{kind} has no order to keep, so pass start_step={step} in place of the state, and another seed if it has one."
+)
 _NO_MIX = "To add data, start a new loader on it and the old remaining({step})."
 
 
@@ -61,8 +64,8 @@ def advice_for(differences: Sequence[Difference], state: State, sampler: Sampler
                 own_row, settings = row, state["settings"]
                 for step in path[:-1]:
                     own_row = (settings := settings[step]).get("rows_given", own_row)
-                node = sources_of(sampler, 0).get("/".join(path[i] for i in names) if names else None)
-                source = node.sampler if node else None
+                name = "/".join(path[i] for i in names) if names else None
+                source = next((node.sampler for node in sources_of(sampler, 0) if node.source == name), None)
                 return _advice(text, source).format(
                     step=state["step"], row=row, own_row=own_row, kind=type(source).__name__
                 )

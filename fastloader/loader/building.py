@@ -73,7 +73,8 @@ class Builder:
         if self.transform is None:
             return batches
         batches = [
-            _checked(self.transform(batch, rows), len(rows)) for batch, rows in zip(batches, by_step, strict=True)
+            _checked(self.transform(batch, rows), arrays, len(rows))
+            for batch, rows in zip(batches, by_step, strict=True)
         ]
         return [{name: shape.in_host_order(array) for name, array in batch.items()} for batch in batches]
 
@@ -98,7 +99,8 @@ class Builder:
         return arrays
 
 
-def _checked(result: Any, n_rows: int) -> Arrays:
+def _checked(result: Any, pooled: Arrays, n_rows: int) -> Arrays:
+    """Checks what a transform returned. Arrays that it made are copied, because it may write to them again."""
     if not isinstance(result, Mapping) or not result:
         raise BadTypeError(f"transform must return a dict of arrays, but returned {result!r:.80}.")
     batch = {name: np.asarray(value) for name, value in result.items()}
@@ -108,4 +110,6 @@ def _checked(result: Any, n_rows: int) -> Arrays:
                 f"transform returned {name!r} as {array.dtype}{list(array.shape)}. Every field must be numeric "
                 f"and have one entry for each of the {n_rows} rows."
             )
+        if not any(np.may_share_memory(array, own) for own in pooled.values()):
+            batch[name] = array.copy()
     return batch

@@ -49,8 +49,8 @@ def _fingerprint(sampler: Sampler, loader_settings: dict[str, Any]) -> Fingerpri
             to_come[prefix + key].append(value)
     # Several wrappers of one source may have the same setting, and their order does not matter.
     settings |= {key: " and ".join(sorted(values)) for key, values in to_come.items()}
-    for name, source in sources_of(sampler, 0).items():
-        found = evidence_of(source.sampler, 0)
+    for name, source, _ in sources_of(sampler, 0):
+        found = evidence_of(source, 0)
         evidence |= found if name is None else under(f"sources.{name}", found)
     return Fingerprint(settings, evidence)
 
@@ -61,7 +61,7 @@ def _gather_with_jax(data: bytes) -> list[bytes]:
     return [own[:size].tobytes() for own, size in zip(padded, sizes, strict=True)]
 
 
-def _collective(world_size: int) -> tuple[int, Gather]:
+def _collective(world_size: int, uses_jax: bool) -> tuple[int, Gather]:
     """Returns this host's number, and a function that returns the bytes that each host passes to it."""
     if jax.distributed.is_initialized():
         return jax.process_index(), _gather_with_jax
@@ -72,6 +72,8 @@ def _collective(world_size: int) -> tuple[int, Gather]:
             return found
 
         return peers.get_rank(), gather
+    if uses_jax and jax.process_count() > 1:  # the processes of a TPU pod know each other without jax.distributed
+        return jax.process_index(), _gather_with_jax
     if world_size > 1:
         raise BadValueError(
             f"check_hosts() cannot reach the others of world_size={world_size}. First call "
@@ -109,8 +111,11 @@ def _shown(value: Any) -> str:
     return f"{value.value if isinstance(value, Digest) else value!r:.200}"
 
 
-def check_hosts(sampler: Sampler, loader_settings: dict[str, Any], rank: int, world_size: int) -> None:
-    me, gather = _collective(world_size)
+def check_hosts(
+    sampler: Sampler, loader_settings: dict[str, Any], rank: int, world_size: int, *, uses_jax: bool
+) -> None:
+    """Without `uses_jax`, it starts no JAX backend, which would take a PyTorch program's GPU memory."""
+    me, gather = _collective(world_size, uses_jax)
     _check_settings(sampler, {**loader_settings, "world_size": world_size}, me, gather)
     # Several hosts may have one rank, as they do under model parallelism.
     if missing := sorted(set(range(world_size)) - set(map(int, gather(b"%d" % rank)))):

@@ -29,7 +29,7 @@ _STATE_FILE = "state.json"
 
 @dataclasses.dataclass
 class LoaderStats:
-    """For this process's rows. `tokens` is the size of `inputs`, with padding. Seconds are summed over the workers."""
+    """Totals for this process's rows. `tokens` counts `inputs` with padding. Seconds are summed over the workers."""
 
     batches: int = 0
     tokens: int = 0
@@ -146,7 +146,7 @@ class LoaderIterator(ClosingIterator):
             self._ready.clear()  # so that the first `next` is refused, not some later one
 
     def get_state(self) -> State:
-        """Plain JSON, the same on every host."""
+        """Returns plain JSON, which is the same on every host."""
         return state_at(self._builder.sampler, self._builder.schedule, self._step)
 
     def snapshot(self) -> Snapshot:
@@ -160,9 +160,9 @@ class LoaderIterator(ClosingIterator):
             self._step, self._forked = step, False  # the next step starts threads of this process
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax. Grain would write a file for each process, and could not restore on another number."""
+        """Saves the state for Orbax. Grain writes a file for each process, so cannot restore on another number."""
         text = json.dumps(self.get_state(), indent=2)
-        primary = not jax.distributed.is_initialized() or jax.process_index() == 0
+        primary = jax.process_index() == 0
 
         async def write() -> None:
             path = await directory.await_creation() / _STATE_FILE

@@ -5,7 +5,6 @@ import logging
 import sys
 from typing import Any
 
-import grain
 import numpy as np
 
 from fastloader.corpus.base import BuiltInCorpus, Corpus
@@ -21,6 +20,7 @@ from fastloader.errors import (
     require,
 )
 from fastloader.fixed import fixed
+from fastloader.iterators.dataset import Dataset
 from fastloader.loader.building import Builder, Transform
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
@@ -84,7 +84,7 @@ def _host_batch(builder: Builder, form: RowFormat | None, start: int, index: int
 
 
 @fixed()
-class Loader(grain.IterDataset):
+class Loader(Dataset):
     """Batches of a sampler's rows. Each is a pure function of the data, the settings and its step.
 
     Args:
@@ -282,8 +282,11 @@ class Loader(grain.IterDataset):
             "balance": self._balance,
             "compact": form is not None and f"True, in {form.dtype} with {', '.join(form.columns)}",
         }
-        share = (output.rank, output.world_size) if isinstance(output, HostOutput) else (0, 1)
-        check_hosts(self.sampler, self._schedule.past(MAX_COUNT, MAX_COUNT) | steps | options, *share)
+        settings = self._schedule.past(MAX_COUNT, MAX_COUNT) | steps | options
+        if isinstance(output, HostOutput):
+            check_hosts(self.sampler, settings, output.rank, output.world_size, uses_jax=not output.is_torch)
+        else:
+            check_hosts(self.sampler, settings, 0, 1, uses_jax=True)
 
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""

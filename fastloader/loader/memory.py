@@ -40,7 +40,7 @@ class Pool:
         self._free: deque[Any] = deque(maxlen=spare)
 
     def take(self, n_rows: int) -> Arrays:
-        """The fields of up to `self.n_rows` rows."""
+        """Returns uninitialized arrays for `n_rows` rows, which may be fewer than `self.n_rows`."""
         try:
             buffer = self._free.pop()  # the latest is the likeliest to be in the processor's cache
         except IndexError:

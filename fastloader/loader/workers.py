@@ -22,6 +22,8 @@ _WORKER_BYTES, _FEWEST_WORKERS, _MOST_WORKERS = 512 << 10, 4, 16
 
 
 class Workers(NamedTuple):
+    """How many threads build steps, how many tasks they may be ahead, and how many steps a task has."""
+
     threads: int
     tasks_ahead: int
     steps_per_task: int
@@ -55,7 +57,7 @@ class Workers(NamedTuple):
 
 
 class Tasks:
-    """Steps `[first, stop)` as tasks. The first few have one step each, so that the first batch comes quickly."""
+    """Divides steps `[first, stop)` into tasks. The first few have one step each, for a quick first batch."""
 
     def __init__(self, workers: Workers, first: int, stop: int) -> None:
         self._steps_per_task, self._first, self._stop = workers.steps_per_task, first, stop

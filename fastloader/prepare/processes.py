@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from typing import Any
 
 from fastloader.tokenizers.engine import use_one_thread
 
@@ -34,3 +35,9 @@ class ProcessPool(ProcessPoolExecutor):
         context = multiprocessing.get_context("forkserver")  # a plain fork is not safe after obstore has been used
         context.set_forkserver_preload([__name__, "pyarrow.parquet"])
         super().__init__(workers, context, _start_worker)
+
+    def submit(self, *args: Any, **options: Any) -> "Future[Any]":
+        try:
+            return super().submit(*args, **options)
+        except (EOFError, ConnectionError) as error:  # the fork server died before it had started a worker
+            raise BrokenExecutor from error

@@ -209,6 +209,11 @@ def check_fill(fields: Mapping[str, Field], row_numbers: ArrayLike, out: Arrays)
 
 
 def check_sampler(name: str, sampler: Any) -> Sampler:
+    if not isinstance(sampler, Sampler) and hasattr(sampler, "batch"):  # as all Grain datasets have
+        raise BadTypeError(
+            f"{name} must be a Sampler, such as fl.Packed(corpus, seq_len), but is a dataset of ready items. Iterate "
+            "over it directly, or place its batches with fl.to_device(batches, sharding)."
+        )
     if not isinstance(sampler, Sampler):
         raise BadTypeError(
             f"{name} must be a Sampler, such as fl.Windows(corpus, seq_len), but is a {type(sampler).__name__}."

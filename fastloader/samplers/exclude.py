@@ -118,9 +118,9 @@ class Exclude(Wrapper):
     def __init__(self, sampler: Sampler, documents: Any, *, from_row: int = 0) -> None:
         self.from_row = check_int("from_row", from_row, 0)
         sources, given = sources_of(check_sampler("sampler", sampler), self.from_row), _by_source(documents)
-        if None in given and None not in sources:
+        if None in given and sources[0].source is not None:
             raise BadTypeError(
-                f"Around a Mix, documents must be {{source: ids}}, as in {{{next(iter(sources))!r}: [7]}}."
+                f"Around a Mix, documents must be {{source: ids}}, as in {{{sources[0].source!r}: [7]}}."
             )
         found = {name: _ranges(name, named(sources, name, "documents"), ids) for name, ids in given.items()}
         ranges = {name: own for name, own in found.items() if len(own)}

@@ -4,8 +4,9 @@ A *source* is what is left once wrappers and mixtures are looked through. One in
 `outer/inner`. A sampler with no mixture has one source, named None.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from fastloader.errors import BadValueError
 from fastloader.samplers.base import Node, Route, Sampler, as_row_numbers
 from fastloader.samplers.traits import is_transparent
 
-Item = TypeVar("Item")
 Test = Callable[[Sampler], bool]
 
 
@@ -41,22 +41,33 @@ def walk(sampler: Sampler, n_rows: int = 0, *, enter: Test | None = None, build:
             todo += [Node(within(node.source, name), child, n) for name, child, n in reversed(children)]
 
 
-def sources_of(sampler: Sampler, n_rows: int) -> dict[str | None, Node]:
-    """Each source by name, with the number of rows that it supplied to the first `n_rows`."""
+def sources_of(sampler: Sampler, n_rows: int) -> list[Node]:
+    """Lists each source with its name, and the number of rows that it supplied to the first `n_rows`."""
     nodes = walk(sampler, n_rows, enter=is_lasting)
-    return {
-        node.source: node for node in nodes if not (is_lasting(node.sampler) and node.sampler.__children__(0, False))
-    }
+    return [node for node in nodes if not (is_lasting(node.sampler) and node.sampler.__children__(0, False))]
 
 
-def named(sources: Mapping[str | None, Item], name: object, argument: str) -> Item:
-    """Looks up a source's name that the user passed as `argument`."""
-    if isinstance(name, str | None) and name in sources:
-        return sources[name]
-    if None in sources:
+def ambiguous(name: object) -> BadValueError:
+    return BadValueError(
+        f"Two sources are both called {name!r}, since a '/' also joins the names in nested mixtures. Rename one, in a "
+        "new run; in one that has begun, use the source's sampler itself."
+    )
+
+
+def named(sources: Sequence[Node], name: object, argument: str) -> Node:
+    """Looks up a source by the name that the user passed as `argument`."""
+    if found := [node for node in sources if isinstance(name, str | None) and node.source == name]:
+        if len(found) > 1:
+            raise ambiguous(name)
+        return found[0]
+    if sources[0].source is None:
         raise BadValueError(f"{argument} names the source {name!r}, but only a Mix has sources. Leave the name out.")
-    listed = ", ".join(map(repr, list(sources)[:20])) + ", ..." * (len(sources) > 20)
+    listed = ", ".join(repr(node.source) for node in sources[:20]) + ", ..." * (len(sources) > 20)
     raise BadValueError(f"{argument} must name one of the sources {listed}, but names {name!r}.")
+
+
+def repeated_names(sources: Sequence[Node]) -> list[str | None]:
+    return [name for name, count in Counter(node.source for node in sources).items() if count > 1]
 
 
 def wrapped_by(sampler: Sampler) -> Sampler | None:

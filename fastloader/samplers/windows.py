@@ -50,7 +50,7 @@ class _Windows(PieceSampler):
             )
 
     def _segment_settings(self) -> dict[str, Any]:
-        """For the kernel: whether to cut windows at documents, and whether to learn the pair that joins two."""
+        """Tells the kernel whether to cut windows at documents, and whether to learn the pair that joins two."""
         if not self.segments:
             return {"boundary_flags": -1}
         flags = 0 if self.contents.separator_starts_document else CUT
@@ -83,7 +83,7 @@ class RandomWindows(_Windows):
 
     @cached_property
     def _inside(self) -> dict[str, Any]:
-        """For the kernel: how many windows lie inside documents, and how to find each."""
+        """Tells the kernel how many windows lie inside documents, and how to find each."""
         documents = self.contents.require_documents("within_documents=True")
         if documents.length:
             (whole, left), each = divmod(self.contents.n_tokens, documents.length), documents.length - self.seq_len
@@ -159,7 +159,7 @@ class Windows(_Windows):
 
     @cached_property
     def _joins(self) -> int:
-        """The pairs that join two documents, and are not learned."""
+        """The number of pairs that join two documents, and so are not learned."""
         if not self.segments or self.contents.separator_starts_document:
             return 0
         if length := self._documents.length:

@@ -27,6 +27,7 @@ def _kernels() -> list[Kernel]:
 def compile_jobs(token_dtypes: Sequence[str]) -> list[Callable[[], object]]:
     """Returns one function for each kernel and signature that tokens of these dtypes can need. Each compiles it."""
     notice.is_due = False  # the caller knows
+    token_dtypes = list(dict.fromkeys([*token_dtypes, "int32"]))  # `pack_stream` holds all tokens as int32
     compact = [*(dtype for dtype in _COMPACT_DTYPES if dtype in token_dtypes), "int32"]
     jobs: list[Callable[[], object]] = []
     for kernel in _kernels():

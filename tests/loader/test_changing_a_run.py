@@ -2,8 +2,11 @@
 
 import json
 import pickle
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -337,6 +340,61 @@ def test_a_refused_state_names_a_change_that_works():
         with refuses(ValueError, advice):
             loader(**changes).set_state(batches.get_state())
         loader(**advised).set_state(batches.get_state())
+
+
+def test_a_tighter_filter_on_resume_keeps_the_weights_if_the_advice_is_followed():
+    corpus, weights = corpus_of([9] * 400), {0: {"a": 7, "b": 3}}
+    sources = {"a": fl.Packed(corpus, 8), "b": fl.Packed(corpus, 8, seed=1)}
+    take(batches := iter(old := loader_of(fl.Mix(sources, weights), 10)), 5)
+    tighter = {**sources, "a": fl.Packed(corpus.select(range(0, 400, 2)), 8)}
+    with refuses(ValueError, "remaining(5).select(...)", "phase at row 50"):
+        iter(loader_of(fl.Mix(tighter, weights), 10)).set_state(batches.get_state())
+    rest = old.remaining(5, source="a")
+    sources["good"], weights[50] = fl.Packed(rest.select(range(0, rest.n_documents, 2)), 8), {"good": 7, "b": 3}
+    (resumed := iter(loader_of(fl.Mix(sources, weights), 10))).set_state(batches.get_state())
+    learned = sum(np.bincount(b["source"], b["loss_mask"].sum(1), 3) for b in take(resumed, 10))
+    assert learned.tolist() == [0, 30 * 8, 70 * 8]
+
+
+def test_two_sources_of_one_name_are_never_confused(caplog):
+    a, b, c = (fl.Packed(corpus_of(SOME), 8, seed=seed) for seed in range(3))
+    mix = fl.Mix({"web/en": a, "web": fl.Mix({"en": b, "fr": c}, {"en": 1, "fr": 1})}, {"web/en": 1, "web": 1})
+    assert "Two sources are both called 'web/en'" in caplog.text
+    loader = loader_of(fl.Exclude(mix, {"web/fr": [1]}), 4)
+    assert loader.remaining(1, source="web/fr").n_tokens and loader.find(2, source="web/fr")
+    for call in (
+        lambda: loader.usage(1),
+        lambda: loader.find(2, source="web/en"),
+        lambda: loader.remaining(1, source="web/en"),
+        lambda: fl.Exclude(mix, {"web/en": [1]}),
+        lambda: fl.Exclude(mix, {"web": {"en": [1]}}),
+    ):
+        with refuses(ValueError, "'web/en'", "Rename one"):
+            call()
+
+
+def test_check_hosts_reaches_the_processes_of_a_pod_without_jax_distributed(monkeypatch):
+    """Two threads stand for the hosts. They meet at a barrier, in place of JAX's collective."""
+    barrier, sent, host = threading.Barrier(2, timeout=30), {}, threading.local()
+
+    def allgather(array):
+        sent[host.number] = array
+        barrier.wait()
+        gathered = np.stack([sent[0], sent[1]])
+        barrier.wait()
+        return gathered
+
+    def check(number):
+        host.number = number
+        with refuses(ValueError, "seed is 0 on host 0, but 1 on host 1"):
+            loaders[number].check_hosts()
+
+    loaders = [loader_of(fl.Packed(corpus_of(SOME), 8, seed=seed)) for seed in range(2)]
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax, "process_index", lambda: host.number)
+    monkeypatch.setattr("jax.experimental.multihost_utils.process_allgather", allgather)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, range(2)))
 
 
 HOST = """

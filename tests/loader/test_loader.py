@@ -1,3 +1,4 @@
+import functools
 import gc
 import random
 import signal
@@ -301,3 +302,29 @@ def test_host_outputs_start_no_backend_and_importing_loads_no_jax():
         env={"JAX_PLATFORMS": "none-such"},
     )
     assert out.splitlines() == ["set()", "ndarray 1 (2, 4)"]
+
+
+def test_what_belongs_to_an_iterator_or_a_sampler_is_pointed_out():
+    loader, stream = fl.Loader(fl.Windows(counting(99), 4), 2), fl.pack_stream([[1, 2, 3]], 4, 1)
+    for dataset in loader, fl.to_device(stream):
+        assert not hasattr(dataset, "get_state")
+        with pytest.raises(AttributeError, match=r"^get_state belongs to an iterator.*batches = iter"):
+            dataset.get_state()
+        assert iter(dataset).get_state()["version"] == 1
+    with pytest.raises(AttributeError, match="no attribute 'colour'"):
+        loader.colour()
+    with pytest.raises(TypeError, match=r"^sampler must be a Sampler.*but is a dataset.*fl.to_device"):
+        fl.Loader(stream, 2)
+
+
+@pytest.mark.parametrize("output", ["jax", "numpy"])
+def test_a_transform_may_reuse_its_output_buffer(output):
+    memory = np.empty(2 * 4 + 16, np.int32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:8].reshape(2, 4)  # aligned, so JAX on CPU would alias it
+
+    def transform(batch, rows):
+        buffer[:] = batch["inputs"]
+        return {"inputs": buffer, "targets": batch["targets"]}
+
+    make = functools.partial(fl.Loader, fl.Windows(counting(99), 4), 2, stop_step=9, output=output, prefetch=0)
+    assert_same(list(make(transform=transform)), list(make()))

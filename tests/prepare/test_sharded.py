@@ -395,3 +395,19 @@ def test_a_script_needs_no_main_guard_and_the_command_uses_processes(tmp_path):
     process = start_python(code, script, source, "--out", tmp_path / "command")
     assert "100%" in process.communicate(timeout=300)[1] and process.returncode == 0
     assert files_in(tmp_path / "script") == files_in(tmp_path / "command")
+
+
+def test_a_fork_server_that_is_killed_as_it_starts_gives_one_line(tmp_path):
+    (tmp_path / "dying.py").write_text("import os; os.kill(os.getpid(), 9)")
+    code = """
+        import multiprocessing.forkserver, sys
+        from fastloader.cli import main
+        from fastloader.prepare import pipeline
+        pipeline._MIN_BYTES_FOR_PROCESSES, preload = 0, multiprocessing.forkserver.set_forkserver_preload
+        multiprocessing.forkserver.set_forkserver_preload = lambda names: preload(["dying"])
+        sys.exit(main(["prepare", sys.argv[1], "--out", "out", "--tokenizer", "bytes"]))
+    """
+    process = start_python(code, write_jsonl(tmp_path / "a.jsonl", TEXTS), cwd=tmp_path)
+    errors = process.communicate(timeout=100)[1]
+    assert process.returncode == 1 and "Traceback" not in errors, errors
+    assert errors.splitlines()[-1].startswith("fastloader: error: A worker ended abruptly")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fastloader as fl
+from fastloader.samplers.fields import token_fields
 from helpers import Remote, assert_resumes, assert_same, documents_of, refuses, take
 from spliced import Spliced
 
@@ -87,6 +88,39 @@ def test_states_resume_and_know_its_data():
         iter(fl.Loader(Spliced(documents_of(LENGTHS), SEQ_LEN), 4)).set_state(state)
 
 
+def test_its_state_knows_its_documents_and_padding_without_being_told():
+    state, padded = iter(fl.Loader(Spliced(corpus(), SEQ_LEN), 4, start_step=2)).get_state(), Spliced(corpus(), SEQ_LEN)
+    padded.pad_id = 1
+    for sampler, word in (Spliced(documents_of(LENGTHS[::-1], first=1), SEQ_LEN), "documents"), (padded, "pad_id"):
+        with refuses(ValueError, f"{word} was"):
+            iter(fl.Loader(sampler, 4)).set_state(state)
+
+
+def test_unshifted_rows_follow_from_its_fields():
+    class Single(Spliced):
+        def _locate(self, row_numbers):
+            return np.arange(len(row_numbers)), 9 * row_numbers, 2 * row_numbers % 4
+
+    sampler = Single(corpus(), SEQ_LEN)
+    sampler.fields, sampler.rows_per_epoch = token_fields(SEQ_LEN, segments=True, masked=True, shift=False), 2
+    assert sampler.rows([0, 1])["tokens"][:, :4].tolist() == [[1, 0, 0, 0], [10, 11, 12, 0]]
+    assert (sampler.find(0), sampler.find(1)) == ([0], [1])
+
+
+def test_a_false_trait_or_a_missing_mask_is_refused():
+    class Contiguous(Spliced):
+        def __traits__(self):
+            return super().__traits__()._replace(contiguous=True)
+
+    with refuses(ValueError, "row 0", "contiguous is declared"):
+        fl.Loader(Contiguous(corpus(), SEQ_LEN), 2, compact=True).batch_at(0)
+    for mask, word in (None, "fill it"), (np.ones(N_TOKENS, bool), "masked=True"):
+        sampler = Spliced(documents_of(LENGTHS, mask), SEQ_LEN)
+        sampler.fields = token_fields(SEQ_LEN, segments=False, masked=False)
+        with refuses(ValueError, word):
+            sampler.rows([0])
+
+
 def test_a_bucket_is_read_ahead(server):
     remote = Remote(server)
     np.arange(1, 5000, dtype=np.uint16).tofile(remote.folder / "a.bin")
@@ -98,7 +132,7 @@ def test_a_bucket_is_read_ahead(server):
 @pytest.mark.parametrize(
     "pieces, word",
     [
-        (([0], [0], [1]), "every row"),
+        (([0], [0], [1]), "every row a piece"),
         (([1, 0], [0, 0], [1, 1]), "sorted by row"),
         (([0, 1], [0, N_TOKENS - 1], [1, 1]), "within the corpus"),
         (([0, 1], [0, -1], [1, 1]), "within the corpus"),

@@ -220,3 +220,14 @@ def test_marking_around_a_map_that_moves_tokens():
     assert marks(padded, lambda ids: 2 * ids, 8, [0]) == [0]
     with refuses(ValueError, "padding", "segment_ids"):
         marks(padded, lambda ids: np.roll(ids, 4, 1), 8, [0])
+
+
+def test_mixing_a_wrapped_source_with_a_plain_one_names_the_field_and_the_wrapper():
+    plain, weights = fl.Windows(counting(99), 4), {"a": 1, "b": 1}
+    with refuses(ValueError, "'twice'", "missing in 'b'", "Wrap every source", "around the whole Mix"):
+        fl.Mix({"a": Doubled(plain), "b": plain}, weights)
+    each, whole = (
+        fl.Mix(dict.fromkeys("ab", Doubled(plain)), weights),
+        Doubled(fl.Mix({"a": plain, "b": plain}, weights)),
+    )
+    assert_same(each.rows(range(9)), whole.rows(range(9)))

@@ -19,6 +19,3 @@ class Spliced(PieceSampler):
         starts = np.stack([index * half, self.corpus.n_tokens - 1 - (index + 1) * half], 1)
         lengths = np.stack([1 + index % half, half + 0 * index], 1)
         return np.arange(len(index))[:, None], starts, lengths
-
-    def _settings(self):
-        return {"sampler": "Spliced"}

@@ -66,7 +66,7 @@ def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, parti
     if not (traits := sampler.__traits__()).disjoint:
         raise BadTypeError(
             f"{type(sampler).__name__} may draw with replacement, so no part of an epoch remains. "
-            "Use Windows or Packed."
+            "Use Windows or Packed or, in a sampler of your own that repeats no pair, declare the trait disjoint."
         )
     corpus, unseen = sampler.contents, _unseen(sampler, epoch, to_come)
     if not partial:

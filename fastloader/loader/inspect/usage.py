@@ -10,7 +10,7 @@ from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.mix.sampler import phases_of
 from fastloader.samplers.totals import known_total
-from fastloader.samplers.tree import is_lasting, named, route_of, sources_of
+from fastloader.samplers.tree import ambiguous, is_lasting, named, repeated_names, route_of, sources_of
 
 
 class Usage(NamedTuple):
@@ -63,14 +63,14 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
     """Counts what each source gave before a step. Skipped rows are not counted."""
     next_row = schedule.next_row(step)
     sources = sources_of(sampler, next_row)
-    rows = {name: source.n_rows for name, source in sources.items()}
+    if names := repeated_names(sources):
+        raise ambiguous(names[0])
+    rows = {name: n_rows for name, _, n_rows in sources}
     for start, stop in (skip for skip in schedule.skips if skip[0] < next_row):
-        for (name, before), after in zip(
-            sources_of(sampler, start).items(), sources_of(sampler, stop).values(), strict=True
-        ):
-            rows[name] -= after.n_rows - before.n_rows
+        for before, after in zip(sources_of(sampler, start), sources_of(sampler, stop), strict=True):
+            rows[before.source] -= after.n_rows - before.n_rows
     usage = {}
-    for name, source, _ in sources.values():
+    for name, source, _ in sources:
         total, n_rows = known_total(source) if is_lasting(source) else None, int(source.rows_per_epoch or 0)
         tokens = rows[name] * total // n_rows if total is not None else None if rows[name] else 0
         usage[name] = Usage(rows[name], tokens, rows[name] / n_rows if n_rows else None)
@@ -89,7 +89,7 @@ def remaining_at(sampler: Sampler, schedule: Schedule, step: int, name: str | No
     n_rows = int(source.rows_per_epoch or 1)
     epoch, to_come = range(start := first - first % n_rows, start + n_rows), []
     for skip in (skip for skip in schedule.skips if skip[1] > next_row):
-        start, stop = (min(sources_of(sampler, row)[name].n_rows, epoch.stop) for row in skip)
+        start, stop = (min(named(sources_of(sampler, row), name, "source").n_rows, epoch.stop) for row in skip)
         to_come.append(range(first, start))
         first = stop
     return remainder(

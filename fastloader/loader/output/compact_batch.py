@@ -37,7 +37,7 @@ class CompactBatch:
 
 
 class CompactOutput(NamedTuple):
-    """Wraps the one array that `output` gives."""
+    """An output that wraps the one array from another output in a `CompactBatch`."""
 
     output: Output
     form: RowFormat

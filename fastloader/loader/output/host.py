@@ -24,7 +24,7 @@ class HostOutput:
     """Gives each rank a contiguous share of the batch."""
 
     def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
-        self.rank, self.world_size, self._torch = rank, world_size, torch
+        self.rank, self.world_size, self.is_torch = rank, world_size, torch
         self._fields, self._ignored_values = sampler.fields, dict(sampler.ignored_values)
 
     def slots(self, batch_size: int) -> Ints:
@@ -43,7 +43,9 @@ class HostOutput:
     def _dtype(self, name: str, array: Any) -> Any:
         """PyTorch's losses need ids as int64."""
         is_ids = (
-            self._torch and array.dtype == np.int32 and Role.INDEX in role_of(name, self._fields, self._ignored_values)
+            self.is_torch
+            and array.dtype == np.int32
+            and Role.INDEX in role_of(name, self._fields, self._ignored_values)
         )
         return np.dtype(np.int64) if is_ids else array.dtype
 
@@ -54,7 +56,7 @@ class HostOutput:
     def place(self, batches: list[Arrays], shape: Shape) -> list[dict[str, Any]]:
         if shape.microbatches is not None:
             batches = [{name: shape.stacked(array) for name, array in batch.items()} for batch in batches]
-        if not self._torch:
+        if not self.is_torch:
             return batches
         import torch
 

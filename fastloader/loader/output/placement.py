@@ -53,6 +53,10 @@ class Placement:
             sharding = _probe(sharding).sharding
         if not isinstance(sharding, Sharding):
             raise BadTypeError(f"sharding must be a JAX sharding or device, but is {sharding!r}.")
+        if not sharding.addressable_devices:
+            raise BadValueError(f"{sharding} has no device of this process. Make the mesh from all of jax.devices().")
+        if PartitionSpec.UNCONSTRAINED in tuple(getattr(sharding, "spec", ())):
+            raise BadValueError(f"{sharding} leaves an axis UNCONSTRAINED. Name a mesh axis there, or pass None.")
         self._whole = self._by_rows = sharding
         if isinstance(sharding, NamedSharding):
             self._by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
@@ -153,6 +157,8 @@ class Placement:
             if shape.microbatches is not None and isinstance(sharding, NamedSharding):
                 sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
             self._indices(sharding, sizes, f"Field {name!r} of shape {sizes}")
+            if array.dtype.kind in "SUMm" or not array.dtype.isnative:
+                raise BadValueError(f"Field {name!r} is {array.dtype}, which JAX cannot hold. Convert it with astype.")
             with jax.enable_x64(self._x64):
                 specs[name] = jax.ShapeDtypeStruct(sizes, jax.dtypes.canonicalize_dtype(array.dtype), sharding=sharding)
         return specs

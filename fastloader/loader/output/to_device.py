@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-import grain
 import jax
 import numpy as np
 
 from fastloader.errors import BadValueError, check_int
 from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, check_iterable
+from fastloader.iterators.dataset import Dataset
 from fastloader.iterators.stream import StreamIterator
 from fastloader.loader.output.compact_batch import CompactBatch
 from fastloader.loader.output.placement import Placement
@@ -20,7 +20,7 @@ from fastloader.state.compare import Snapshot, State
 
 
 class _Producer:
-    """Runs on one thread. It does not refer to the iterator, so the iterator can be dropped, which stops it."""
+    """Takes and places batches on one thread. It does not refer to the iterator, which stops it when dropped."""
 
     def __init__(self, cursor: Cursor, placement: Placement) -> None:
         self.cursor, self._placement, self.failed = cursor, placement, False
@@ -55,7 +55,7 @@ class _Producer:
 
 
 @fixed("sharding")
-class _OnDevice(grain.IterDataset):
+class _OnDevice(Dataset):
     def __init__(self, batches: Any, placement: Placement, prefetch: int) -> None:
         super().__init__()
         self._batches, self._placement, self._prefetch = batches, placement, prefetch

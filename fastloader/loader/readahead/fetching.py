@@ -68,7 +68,7 @@ class ReadAhead:
 
     @contextlib.contextmanager
     def serving(self, step: int, stop: int) -> Iterator[int]:
-        """For a worker that is to build steps `[step, stop)`. Gives the step up to which it should build inside."""
+        """A worker builds steps inside this context. It yields where to stop: at `stop`, or at the window's end."""
         with self._changed:
             self._changed.wait_for(
                 lambda: not self._planning or (self._windows and self._windows[-1].steps.stop > step)
@@ -99,7 +99,7 @@ class ReadAhead:
     def _lead(self) -> int:
         """How many steps past the first unbuilt one may be fetched for.
 
-        None until the first step is built, so that it has the network to itself. Then the lead grows with the steps
+        It is 0 until the first step is built, so that it has the network to itself. Then the lead grows with the steps
         built, so that a short run fetches little that it does not use.
         """
         n_built = self._unbuilt - self._steps.start

@@ -1,6 +1,6 @@
 """The format of compact rows: tokens at their stored width, and the little else that determines the fields.
 
-A row is one run of integers of the tokens' dtype. Of these parts, it has those that its sampler needs:
+A row is one run of integers of the tokens' dtype. It has only the parts that its sampler needs:
 
 | part | size | holds |
 | --- | --- | --- |

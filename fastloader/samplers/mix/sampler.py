@@ -27,15 +27,20 @@ from fastloader.samplers.base import (
     fill_scattered,
     routed_lengths,
 )
-from fastloader.samplers.fields import Field
+from fastloader.samplers.fields import Field, Role, role_of
 from fastloader.samplers.mix.dealing import Dealer
 from fastloader.samplers.rows.piece_sampler import PieceSampler, token_samplers
 from fastloader.samplers.rows.reader import PieceReader
 from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.totals import rows_per_token
 from fastloader.samplers.traits import Traits, is_transparent, transparent
-from fastloader.samplers.tree import evidence_of, under, unwrapped, within
+from fastloader.samplers.tree import ambiguous, evidence_of, repeated_names, sources_of, under, unwrapped, within
 from fastloader.state.fingerprint import SOURCE_INDEX
+
+_SAME_OPTIONS = (
+    "Give all sources one seq_len, shift and max_segments; segments=True gives windows the fields of Packed."
+)
+_SAME_WRAPPERS = "Wrap every source so that all have that field, or put the wrapper around the whole Mix."
 
 
 def _own_fields(sampler: Sampler) -> dict[str, Field]:
@@ -68,8 +73,7 @@ def _common_fields(sources: Mapping[str, Sampler]) -> dict[str, Field]:
             if own != field:
                 raise BadValueError(
                     f"Field {name!r} is {field} in source {owners[name]!r}, but {own or 'missing'} in {source!r}. "
-                    "Give all sources one seq_len, shift and max_segments; segments=True gives windows the fields of "
-                    "Packed."
+                    + (_SAME_OPTIONS if Role.STANDARD in role_of(name, fields) else _SAME_WRAPPERS)
                 )
     return fields
 
@@ -137,6 +141,10 @@ class Mix(Sampler):
         corpora = {f"source {name!r} ({inner.contents.name})": inner.contents for name, inner in token_samplers(self)}
         if differing := other_vocabularies(corpora):
             logging.getLogger("fastloader").warning("In a Mix, %s", differing)
+        if any("/" in name for name in self.names) and (names := repeated_names(sources_of(self, 0))):
+            logging.getLogger("fastloader").warning(
+                "%s Until then, explain cannot tell them apart.", ambiguous(names[0])
+            )
 
     @cached_property
     def _readers(self) -> dict[tuple[int, ...], _Groups]:
@@ -237,6 +245,8 @@ class Mix(Sampler):
         return [span._replace(source=within(route.source, span.source)) for span in spans]
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
+        if source in repeated_names(sources_of(self, 0) if "/" in (source or "") else []):
+            raise ambiguous(source)
         for i, name in sorted(enumerate(self.names), key=lambda entry: -len(entry[1])):
             if source == name or (source or "").startswith(f"{name}/"):
                 inner = (source or "")[len(name) + 1 :] or None

@@ -1,4 +1,4 @@
-"""The packing plan of a whole corpus: making it or loading it from the cache, and finding a document in it."""
+"""Makes the packing plan of a whole corpus or loads it from the cache, and finds a document's rows in it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,14 +20,14 @@ _CACHE_DOCUMENTS, _CACHE_MASK_TOKENS = 100_000, 1 << 24
 def cuts(
     offsets: Ints, first: int, stop: int, seq_len: int, overflow: str, separator_starts_document: bool
 ) -> tuple[Ints, Ints]:
-    """For documents `[first, stop)`: how many full pieces each has, and its remainder's length."""
+    """Returns how many full pieces each of documents `[first, stop)` has, and the length of its remainder."""
     full, remainders = np.empty((2, stop - first), np.int64)
     cut_documents(offsets, first, seq_len, OVERFLOWS.index(overflow), separator_starts_document, full, remainders)
     return full, remainders
 
 
 def list_pieces(full: Ints, remainders: Ints, starts: Ints, seq_len: int) -> tuple[Ints, Ints, Ints]:
-    """The document, start and length of each piece, in order, of documents that begin at `starts`."""
+    """Lists the document, start and length of each piece, in order, for documents that begin at `starts`."""
     counts = full + (remainders > 0)
     owners = np.repeat(np.arange(len(counts)), counts)
     nth = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
@@ -41,7 +41,7 @@ def count_learned(mask: Mask, starts: Ints, lengths: Ints) -> Ints:
 
 
 def masks_in_turn(corpus: Contents, offsets: Ints) -> Iterator[tuple[int, int, Mask]]:
-    """Documents `[first, stop)`, a few million tokens at a time, with their mask and that of any next token."""
+    """Yields `(first, stop, mask)` for runs of documents, a few million tokens each. The mask covers one more token."""
     first = 0
     while first < len(offsets) - 1:
         stop = max(first + 1, int(np.searchsorted(offsets, offsets[first] + SCAN_TOKENS, "right")) - 1)
@@ -69,7 +69,7 @@ def _scan_mask(corpus: Contents, offsets: Ints, seq_len: int, overflow: str) -> 
 
 
 def cached_if_large(kind: str, corpus: Contents, settings: Any, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """For arrays that take a pass over a corpus's documents and mask."""
+    """Returns `build()`, which makes a pass over the documents and mask. For a large corpus the result is cached."""
     many = corpus.require_documents(kind).count >= _CACHE_DOCUMENTS
     key = corpus.cache_key if many or (corpus.has_loss_mask and corpus.n_tokens > _CACHE_MASK_TOKENS) else None
     return cached(kind, CacheKey(key.files, (key.settings, settings)), build) if key else build()
@@ -78,7 +78,7 @@ def cached_if_large(kind: str, corpus: Contents, settings: Any, build: Callable[
 def make_plan(
     corpus: Contents, seq_len: int, overflow: str, max_segments: int | None, shift: bool
 ) -> tuple[Plan, Ints]:
-    """The plan and, for a corpus with a mask, the totals of `_scan_mask`. `seq_len` is the most pairs in a piece."""
+    """Returns the plan, and the totals of `_scan_mask` or zeros. `seq_len` is the most pairs in a piece."""
     documents = corpus.require_documents("Packed")
     settings = seq_len, overflow, corpus.separator_starts_document, max_segments
     if documents.length and documents.count > 1 and not corpus.has_loss_mask:

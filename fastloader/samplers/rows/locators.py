@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -54,33 +54,56 @@ class _OneByOne(Locator):
         return np.concatenate(found)
 
 
+class Limits(NamedTuple):
+    """What the pieces of a row must keep to. `lead` is as for `lay_out`."""
+
+    n_tokens: int
+    seq_len: int
+    lead: int
+    max_segments: int | None
+    full: bool
+    contiguous: bool
+
+
 class FunctionLocator(Locator):
     """Locates rows with a Python function, and checks its result, which the kernels trust.
 
     `function(row_numbers)` returns three integer arrays with an entry for each piece: the index of its row in
-    `row_numbers`, the position of its first token, and its number of pairs.
+    `row_numbers`, the position of its first token, and its number of pairs. They are broadcast together and flattened.
     """
 
-    def __init__(
-        self, function: Callable[[Ints], Any], pad_id: int, n_tokens: int, seq_len: int, lead: int, most: int | None
-    ) -> None:
-        self._function, self._pad_id, self._limits = function, pad_id, (n_tokens, seq_len, lead, most or np.inf)
+    def __init__(self, function: Callable[[Ints], Any], pad_id: int, limits: Limits) -> None:
+        self._function, self._pad_id, self._limits = function, pad_id, limits
 
     def locate(self, sources: Ints, numbers: Ints) -> Pieces:
-        (n_tokens, seq_len, lead, most), found = self._limits, np.broadcast_arrays(*self._function(numbers))
+        found = np.broadcast_arrays(*self._function(numbers))
         pieces = np.zeros(found[0].size, PIECE)
+        pieces["pad_id"] = self._pad_id
         for name, values in zip(("row", "start", "length"), found, strict=True):
             np.copyto(pieces[name], values.reshape(-1), "same_kind")
-        rows, starts, lengths, pieces["pad_id"] = pieces["row"], pieces["start"], pieces["length"], self._pad_id
+        rows, starts, lengths, limits = pieces["row"], pieces["start"], pieces["length"], self._limits
+        name = self._function.__qualname__
         if np.any(np.diff(rows) < 0) or not np.array_equal(np.unique(rows), np.arange(len(numbers))):
-            fault = "every row one or more pieces, sorted by row"
-        elif np.any((starts < 0) | (lengths < 0) | (starts >= n_tokens - lengths)):
-            fault = f"pieces whose tokens, one more than their pairs, lie within the corpus's {n_tokens}"
-        elif np.any(np.bincount(rows, lengths + lead) > seq_len) or np.any(np.bincount(rows) > most):
-            fault = f"no row more than its {seq_len} slots or its max_segments"
-        else:
-            return pieces
-        raise BadValueError(f"{self._function.__qualname__} must give {fault}, but did not for rows {numbers[:5]}.")
+            raise BadValueError(
+                f"{name} must give every row a piece, and list the pieces sorted by row. For a row of padding, give "
+                "one piece of length 0."
+            )
+        slots, counts = np.bincount(rows, lengths + limits.lead)[rows], np.bincount(rows)[rows]
+        apart = np.append(False, (rows[1:] == rows[:-1]) & (starts[1:] != (starts + lengths)[:-1]))[: len(rows)]
+        outside = (starts < 0) | (lengths < 0) | (starts >= limits.n_tokens - lengths)
+        for faulty, rule in (
+            (outside, f"lie within the corpus's {limits.n_tokens} tokens; `length` pairs read one token more"),
+            (slots > limits.seq_len, f"fit its {limits.seq_len} slots"),
+            (counts > (limits.max_segments or np.inf), f"be no more than max_segments={limits.max_segments}"),
+            (
+                limits.full & (slots < limits.seq_len),
+                "fill it, unless it has a loss_mask and full_rows is not declared",
+            ),
+            (limits.contiguous & apart, "follow each other in the corpus, since contiguous is declared"),
+        ):
+            if faulty.any():
+                raise BadValueError(f"The pieces that {name} gives row {numbers[rows[faulty.argmax()]]} must {rule}.")
+        return pieces
 
 
 class KernelLocator(Locator):

@@ -1,6 +1,5 @@
 """The base of all token samplers. A subclass says which pieces make up each row, and inherits every feature."""
 
-import abc
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
@@ -10,7 +9,7 @@ import numpy as np
 from fastloader.corpus import Contents, Corpus, contents_of
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.evidence import INDEX_CHECKSUMS
-from fastloader.errors import INT32_MAX, INT32_MIN, check_int, check_seed
+from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_int, check_seed
 from fastloader.pickling import without_cached
 from fastloader.samplers.base import (
     Arrays,
@@ -25,7 +24,7 @@ from fastloader.samplers.base import (
 )
 from fastloader.samplers.rows.blocks import BlockOrder, Ranges
 from fastloader.samplers.rows.exclusions import Exclusions
-from fastloader.samplers.rows.locators import FunctionLocator, KernelLocator, Locator
+from fastloader.samplers.rows.locators import FunctionLocator, KernelLocator, Limits, Locator
 from fastloader.samplers.rows.reader import PieceReader
 from fastloader.samplers.traits import Footprint, Traits, built_in, transparent
 from fastloader.samplers.tree import is_lasting, routes, under, walk
@@ -36,7 +35,7 @@ _FIND_ROWS = 1 << 18  # located at once
 
 
 class PieceSampler(Sampler):
-    """A subclass sets `fields` and `rows_per_epoch`, and defines `_settings`, and `_locate` or `_make_locator`.
+    """A subclass sets `fields` and `rows_per_epoch`, defines `_locate` or `_make_locator`, and extends `_settings`.
 
     All else is optional: `__traits__` allows `remaining` and smaller compact rows, `learned_per_epoch` gives `usage`
     its tokens, and a `find` of its own saves a scan.
@@ -58,13 +57,20 @@ class PieceSampler(Sampler):
 
     def _make_locator(self) -> Locator:
         """Override this in place of `_locate` to locate rows with a kernel."""
+        traits, name = self.__traits__(), type(self).__name__
+        if self.contents.has_loss_mask and "loss_mask" not in self.fields:
+            raise BadValueError(
+                f"{self.contents.name} has a loss mask, but {name} has no such field. Pass masked=True."
+            )
         most = self.fields["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in self.fields else None
-        limits = self.contents.n_tokens, self.seq_len, int(not self.gives_targets), most
-        return FunctionLocator(self._locate, self.pad_id, *limits)
+        full, lead = traits.full_rows or "loss_mask" not in self.fields, int(not self.gives_targets)
+        limits = Limits(self.contents.n_tokens, self.seq_len, lead, most, full, traits.contiguous)
+        return FunctionLocator(self._locate, self.pad_id, limits)
 
-    @abc.abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """The subclass's part of the identity."""
+        """The identity, less `seq_len`, `seed` and the corpus's tokens. A subclass adds its own settings to these."""
+        documents = self.contents.document_identity(scan=False) if self.contents.documents else {}
+        return {**super().identity(0), "pad_id": self.pad_id, **documents}
 
     def learned_per_epoch(self) -> int | None:
         """How many targets of an epoch have a true mask, or None if that would need a scan."""
@@ -98,7 +104,7 @@ class PieceSampler(Sampler):
     @property
     def gives_targets(self) -> bool:
         """False if rows hold unshifted `tokens`, in which a piece takes one slot more than it has pairs."""
-        return True
+        return "inputs" in self.fields or "tokens" not in self.fields
 
     @property
     def reader_kind(self) -> Hashable:
@@ -184,7 +190,8 @@ class PieceSampler(Sampler):
         for at in range(epoch * self.rows_per_epoch, stop if first < last else 0, _FIND_ROWS):
             pieces = self._pieces(np.arange(at, min(at + _FIND_ROWS, stop)))
             starts, lengths = pieces["start"], pieces["length"]
-            found.update((at + pieces["row"][(starts < last) & (starts + lengths >= first) & (lengths > 0)]).tolist())
+            hits = (starts < last) & (starts + lengths >= first) & (lengths >= self.gives_targets)
+            found.update((at + pieces["row"][hits]).tolist())
         return sorted(found)
 
     def spans(self, row_number: int) -> list[Span]:

@@ -241,3 +241,12 @@ def test_a_field_with_no_declared_axes_is_sharded_like_inputs_if_it_has_that_sha
     sharding = NamedSharding(Mesh(DEVICES.reshape(2, 4), ("data", "seq")), P("data", "seq"))
     specs = {name: array.sharding.spec for name, array in fl.Loader(Own(), 2, sharding=sharding).batch_at(0).items()}
     assert specs == {"inputs": P("data", "seq"), "weights": P("data", "seq"), "other": P("data")}
+
+
+def test_what_jax_cannot_place_is_refused_by_name():
+    sampler = fl.Windows(counting(99), 4)
+    with refuses(ValueError, "UNCONSTRAINED", "pass None"):
+        fl.Loader(sampler, 8, sharding=BY_ROWS.update(spec=P("data", P.UNCONSTRAINED)))
+    for dtype in ">i4", "datetime64[s]", "U9":
+        with refuses(ValueError, "'odd'", "astype"):
+            fl.Loader(sampler, 8, transform=lambda batch, rows, dtype=dtype: {"odd": rows.astype(dtype)}).batch_at(0)
