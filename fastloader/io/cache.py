@@ -39,6 +39,8 @@ class CacheKey(NamedTuple):
 
 def cached(kind: str, key: CacheKey, build: Callable[[], Arrays]) -> Arrays:
     """Returns `build()`, from the cache if the files are unchanged. The arrays are mapped, so a host holds one copy."""
+    if not all(file.has_version for file in key.files):
+        return build()
     name = hashlib.sha256(repr(([file.name for file in key.files], key.settings)).encode()).hexdigest()
     stamp = hashlib.sha256(repr((_VERSION, name, key.files)).encode()).hexdigest()
     folder = os.environ.get("FASTLOADER_CACHE_DIR") or platformdirs.user_cache_dir("fastloader")

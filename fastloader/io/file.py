@@ -24,11 +24,13 @@ class File(abc.ABC):
     Attributes:
         is_remote: whether a read waits for the network, so that it pays to make few reads, and many at once.
         is_pipe: whether the file can be read only once, with `stream`, and only by this process.
+        has_version: whether a later run can tell that the file has changed. If not, nothing about it is cached.
     """
 
     size: int
     is_remote: ClassVar[bool]
     is_pipe = False
+    has_version = True
 
     @property
     @abc.abstractmethod

@@ -16,6 +16,7 @@ from typing import Any
 from fastloader.errors import BadValueError, ExistsError, MissingFileError, StorageError, file_errors
 from fastloader.io.paths import AnyPath, parse_path
 from fastloader.io.remote.client import Client
+from fastloader.io.remote.fetching import in_parallel
 from fastloader.io.remote.urls import Bucket, Url
 
 DISK_REMEDY = "Free some space or check the permissions, then run it again: finished work is kept."
@@ -212,7 +213,7 @@ class BucketFolder(Folder):
     def _ask(self, name: str, request: Callable[[Any, str], Any], *, may_be_missing: bool = True) -> Any:
         """Returns `request(store, key)` for a file, or for the folder if `name` is empty. None means it is missing."""
         key = (self._url / name if name else self._url).key
-        answer = self._bucket.ask(key, lambda store: request(store, key), writing=True)
+        answer = self._bucket.ask(key, request, writing=True)
         if may_be_missing and isinstance(answer, MissingFileError):
             return None
         if isinstance(answer, StorageError):
@@ -242,8 +243,19 @@ class BucketFolder(Folder):
         return bool((meta := self._ask(name, lambda store, key: store.head(key))) and meta["size"] == size)
 
     def delete(self, names: Sequence[str]) -> None:
-        if names:
-            self._ask("", lambda store, _: store.delete([(self._url / name).key for name in names]))
+        if not names:
+            return
+        folder, root, options = self, self._url.bucket.root, self._url.bucket.options
+        if root.startswith("s3:"):  # a store with no bulk delete may answer 501, which obstore would retry
+            retry_config = {**options.get("retry_config", {}), "max_retries": 1}
+            folder = BucketFolder(Url(Bucket(root, {**options, "retry_config": retry_config}), self._url.key))
+            options = {**options, "disable_bulk_delete": True}
+        keys = [(self._url / name).key for name in names]
+        with contextlib.suppress(StorageError):
+            folder._ask("", lambda store, _: store.delete(keys), may_be_missing=False)
+            return
+        folder = BucketFolder(Url(Bucket(root, options), self._url.key))
+        in_parallel(lambda name: folder._ask(name, lambda store, key: store.delete(key)), names, 32)
 
     def remove(self) -> None:
         files, folders = self.listing()

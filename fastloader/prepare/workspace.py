@@ -7,6 +7,7 @@ then, the folder is marked unfinished and keeps all its work, and running the sa
 """
 
 import contextlib
+import logging
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -81,7 +82,18 @@ class Workspace:
                 with contextlib.suppress(StorageError):
                     self._give_up()
                 raise
-            self._work.remove()
+            with self._tidying():
+                self._work.remove()
+
+    @contextlib.contextmanager
+    def _tidying(self) -> Iterator[None]:
+        """Once the corpus is complete, a file that cannot be deleted is no reason to fail."""
+        try:
+            yield
+        except StorageError as error:
+            logging.getLogger("fastloader").warning(
+                "%s is complete, but files that it does not need are left in it. %s", self._out.path, error
+            )
 
     def stop_workers(self) -> None:
         """Tells tasks to stop when they start or next report. This run keeps the working folder."""
@@ -152,6 +164,7 @@ class Workspace:
         self._sync()
 
         present |= dict.fromkeys(out.listing()[0].keys() & set(prepared.SPLIT_FILES), 0)
-        out.delete(sorted(present.keys() - manifest.checksums().keys()))
+        with self._tidying():
+            out.delete(sorted(present.keys() - manifest.checksums().keys()))
         for name in folders:
             (out / name).remove_if_empty()

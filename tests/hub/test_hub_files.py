@@ -1,6 +1,7 @@
 """Tokenizer files and byte ranges from a loopback Hub, with its retries and errors."""
 
 import email.utils
+import logging
 import time
 from unittest import mock
 
@@ -44,8 +45,8 @@ def test_every_request_of_a_download_is_retried_within_the_bound(hub, client, na
     hub.fail(429, method=method, after=after, headers={"Retry-After": 7})
     hub.fail(503, method=method, after=after)
     assert client(fetched, name) == "a" and client.waits[0] == 7 and len(client.waits) == 2
-    hub.fail(429, method=method, after=after, headers={"Retry-After": 300})
-    with refuses(FileNotFoundError, "HTTP 429", "in 300 seconds", *LOG_IN):
+    hub.fail(429, method=method, after=after, headers={"Retry-After": 3000})
+    with refuses(FileNotFoundError, "HTTP 429", "in 3000 seconds", *LOG_IN):
         client(fetched, name, "other.json")
     assert client.waits == []
 
@@ -123,12 +124,46 @@ def test_a_file_is_read_by_range(hub, client, name, path):
     for fault in 429, 500, "drop", "whole":
         hub.fail(fault, path="/cdn/" if path.endswith(".parquet") else "")
     assert read(6, 100) == b"6789" and len(client.waits) == 3
+    hub.fail(403, path="/cdn/")  # the link expires
     with refuses(PermissionError, file.address, "gated", *LOG_IN):
         client(file.read, 0, 1)
+    hub.reset()
     with refuses(OSError, "11 bytes"):
         read(0, 1, HubFile(file.address, 11))
     with refuses(ValueError, "offset", "-1"):
         read(-1, 1)
+
+
+def logged(function, *arguments):
+    with mock.patch.object(logging.getLogger("fastloader"), "warning") as warning:
+        return function(*arguments), [call.args[0] % call.args[1:] for call in warning.call_args_list]
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 200}, {"RateLimit": '"resolvers";r=0;t=200'}])
+def test_a_rate_limit_is_waited_out_and_logged(hub, client, name, headers):
+    sha = hub.commit(f"datasets/{name}", {"a.jsonl": "0123"})
+    file = HubFile(f"{PREFIX}{name}@{sha}/a.jsonl", 4)
+    hub.fail(429, times=2, headers=headers)
+    hub.fail(503)
+    data, warnings = client(logged, file.read)
+    assert data == b"0123" and client.waits[:2] == [200, 200] and "Waiting 200 seconds" in warnings[1]
+    hub.fail(429, times=100, headers=headers)
+    with refuses(OSError, "HTTP 429", "in 200 seconds"):
+        client(file.read)
+    assert sum(client.waits) == 800
+
+
+def each_byte(file):
+    return b"".join(file.read(i, 1) for i in range(file.size))
+
+
+def test_a_large_file_costs_two_of_the_requests_that_the_hub_counts(hub, client, name):
+    sha = hub.commit(f"datasets/{name}", {"a.parquet": "0123456789"}, gated=True)
+    file = HubFile(f"{PREFIX}{name}@{sha}/a.parquet", 10)
+    assert client(each_byte, file, HF_TOKEN=TOKEN) == b"0123456789"
+    assert len(hub.requests) == 12 and sum("/resolve/" in request.path for request in hub.requests) == 2
+    hub.fail(403, path="/cdn/")  # the link expires
+    assert client(each_byte, file, HF_TOKEN=TOKEN) == b"0123456789"
 
 
 def test_a_hub_file_is_read_like_any_other(hub, client, name):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fastloader as fl
-from fastloader.io.remote import client
+from fastloader.io.remote import options as defaults
 from helpers import Remote, assert_same, command, epoch, refuses, run_python, take
 from token_files import BLOCKS, MANY_DOCUMENTS, assert_same_run, write_shard
 
@@ -58,8 +58,8 @@ def test_an_outage_is_reported_and_the_iterator_carries_on(server, outage, shuff
 
 
 def test_the_default_time_limits_are_those_that_the_manual_states():
-    longest = client._RETRY_CONFIG["retry_timeout"] + client._RETRY_CONFIG["backoff"]["max_backoff"]
-    assert 2 * (longest + client._CLIENT_OPTIONS["read_timeout"]) < timedelta(minutes=2)
+    longest = defaults.RETRY_CONFIG["retry_timeout"] + defaults.RETRY_CONFIG["backoff"]["max_backoff"]
+    assert 2 * (longest + defaults.CLIENT_OPTIONS["read_timeout"]) < timedelta(minutes=2)
 
 
 def test_an_outage_that_ended_before_anyone_waited_is_not_reported(server):

@@ -42,17 +42,19 @@ class HubServer:
     def __init__(self):
         self.repositories, self.requests, self.blobs = {}, [], {}
         self._faults, self._lock = [], threading.Lock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
+        self.endpoint, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        for server in self._servers:
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
 
     def environment(self, home, token=None):
         """Returns a whole environment for a subprocess that uses this server, with its caches under `home`.
@@ -135,6 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(self.fault, int):
             return self.reply(self.fault, headers=headers)
         if url.path in hub.blobs:
+            if self.headers["Authorization"] or unquote(url.query) not in ("", self.headers["Range"]):
+                return self.reply(403)
             return self.send_file(hub.blobs[url.path], {})
         if match := _RESOLVE.fullmatch(url.path):
             action, (name, revision, path) = "resolve", match.groups()
@@ -171,10 +175,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         if not path.endswith(".parquet"):
             return self.send_file(data, headers | {"ETag": f'"{_sha(data)}"'})
-        # The Hub redirects large files to a CDN.
+        # The Hub redirects large files to a CDN. The link takes no token, and only the range that was asked for.
         self.server.hub.blobs[blob := f"/cdn/{_sha(data)}"] = data
         linked = {"X-Linked-ETag": f'"{_sha(data)}"', "X-Linked-Size": len(data)}
-        return self.reply(302, headers=headers | linked | {"Location": self.server.hub.endpoint + blob})
+        link = f"{self.server.hub.cdn}{blob}?{self.headers['Range'] or ''}"
+        return self.reply(302, headers=headers | linked | {"Location": link})
 
     def list_tree(self, entries, folder, url):
         if folder and entries.get(folder, {}).get("type") != "directory":

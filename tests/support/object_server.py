@@ -27,6 +27,12 @@ DEFAULTS = {
     "hide_missing": False,
     "etags": True,
     "ranges": True,
+    "times": True,
+    "error": None,
+    "region": None,
+    "no_bulk_delete": None,
+    "gzipped": None,
+    "extra_keys": [],
     "log": False,
 }
 
@@ -77,6 +83,13 @@ class ObjectServer:
         hide_missing: missing keys and listings get 403, as from S3 without permission to list.
         etags: if false, replies and listings have no ETag.
         ranges: if false, Range is ignored.
+        times: if false, replies have no Last-Modified.
+        error: `(status, code)` with which to answer every request.
+        region: requests that are not signed for it get 301, with the region in a header.
+        no_bulk_delete: the status with which a bulk delete is refused. A missing key then gets 404, as from GCS.
+        gzipped: a regular expression for keys that are stored with Content-Encoding: gzip. As from GCS, a client that
+            does not accept gzip gets them decompressed, with no length, ETag or range.
+        extra_keys: empty objects that only listings show, for keys that cannot be files.
         log: whether to record requests.
         """
         if unknown := settings.keys() - DEFAULTS.keys():

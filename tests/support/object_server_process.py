@@ -4,7 +4,8 @@ With those flags, it can import only the standard library. It prints its port, a
 each line of stdin. The first command must supply every setting.
 
 It speaks path-style S3 without multipart uploads, and as much of GCS's XML API and of Azure's Blob API as obstore
-needs for reading. A reply is decided, counted and logged when its request arrives, and sent after the delay.
+needs for reading. `/latest/` is the metadata service of a machine with no role, and `/signed/` redirects to a link
+that allows only GET. A reply is decided, counted and logged when its request arrives, and sent after the delay.
 """
 
 import asyncio
@@ -12,6 +13,8 @@ import base64
 import contextlib
 import dataclasses
 import email.utils
+import gzip
+import heapq
 import http
 import itertools
 import json
@@ -24,6 +27,7 @@ import stat
 import struct
 import sys
 import time
+import types
 from urllib.parse import parse_qsl, quote, unquote
 from xml.sax.saxutils import escape, unescape
 
@@ -41,6 +45,7 @@ class Reply:
     fd: int | None = None
     start: int = 0
     stop: int = 0
+    has_length: bool = True
 
     @property
     def length(self):
@@ -49,7 +54,8 @@ class Reply:
     def head(self):
         lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
         phrase = http.HTTPStatus(self.status).phrase
-        return f"HTTP/1.1 {self.status} {phrase}\r\n{lines}Content-Length: {self.length}\r\n\r\n".encode()
+        length = f"Content-Length: {self.length}\r\n" * self.has_length
+        return f"HTTP/1.1 {self.status} {phrase}\r\n{lines}{length}\r\n".encode()
 
     def close(self):
         if self.fd is not None:
@@ -118,10 +124,11 @@ def walk(folder, prefix, after, parent=""):
                 yield key, os.stat(path)
 
 
-def list_names(folder, prefix, delimiter, after):
+def list_names(folder, prefix, delimiter, after, extra_keys):
     """Like `walk`, but keys with a delimiter after the prefix collapse into one `(common prefix, None)`."""
-    last = after
-    for key, info in walk(folder, prefix, after):
+    empty = types.SimpleNamespace(st_ino=0, st_size=0, st_mtime_ns=10**18)
+    last, extra = after, [(key, empty) for key in sorted(extra_keys) if key.startswith(prefix) and key > after]
+    for key, info in heapq.merge(walk(folder, prefix, after), extra, key=lambda entry: entry[0]):
         if not delimiter or (at := key.find(delimiter, len(prefix))) < 0:
             yield key, info
         elif (common := key[: at + len(delimiter)]) != last:
@@ -129,11 +136,12 @@ def list_names(folder, prefix, delimiter, after):
             yield common, None
 
 
-def list_page(folder, query, token, size):
+def list_page(folder, query, token, size, extra_keys):
     """The entries of one page, and the token of the next page or None."""
     after = base64.urlsafe_b64decode(token).decode() if token else query.get("start-after", "")
     size = max(1, min(int(size or PAGE_KEYS), PAGE_KEYS))
-    page = list(itertools.islice(list_names(folder, query.get("prefix", ""), query.get("delimiter"), after), size + 1))
+    names = list_names(folder, query.get("prefix", ""), query.get("delimiter"), after, extra_keys)
+    page = list(itertools.islice(names, size + 1))
     return page[:size], base64.urlsafe_b64encode(page[size - 1][0].encode()).decode() if len(page) > size else None
 
 
@@ -171,6 +179,8 @@ class Store:
     def answer(self, method, target, headers, body):
         """The reply, and the fault to apply to it or None."""
         path, _, query = target.partition("?")
+        if "authorization" not in headers:  # to a web server, an encoded slash is part of a name: "|" on the disk
+            path = path.replace("%2F", "|")
         bucket, _, key = unquote(path).removeprefix("/").partition("/")
         query = dict(parse_qsl(query, keep_blank_values=True)) if query else {}
         reply = self.check_credentials(headers) or self.route(method, bucket, key, query, headers, body)
@@ -199,7 +209,19 @@ class Store:
         )
 
     def route(self, method, bucket, key, query, headers, body):
-        folder = f"{self.root}/{bucket}"
+        folder, region = f"{self.root}/{bucket}", self.settings["region"]
+        if bucket == "latest":
+            return Reply(200, text=b"token") if method == "PUT" else Reply(404)
+        if bucket == "signed":
+            return Reply(302, {"Location": f"/{quote(key)}?signed-for=GET"})
+        if query.get("signed-for", method) != method:
+            return error(403, "SignatureDoesNotMatch", "The signature is for another method.")
+        if self.settings["error"]:
+            return error(*self.settings["error"], "As configured.")
+        if region and f"/{region}/s3/" not in headers.get("authorization", ""):
+            reply = error(301, "PermanentRedirect", "Use the bucket's own endpoint.")
+            reply.headers["x-amz-bucket-region"] = region
+            return reply
         if bucket in ("", ".", "..") or not os.path.isdir(folder):
             return error(404, "NoSuchBucket", "The specified bucket does not exist", BucketName=bucket)
         if method not in ("GET", "HEAD"):
@@ -217,6 +239,10 @@ class Store:
         deletes = method == "DELETE" or (method == "POST" and "delete" in query)
         if not deletes and (method != "PUT" or query):
             return error(405, "MethodNotAllowed", "This store takes only whole objects.")
+        if (status := self.settings["no_bulk_delete"]) and method == "POST":
+            return error(status, "NotImplemented", "This store deletes one object at a time.")
+        if status and deletes and not os.path.exists(f"{folder}/{key}"):
+            return error(404, "NoSuchKey", "The specified key does not exist.")
         keys = [key] if key else [unescape(name) for name in re.findall("<Key>(.*?)</Key>", body.decode())]
         denied = self.settings["denied"]
         if any({"", ".", ".."} & set(name.split("/")) or (denied and re.search(denied, name)) for name in keys):
@@ -244,12 +270,20 @@ class Store:
             fd = os.open(path, os.O_RDONLY) if is_object else None
         except (OSError, ValueError):
             fd = None
+        if fd is None and key in self.settings["extra_keys"]:
+            return Reply(200, {"ETag": '"empty"'})
         if fd is None:
             missing = error(404, "NoSuchKey", "The specified key does not exist.", Key=key)
             return access_denied() if self.settings["hide_missing"] else missing
         info = os.fstat(fd)  # of the open file, so the ETag and the bytes agree even if the path is replaced
         reply = Reply(200, {"Content-Type": "application/octet-stream"}, fd=fd, stop=info.st_size)
-        reply.headers["Last-Modified"] = http_date(info)
+        if self.settings["times"]:
+            reply.headers["Last-Modified"] = http_date(info)
+        if self.settings["gzipped"] and re.search(self.settings["gzipped"], key):
+            if "gzip" not in headers.get("accept-encoding", ""):
+                with open(fd, "rb") as file:
+                    return Reply(200, reply.headers, gzip.decompress(file.read()), has_length=False)
+            reply.headers["Content-Encoding"] = "gzip"
         if self.settings["etags"]:
             reply.headers["ETag"] = etag(info)
         if not preconditions_hold(headers, info):
@@ -267,7 +301,9 @@ class Store:
         return reply
 
     def list_s3(self, folder, query):
-        page, token = list_page(folder, query, query.get("continuation-token"), query.get("max-keys"))
+        page, token = list_page(
+            folder, query, query.get("continuation-token"), query.get("max-keys"), self.settings["extra_keys"]
+        )
         encode = quote if query.get("encoding-type") == "url" else str
         objects, prefixes = [], []
         for name, info in page:
@@ -289,7 +325,9 @@ class Store:
         return xml_reply(200, "ListBucketResult", "".join([summary, *objects, *prefixes]))
 
     def list_azure(self, folder, query):
-        page, token = list_page(folder, query, query.get("marker"), query.get("maxresults"))
+        page, token = list_page(
+            folder, query, query.get("marker"), query.get("maxresults"), self.settings["extra_keys"]
+        )
         blobs = []
         for name, info in page:
             if info is None:
@@ -345,6 +383,7 @@ class Connection:
         self.reply, self.fault = self.store.answer(self.method, target, headers, body)
         self.counts = self.store.counts
         self.last = version == "HTTP/1.0" or headers.get("connection", "").lower() == "close"
+        self.last |= not self.reply.has_length
         if self.last:
             self.reply.headers["Connection"] = "close"
         self.timer = self.loop.call_later(self.store.settings["delay"], self.start_reply)

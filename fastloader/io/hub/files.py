@@ -4,6 +4,7 @@ import http.client
 import importlib
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from fastloader.errors import StorageError, check_int
 from fastloader.io.file import File
@@ -11,6 +12,11 @@ from fastloader.io.hub.requests import hub_errors, with_retries
 
 PREFIX = "hf://datasets/"
 RESUME = "Run it again to resume."
+
+# The Hub limits requests for a file's address, but not those for the signed link that it redirects to. So links are
+# kept, by address. An empty one means that the file redirects, and that no link has been asked for yet.
+_links: dict[str, str] = {}
+_MAX_LINKS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,23 @@ class HubFile(File):
         # HfFileSystem would first look up the repository and the file, in every worker.
         hub: Any = importlib.import_module("huggingface_hub")
         utils: Any = importlib.import_module("huggingface_hub.utils")
-        response = hub.get_session().get(
-            hub.hf_hub_url(name, path, repo_type="dataset", revision=commit),
-            headers={**utils.build_hf_headers(), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"},
-            timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        )
+        url = hub.hf_hub_url(name, path, repo_type="dataset", revision=commit)
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+        def get(target: str) -> Any:
+            own = utils.build_hf_headers() if target == url else {}  # the token is only for the Hub
+            return hub.get_session().get(target, headers=own | headers, timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+        if (link := _links.get(self.address)) == "":
+            # The link that a ranged request led to may be signed for that range alone.
+            link = _links[self.address] = hub.get_hf_file_metadata(url).location
+        response = get(link or url)
+        if link and 400 <= response.status_code < 500:  # it has expired
+            link, response = None, get(url)
+        if not link and urlsplit(str(response.url)).netloc != urlsplit(url).netloc:
+            if len(_links) >= _MAX_LINKS:
+                _links.clear()
+            _links[self.address] = ""
         utils.hf_raise_for_status(response)
         data: bytes = response.content
         if response.status_code == 200 and len(data) == self.size:  # a mirror may ignore the range

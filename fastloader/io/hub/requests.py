@@ -1,11 +1,12 @@
 """Makes requests to the Hugging Face Hub: retries temporary failures, and turns the rest into errors with a remedy.
 
-Rate limits, server errors and dropped connections are retried for `RETRY_SECONDS`. A host that cannot be reached is not
-retried, so that a machine with no network fails quickly.
+Rate limits, server errors and dropped connections are retried for `RETRY_SECONDS`, and waits that the server asks for
+come on top. A host that cannot be reached is not retried, so that a machine with no network fails quickly.
 """
 
 import contextlib
 import email.utils
+import logging
 import random
 import re
 import time
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from fastloader.errors import AccessError, BadValueError, FastloaderError, MissingFileError, StorageError
 
 RETRY_SECONDS = 30.0  # no attempt starts later than this after the first failure
+MAX_REQUESTED_SECONDS = 900.0  # in all, for one request. The Hub counts requests in windows of five minutes.
 _FIRST_WAIT_SECONDS = 0.5
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -99,7 +101,7 @@ def _attempt(request: Callable[[], _T]) -> _T:
 
 def with_retries(request: Callable[[], _T]) -> _T:
     """Calls `request`, which uses huggingface_hub, until it succeeds, fails permanently or runs out of time."""
-    deadline, backoff = None, _FIRST_WAIT_SECONDS
+    deadline, backoff, granted = None, _FIRST_WAIT_SECONDS, 0.0
     while True:
         try:
             return _attempt(request)
@@ -108,8 +110,13 @@ def with_retries(request: Callable[[], _T]) -> _T:
                 raise
             deadline = deadline or time.monotonic() + RETRY_SECONDS
             requested, left = _requested_wait(error), deadline - time.monotonic()
-            if requested >= left:
+            if left <= 0 or (granted := granted + requested) > MAX_REQUESTED_SECONDS:
                 raise
+        if requested >= 1:
+            deadline += requested
+            logging.getLogger("fastloader").warning(
+                "Waiting %.0f seconds, as Hugging Face asks. For a higher rate limit, %s.", requested, _LOG_IN
+            )
         # The jitter keeps workers from retrying together. SystemRandom leaves the user's seeded generator alone.
         time.sleep(max(requested, min(left, backoff * random.SystemRandom().uniform(0.5, 1))))
         backoff *= 2

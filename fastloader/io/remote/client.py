@@ -1,47 +1,28 @@
-"""The connection to one bucket or web host: how obstore is set up, and what its errors mean.
+"""The connections to one bucket or web host, as obstore stores."""
 
-obstore's messages quote the server's reply and the signed URL, and either can hold credentials. So no error here
-repeats or chains one. Only a status, an error code or a known phrase is taken from it.
-"""
-
+import contextlib
 import hashlib
 import os
 import re
+import threading
 import time
+import urllib.parse
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
-from fastloader.errors import (
-    AccessError,
-    BadTypeError,
-    BadValueError,
-    ChangedError,
-    ForkError,
-    MissingFileError,
-    OutageError,
-    StorageError,
-)
+from fastloader.errors import BadTypeError, BadValueError, ForkError, StorageError
+from fastloader.io.remote.connections import allowance
+from fastloader.io.remote.failures import explain
+from fastloader.io.remote.options import STORES, environment, keywords_for, without_secrets
+from fastloader.io.remote.profiles import Profile
 
-STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore", "https": "HTTPStore", "http": "HTTPStore"}
+ENCODED_SLASH = re.compile("%(25)*2F", re.IGNORECASE)  # a name in a web URL that has one is kept as it was written
 
-# A silent connection is dropped and retried after 5 s, and a request is given up after 40 s of failures.
-_CLIENT_OPTIONS = {"read_timeout": timedelta(seconds=5), "timeout": timedelta(minutes=5)}
-_RETRY_CONFIG = {
-    "max_retries": 100,
-    "retry_timeout": timedelta(seconds=40),
-    "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=3), "base": 2},
-}
+Purpose = Literal["small", "bulk", "download"]
 
-_STATUS = re.compile(r"status code: ([345]\d\d)((?: [A-Z][a-z]+)*)")
-_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
-_CAUSES = re.compile(
-    "connection refused|connection reset|timed ?out|dns error|certificate|redirect without location|"
-    "non-partial response|range request not supported|error decoding response body|incomplete ?(?:message|body)",
-    re.IGNORECASE,
-)
-
+_lock = threading.RLock()
 _clients: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictionary()
 _first_process: int | None = None
 
@@ -58,111 +39,97 @@ def check_process(url: object) -> None:
         )
 
 
-def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-
-
-def _wants_http(scheme: str, options: Mapping[str, Any]) -> bool:
-    settings = {**_environment(), **options, **(options.get("config") or {})}
-    return scheme == "http" or any(
-        (re.search("endpoint|base_url", name, re.I) and str(value).startswith("http://"))
-        or (name.lower().endswith("allow_http") and str(value).lower() in ("true", "1"))
-        for name, value in settings.items()
-    )
-
-
-def _check_values(scheme: str, options: Mapping[str, Any]) -> None:
-    """Refuses a value that cannot go into a URL or a header, since obstore would panic on it."""
-    prefix = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}.get(scheme, " ")
-    variables = {name: value for name, value in _environment().items() if name.startswith(prefix)}
-    for name, value in {**variables, **options, **(options.get("config") or {})}.items():
-        if not isinstance(value, str) or not value:
-            continue
-        if re.search("(key_id|access_key|token|region|endpoint|_url|account_name)$", name, re.I) and re.search(
-            r"[^!-~]", value
-        ):
-            raise BadValueError(f"The value of {name} holds a space, a line break or a non-ASCII character. Remove it.")
-        if re.search("(?<!use_fabric_)(endpoint|endpoint_url|base_url)$", name, re.I) and not re.match(
-            "https?://", value
-        ):
-            raise BadValueError(f"The value of {name} must start with https:// or http://.")
-
-
-def _without_secrets(message: str, options: Mapping[str, Any]) -> str:
-    """Returns the first line of obstore's complaint about the options, with their values removed."""
-    for value in *options.values(), *_environment().values():
-        if isinstance(value, Mapping):
-            message = _without_secrets(message, value)
-        elif isinstance(value, str) and len(value) > 3:
-            message = message.replace(value, "...")
-    return message.strip().partition("\n")[0].rstrip(".")
-
-
 class Client:
-    """`store` is the obstore object for `root`, such as `s3://bucket`. Get one with `connect`.
+    """The stores for `root`, such as `s3://bucket`. Get one with `connect`.
 
-    `bulk_store` has separate connections, for large reads. A connection keeps a buffer of 400 kB after a large read,
-    which would add up over the hundreds of connections that small reads open.
+    Large reads have a store of their own. A connection keeps a buffer of 400 kB after a large read, which would add up
+    over the hundreds of connections that small reads open.
+
+    Attributes:
+        gzipped: the keys that are served in ranges only to a client that accepts gzip. Google decompresses an object
+            with `Content-Encoding: gzip` for any other client.
     """
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        self.root, self._scheme, self._options = root, root.partition("://")[0], options
+        self.can_list, self.gzipped = not self._scheme.startswith("http"), set[str]()
+        self._keywords = keywords_for(self._scheme, options)
+        self._stores: dict[tuple[str, Purpose, bool], Any] = {}  # None for one that was closed to make room
+        self._most_idle, self._region = 0, ""
+        self.locate("")
+
+    def locate(self, key: str, purpose: Purpose = "small", gzip: bool = False) -> tuple[Any, str]:
+        """Returns the store through which to reach an object, and the object's path in that store."""
+        base = ""
+        if not self.can_list and ENCODED_SLASH.search(key):  # obstore would encode it again, except in a store's URL
+            names = key.split("/")
+            n = max(i + 1 for i, name in enumerate(names) if ENCODED_SLASH.search(name))
+            quoted = (urllib.parse.quote(x, "%+,:=@" if ENCODED_SLASH.search(x) else "+,:=@") for x in names[:n])
+            base, key = "/" + "/".join(quoted), "/".join(names[n:])
+        if (store := self._stores.get(kind := (base, purpose, gzip))) is None:
+            with _lock:
+                if (store := self._stores.setdefault(kind, None)) is None:
+                    self._share_idle_connections()
+                    store = self._stores[kind] = self._make(*kind)
+        return store, key
+
+    def _share_idle_connections(self) -> None:
+        """A store's limit cannot be changed, so those that have more than their share are closed and made again."""
+        clients = {self, *_clients.values()}
+        n_stores = sum(len(client._stores) for client in clients)
+        share = min(1024, allowance() >> (n_stores - 1).bit_length())
+        for client in clients:
+            if client._most_idle > share:
+                client._stores, client._most_idle = dict.fromkeys(client._stores), share
+        self._most_idle = share
+
+    def _make(self, base: str, purpose: Purpose, gzip: bool) -> Any:
         import obstore.store
 
-        scheme, _, name = root.partition("://")
-        self.root, self.can_list = root, not scheme.startswith("http")
-        _check_values(scheme, options)
         try:
-            client_options = {"allow_http": _wants_http(scheme, options), **_CLIENT_OPTIONS}
-            keywords = {
-                **options,
-                "client_options": {**client_options, **(options.get("client_options") or {})},
-                "retry_config": {**_RETRY_CONFIG, **(options.get("retry_config") or {})},
-            }
-            make = getattr(obstore.store, STORES[scheme])
-            self.store, self.bulk_store = (make(name if self.can_list else root, **keywords) for _ in range(2))
-            return
+            options = {"pool_max_idle_per_host": str(self._most_idle), **self._keywords["client_options"]}
+            if gzip:
+                options["default_headers"] = {**options.get("default_headers", {}), "Accept-Encoding": "gzip"}
+            if purpose == "download":
+                options["timeout"] = timedelta(days=1)
+            name = self.root.partition("://")[2] if self.can_list else self.root + base
+            return getattr(obstore.store, STORES[self._scheme])(name, **{**self._keywords, "client_options": options})
         except Exception as error:
-            reason = _without_secrets(str(error), options)
+            reason = without_secrets(str(error), self._options)
         raise BadValueError(
-            f"Cannot connect to {root} with storage_options {sorted(options)}: {reason}. "
-            f"Check their names and types against obstore.store.{STORES[scheme]}. Times are timedelta objects."
+            f"Cannot connect to {self.root} with storage_options {sorted(self._options)}: {reason}. Check their names "
+            f"and types against obstore.store.{STORES[self._scheme]}. Times are timedelta objects. Put options that "
+            "are for another store under its scheme, as in {'s3': {...}}."
         )
+
+    def pauses(self, started: float) -> Iterator[float]:
+        """Yields the seconds to wait before each retry that obstore leaves to us, within the same limits."""
+        config = self._keywords["retry_config"]
+        for n in range(config["max_retries"]):
+            if time.monotonic() - started < config["retry_timeout"].total_seconds():
+                yield min(0.05 * 2 ** min(n, 6), 3)
 
     def explain(self, url: object, error: BaseException, *, writing: bool = False) -> StorageError:
         """Returns our error for one of obstore's. Raise it outside the `except` block, so that the two do not chain."""
-        text, kind = str(error), type(error).__name__
-        status, code, cause = _STATUS.search(text), _CODE.search(text), _CAUSES.search(text)
-        number = int(status[1]) if status else None
-        reason = ", ".join(filter(None, [status and status[1] + status[2], code and code[1]]))
-        reason = reason or (cause[0].lower() if cause else kind)
-        if number == 404 or isinstance(error, FileNotFoundError):
-            return MissingFileError(f"{url} does not exist ({reason}). Check the URL.")
-        if number in (401, 403) or kind in ("PermissionDeniedError", "UnauthenticatedError"):
-            return AccessError(
-                f"Access to {url} was denied ({reason}). Check the credentials in storage_options or the "
-                f"environment, and that they may {'write, delete, ' * writing}read and list this path."
-            )
-        if number in (412, 416) or kind == "PreconditionError":
-            return replaced(url)
-        if "non-partial" in reason or "range request" in reason:
-            return StorageError(f"The server of {url} ignores Range requests. Use one that supports them.")
-        if reason == "certificate":
-            return StorageError(
-                f"The TLS certificate of {url} is not trusted. For a private authority, pass its PEM text as "
-                "storage_options={'client_options': {'root_certificate': ...}}."
-            )
-        if (number is not None and number < 500 and number not in (408, 429)) or "redirect" in reason:
-            return StorageError(f"The request for {url} was refused ({reason}). Check the region and the endpoint.")
-        failure = OutageError(
-            f"{url} could not be {'written' if writing else 'read'}, even with retries ({reason}). Check the "
-            "network, the endpoint and the credentials (a public bucket needs skip_signature=True), then try again."
-        )
-        failure.time = time.monotonic()
-        return failure
+        if isinstance(profile := self._keywords.get("credential_provider"), Profile) and profile.failure:
+            return profile.failure
+        return explain(url, error, writing, self._region_at)
 
+    def _region_at(self, address: str) -> str:
+        """S3 names a bucket's region in a header of any reply, even to an unsigned request. obstore drops it."""
+        import http.client
+        import urllib.error
+        import urllib.request
 
-def replaced(url: object) -> StorageError:
-    return ChangedError(f"{url} was replaced or changed after it was opened. Open the corpus again.")
+        if not self._region and self._scheme == "s3" and "proxy_url" not in self._keywords["client_options"]:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                try:
+                    reply = urllib.request.urlopen(urllib.request.Request(address, method="HEAD"), timeout=5)
+                except urllib.error.HTTPError as refusal:
+                    reply = refusal
+                with reply:
+                    self._region = re.sub(r"[^\w-]", "", reply.headers.get("x-amz-bucket-region", ""))
+        return self._region
 
 
 def check_options(options: object) -> dict[str, Any]:
@@ -176,7 +143,8 @@ def check_options(options: object) -> dict[str, Any]:
 def connect(root: str, options: Mapping[str, Any]) -> Client:
     """Returns the one client for this bucket and these options, so that connections and access tokens are reused."""
     check_process(root)
-    key = hashlib.sha256(repr((root, options, _environment())).encode()).hexdigest()
-    if (client := _clients.get(key)) is None:
-        client = _clients[key] = Client(root, options)
+    key = hashlib.sha256(repr((root, options, environment())).encode()).hexdigest()
+    with _lock:
+        if (client := _clients.get(key)) is None:
+            client = _clients[key] = Client(root, options)
     return client

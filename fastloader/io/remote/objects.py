@@ -1,16 +1,22 @@
 """`RemoteFile`: one version of one object in a bucket or on a web server."""
 
+import asyncio
+import contextlib
+import io
 import threading
-from collections.abc import Sequence
+import time
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints
-from fastloader.errors import ChangedError, MissingFileError
+from fastloader.errors import ChangedError, MissingFileError, StorageError
 from fastloader.io.file import File
-from fastloader.io.remote.client import replaced
+from fastloader.io.remote.downloads import Download, download_of
+from fastloader.io.remote.failures import CutError, NoRangesError, replaced
 from fastloader.io.remote.fetching import MAX_GAP, fetch_each, fetch_ranges
 from fastloader.io.remote.urls import Meta, Url
 
@@ -35,11 +41,16 @@ def _version(meta: Meta) -> tuple[int, object]:
     return meta["size"], tag.removeprefix("W/").strip('"') if tag else meta["last_modified"].replace(microsecond=0)
 
 
+def _has_version(meta: Meta) -> bool:
+    return bool(meta["e_tag"] or meta["last_modified"].timestamp())  # obstore reports a missing time as 1970
+
+
 class RemoteFile(File):
     """Reading it after the object was replaced is an error.
 
     Args:
-        label: identifies the content in every process: an ETag, a time, or a manifest's checksum.
+        label: identifies the content in every process: an ETag, a time, or a manifest's checksum. If the server
+            gives no version, it is random, so that nothing from an earlier opening is reused.
         meta: the version to read, from a listing or a HEAD request. The default is the one that the first read finds.
     """
 
@@ -49,14 +60,17 @@ class RemoteFile(File):
         self.path, self.size, self._label, self._meta = path, size, label, meta
         self.base = _reserve(size)  # see `Readable`
         self._head: bytes | None = None
+        self.has_version = meta is None or _has_version(meta)
 
     @staticmethod
     def at(path: Url) -> "RemoteFile":
         meta = path.describe()
-        return RemoteFile(path, *_version(meta), meta)
+        size, label = _version(meta)
+        return RemoteFile(path, size, label if _has_version(meta) else uuid.uuid4().hex, meta)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFile, (self.path, self.size, self._label, self._meta)  # another process needs a new `base`
+        # Another process needs a new `base`.
+        return RemoteFile, (self.path, self.size, self._label, self._meta), {"has_version": self.has_version}
 
     def __repr__(self) -> str:
         """This is part of the keys of cached indexes."""
@@ -68,15 +82,16 @@ class RemoteFile(File):
 
     @property
     def version(self) -> object:
-        return {key: self._meta[key] for key in ("size", "e_tag", "last_modified")} if self._meta else self._label
+        if self._meta and self.has_version:
+            return {key: self._meta[key] for key in ("size", "e_tag", "last_modified")}
+        return self._label
 
-    async def get(self, offset: int, size: int) -> NDArray[np.uint8]:
-        """Makes one request. This runs on the event loop of `Fetcher`."""
+    async def _try(self, offset: int, size: int, gzip: bool) -> NDArray[np.uint8] | StorageError:
         client, tag = self.path.bucket.client, self._meta["e_tag"] if self._meta else None
         condition = {"if_match": tag} if tag and not tag.startswith("W/") else {}  # weak tags never match
+        store, key = client.locate(self.path.key, "small" if size < _SMALL else "bulk", gzip)
         try:
-            store = client.store if size < _SMALL else client.bulk_store
-            reply = await store.get_async(self.path.key, options={"range": (offset, offset + size), **condition})
+            reply = await store.get_async(key, options={"range": (offset, offset + size), **condition})
             if self._meta is None and reply.meta["size"] == self.size:
                 self._meta = reply.meta
             # The version is checked here too, because a web server may ignore If-Match.
@@ -84,9 +99,25 @@ class RemoteFile(File):
                 data = np.frombuffer(await reply.bytes_async(), np.uint8)
                 if len(data) == size:
                     return data.copy() if size < _SMALL else data
-            failure = replaced(self.path)
+            return replaced(self.path)
         except Exception as error:
-            failure = client.explain(self.path, error)
+            return client.explain(self.path, error)
+
+    async def get(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """Makes one request, and more only if it fails. This runs on the event loop of `Fetcher`."""
+        client = self.path.bucket.client
+        gzip, pauses = self.path.key in client.gzipped, client.pauses(time.monotonic())
+        while isinstance(failure := await self._try(offset, size, gzip), StorageError):
+            if isinstance(failure, NoRangesError) and not gzip:
+                gzip = True
+            elif isinstance(failure, CutError) and (pause := next(pauses, None)):
+                await asyncio.sleep(pause)
+            else:
+                break
+        else:
+            if gzip:
+                client.gzipped.add(self.path.key)
+            return failure
         if self._meta is None and isinstance(failure, MissingFileError | ChangedError):
             problem = "does not exist" if isinstance(failure, MissingFileError) else f"does not have {self.size} bytes"
             raise type(failure)(
@@ -99,12 +130,26 @@ class RemoteFile(File):
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         stop = self.size if size is None else min(offset + size, self.size)
+        if download := self._download():
+            return download.read(min(offset, stop), stop)
         if stop > _HEAD_BYTES:
             self.read_into(out := np.empty(max(0, stop - offset), np.uint8), offset)
             return out.tobytes()
         if self._head is None:
             self._head = self.read_each([(0, min(_HEAD_BYTES, self.size))]) if self.size else b""
         return self._head[offset:stop]
+
+    def _download(self) -> Download | None:
+        """Returns None if the server takes Range requests. Otherwise only `read` and `stream` work, through this."""
+        if (ours := self._meta) is None or ours.get("has_ranges", True):
+            return None
+        return download_of(self.path, (self.size, self._label), lambda meta: _version(meta) == _version(ours))
+
+    @contextlib.contextmanager
+    def stream(self, likely_end: int | None = None) -> Iterator[io.BufferedReader]:
+        _kept = self._download()  # so that it lasts while other threads read other files
+        with super().stream(likely_end) as stream:
+            yield stream
 
     def read_each(self, ranges: Sequence[tuple[int, int]]) -> bytes:
         return b"".join(reply.tobytes() for reply in fetch_each(self, ranges))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fastloader.errors import OutageError, StorageError
 from fastloader.io.remote.client import check_process
+from fastloader.io.remote.connections import allowance, turn
 
 _MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT = 256, 128 << 20
 
@@ -94,7 +95,7 @@ class Fetcher:
         self._changed = threading.Condition()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: Exception | None = None
-        self._closed = False
+        self._closed, self._most_running = False, min(_MAX_IN_FLIGHT, allowance())
         self._urgent: deque[Request] = deque()
         self._ahead: deque[Request] = deque()
         # Only the event loop's thread touches these two.
@@ -145,7 +146,7 @@ class Fetcher:
                 self._end(queue.popleft(), self._failure)
                 continue
             size = queue[0].stop - queue[0].start
-            if len(self._running) >= _MAX_IN_FLIGHT or self._bytes_running + size > _MAX_BYTES_IN_FLIGHT:
+            if len(self._running) >= self._most_running or self._bytes_running + size > _MAX_BYTES_IN_FLIGHT:
                 return
             request = queue.popleft()
             self._traffic.requests += 1
@@ -155,7 +156,12 @@ class Fetcher:
     async def _run(self, request: Request) -> None:
         size, failure = request.stop - request.start, None
         try:
-            request.data = await request.file.get(request.start - request.file.base, size)
+            with turn() as waiter:
+                if waiter:
+                    await asyncio.wrap_future(waiter)
+                    if self._failure:
+                        raise self._failure
+                request.data = await request.file.get(request.start - request.file.base, size)
             self._traffic.bytes_fetched += size
         except Exception as error:
             failure = error

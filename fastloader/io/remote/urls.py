@@ -4,9 +4,12 @@ A `Bucket` caches its listings and HEAD requests, so looking for a shard's index
 The cache never expires, so each call of `open_corpus` or `prepare` makes new buckets.
 """
 
+import contextlib
+import gzip
 import logging
 import re
 import threading
+import time
 import urllib.parse
 import uuid
 from collections.abc import Callable, Mapping
@@ -15,14 +18,28 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-from fastloader.errors import AccessError, BadValueError, MissingFileError, StorageError
-from fastloader.io.remote.client import STORES, Client, check_process, connect
+from fastloader.errors import AccessError, BadValueError, ChangedError, MissingFileError, StorageError
+from fastloader.io.remote.client import ENCODED_SLASH, Client, Purpose, check_process, connect
+from fastloader.io.remote.connections import turn
+from fastloader.io.remote.failures import BadKeyError, CredentialsError, CutError, NoRangesError
+from fastloader.io.remote.options import STORES, options_for
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
 _MANGLED = re.compile(rf"({'|'.join(STORES)}):/[^/]")  # what `Path` makes of a URL
 
 Meta = Mapping[str, Any]
+
+
+def _meta_by_get(store: Any, key: str) -> Meta:
+    (reply := store.get(key, options={"range": (0, 1)})).bytes()  # reading the body lets the connection be reused
+    meta: Meta = reply.meta
+    return meta
+
+
+def _whole(store: Any, key: str) -> bytes:
+    is_gzip = (reply := store.get(key)).attributes.get("Content-Encoding") == "gzip"
+    return gzip.decompress(reply.bytes()) if is_gzip else bytes(reply.bytes())
 
 
 class Bucket:
@@ -45,14 +62,30 @@ class Bucket:
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.root, self.options)
 
-    def ask(self, key: str, request: Callable[[Any], Any], *, writing: bool = False) -> Any:
-        """Returns `request(store)`. If that fails, it returns our error, which the caller can raise with no chain."""
+    def ask(
+        self,
+        key: str,
+        request: Callable[[Any, str], Any],
+        *,
+        writing: bool = False,
+        purpose: Purpose = "small",
+        gzip: bool = False,
+    ) -> Any:
+        """Returns `request(store, path)`. If that fails, it returns our error, which can be raised with no chain."""
         check_process(url := Url(self, key))
-        store = self.client.store
-        try:
-            return request(store)
-        except Exception as error:
-            return self.client.explain(url, error, writing=writing)
+        pauses = self.client.pauses(time.monotonic())
+        while True:
+            with turn() as waiter:
+                if waiter:
+                    waiter.result()
+                store, path = self.client.locate(key, purpose, gzip)
+                try:
+                    return request(store, path)
+                except Exception as error:
+                    failure = self.client.explain(url, error, writing=writing)
+            if not isinstance(failure, CutError) or (pause := next(pauses, None)) is None:
+                return failure
+            time.sleep(pause)
 
     def listing(self, folder: str) -> tuple[list[str], list[str]]:
         """Returns the names of the objects and of the folders in a folder."""
@@ -64,19 +97,30 @@ class Bucket:
                 "each file."
             )
         if folder not in self._folders:
-            found = self.ask(folder, lambda store: store.list_with_delimiter(folder or None))
-            if isinstance(found, AccessError):
+            found = self.ask(folder, lambda store, key: store.list_with_delimiter(key or None))
+            start = f"{folder}/" if folder else ""
+            if isinstance(found, BadKeyError) and f"{start}/" in str(found):
+                # That names only the key's folder. A flat listing from just before it fails on the key itself.
+                exact = self.ask(folder, lambda store, key: next(store.list(key or None, offset=f"{start}.~")))
+                raise exact if isinstance(exact, BadKeyError) else found
+            if isinstance(found, AccessError) and not isinstance(found, CredentialsError):
                 raise AccessError(f"{found} If they may only read, name each file, or a split such as .../train.")
             if isinstance(found, StorageError):
                 raise found
-            start = f"{folder}/" if folder else ""
-            # Consoles mark a folder with an empty object of the folder's own name.
-            objects = {meta["path"]: meta for meta in found["objects"] if meta["path"].startswith(start)}
+            below = dict.fromkeys(key.rstrip("/") for key in found["common_prefixes"])
+            if "" in below:
+                del below[""]
+                logging.getLogger("fastloader").warning(
+                    "The keys in %s that start with '/' are left out. To read them, rename them.", self.root
+                )
+            # Consoles and Hadoop mark a folder with an empty object of its name, with or without a slash.
+            objects = {
+                key: meta
+                for meta in found["objects"]
+                if (key := meta["path"]).startswith(start) and key and (meta["size"] or key not in below)
+            }
             self._objects.update(objects)
-            self._folders[folder] = (
-                [key[len(start) :] for key in objects],
-                [key.rstrip("/")[len(start) :] for key in found["common_prefixes"]],
-            )
+            self._folders[folder] = [key[len(start) :] for key in objects], [key[len(start) :] for key in below]
         return self._folders[folder]
 
     def describe(self, key: str) -> Meta | StorageError:
@@ -84,32 +128,59 @@ class Bucket:
         if (known := self._objects.get(key)) is None:
             if not key or key.rpartition("/")[0] in self._folders:
                 return MissingFileError(f"{Url(self, key)} does not exist. Check the URL.")
-            known = self._objects[key] = self.ask(key, lambda store: store.head(key))
+            known = self._objects[key] = self._look_up(key)
         return known
+
+    def _look_up(self, key: str) -> Any:
+        """A refused HEAD has no error code, and a signed link allows only GET. So one byte may be fetched instead."""
+        if self.client.can_list:
+            found = self.ask(key, lambda store, key: store.head(key))
+            if type(found) not in (StorageError, NoRangesError):
+                return found
+        found = self.ask(key, _meta_by_get)
+        if isinstance(found, NoRangesError):
+            if not isinstance(found := self.ask(key, _meta_by_get, gzip=True), StorageError):
+                self.client.gzipped.add(key)
+            elif not isinstance(found := self.ask(key, lambda store, key: store.get(key).meta), StorageError):
+                return {**found, "has_ranges": False}
+        elif isinstance(found, ChangedError):  # an empty object has no first byte
+            return self.ask(key, lambda store, key: store.get(key).meta)
+        return found
 
     def read(self, key: str) -> bytes:
         """Returns a whole object, from one request."""
         with self._reading.setdefault(key, threading.Lock()):  # several threads may want one manifest
             if key not in self._contents:
-                if isinstance(data := self.ask(key, lambda store: bytes(store.get(key).bytes())), StorageError):
+                if isinstance(data := self.ask(key, _whole), NoRangesError):
+                    data = self.ask(key, _whole, gzip=True)
+                if isinstance(data, StorageError):
                     raise data
                 self._contents[key] = data
         return self._contents[key]
 
     def has(self, key: str) -> bool:
         found = self.describe(key)
-        if isinstance(found, AccessError) and self._denies_what_is_missing(key.rpartition("/")[0]):
+        if type(found) is AccessError and self._denies_what_is_missing(key.rpartition("/")[0]):
             return False
-        if isinstance(found, StorageError) and not isinstance(found, MissingFileError):
+        if isinstance(found, MissingFileError):
+            return False
+        if isinstance(found, StorageError):
             raise found
-        return not isinstance(found, StorageError)
+        if not found["size"] and self.client.can_list:  # it may only mark a folder
+            if siblings := self._folders.get(key.rpartition("/")[0]):
+                return key.rpartition("/")[2] not in siblings[1]
+            with contextlib.suppress(AccessError):
+                return not any(self.listing(key))
+        return True
 
     def _denies_what_is_missing(self, folder: str) -> bool:
         """S3 answers 403 for a missing object if the caller may not list. Asking for a made-up name detects that."""
         with self._lock:
             if folder not in self._hides_missing:
                 made_up = Url(self, folder) / uuid.uuid4().hex
-                self._hides_missing[folder] = isinstance(self.describe(made_up.key), AccessError)
+                if isinstance(found := self.ask(made_up.key, _meta_by_get), CredentialsError):
+                    raise CredentialsError(str(found).replace(str(made_up), str(made_up.parent)))
+                self._hides_missing[folder] = isinstance(found, AccessError)
         return self._hides_missing[folder]
 
     def warn_of_hidden_files(self) -> None:
@@ -194,9 +265,10 @@ def parse_url(path: object, options: Mapping[str, Any], buckets: dict[str, Bucke
         )
     if re.search(r"[\0-\x1f\x7f]", key):
         raise BadValueError(f"{path!r} holds a line break or another control character. Remove it.")
-    key = "/".join(part for part in (urllib.parse.unquote(key) if web else key).split("/") if part not in ("", "."))
+    names = (urllib.parse.unquote(name) if web and not ENCODED_SLASH.search(name) else name for name in key.split("/"))
+    key = "/".join(name for name in names if name not in ("", "."))
     if ".." in key.split("/"):
         raise BadValueError(f"{path} holds '..', which object stores do not resolve. Give the full path.")
     if (root := f"{scheme}://{host}") not in buckets:
-        buckets[root] = Bucket(root, options)
+        buckets[root] = Bucket(root, options_for(root, options))
     return Url(buckets[root], key)
