@@ -28,5 +28,5 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="profile, or a keyword of obstore's store, such as endpoint; may be repeated. Keep keys in the environment",
+        help="profile, or an obstore keyword such as endpoint; may be repeated. Keep keys in the environment",
     )

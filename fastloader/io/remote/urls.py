@@ -83,7 +83,9 @@ class Bucket:
                     return request(store, path)
                 except Exception as error:
                     failure = self.client.explain(url, error, writing=writing)
-            if not isinstance(failure, CutError) or (pause := next(pauses, None)) is None:
+            # obstore resumes a cut download with a Range request, which such a server ignores.
+            is_cut = isinstance(failure, CutError | NoRangesError if purpose == "download" else CutError)
+            if not is_cut or (pause := next(pauses, None)) is None:
                 return failure
             time.sleep(pause)
 
