@@ -27,7 +27,14 @@ def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
     if array.dtype.kind not in "iu":
         raise BadTypeError(f"{name} must hold integer ids, but its dtype is {array.dtype}.")
     if array.ndim != 1:
-        raise BadValueError(f"{name} must have one dimension, but has shape {array.shape}. Flatten it.")
+        remedy = "Flatten it."
+        if sum(n > 1 for n in array.shape) > 1:
+            remedy = (
+                "If each row is a document, give the rows one by one, or flattened with their offsets. If each row is "
+                "a frame of several codes, flattening would misalign the frames, since a row of a batch may start at "
+                "any token: serve them from an fl.Sampler of your own."
+            )
+        raise BadValueError(f"{name} must have one dimension, but has shape {array.shape}. {remedy}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
@@ -49,7 +56,11 @@ def mask_array(name: str, values: ArrayLike, n_tokens: int) -> Mask:
     if mask.shape != (n_tokens,):
         raise BadValueError(f"{name} must have one entry for each of {n_tokens} tokens, not shape {mask.shape}.")
     if mask.dtype != bool and not np.all((mask == 0) | (mask == 1)):
-        raise BadValueError(f"{name} holds values other than 0 and 1. Give true for each token to learn.")
+        raise BadValueError(
+            f"{name} holds values other than 0 and 1, such as {mask[(mask != 0) & (mask != 1)].tolist()[0]!r}, but a "
+            "mask holds only those: give 1 for each token to learn. For weights, add a float field with fl.Map, or "
+            "with an fl.Sampler of your own."
+        )
     return np.ascontiguousarray(mask, bool)
 
 

@@ -26,6 +26,8 @@ class Shard:
 
     If the corpus has only a `part` of the file's tokens, `documents` and `records` cover just that part.
     If its tokens lie among other data, `n_tokens` counts the whole file as tokens, and `runs` says which are.
+    If those start at bytes that are not multiples of their width, the file counts once for each of `shifts`, read from
+    that byte on, and `runs` points into these copies laid end to end.
     """
 
     format: str
@@ -35,6 +37,7 @@ class Shard:
     header_bytes: int = 0
     index: AnyFile | None = None
     documents: Documents | None = None  # read from `index`
+    documents_are_default: bool = False  # the caller's `eos_id`, `bos_id` or `doc_len` replaces them
     mask: AnyFile | None = None
     eos_id: int | None = None
     bos_id: int | None = None
@@ -46,11 +49,17 @@ class Shard:
     doubt: str | None = None  # a warning, if the content does not look like such tokens
     preferences: bool | None = None  # whether its documents are chosen and rejected answers in turn, if that is known
     runs: Ints | None = field(default=None, compare=False)  # [2, n]: the start and the length of each
+    shifts: tuple[int, ...] = (0,)
     derived_mask: Mask | None = field(default=None, compare=False)  # in place of `mask`, if no file holds one as it is
 
     @property
     def has_mask(self) -> bool:
         return self.mask is not None or self.derived_mask is not None
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether a map of the file has every token at a multiple of its width, as kernels assume."""
+        return not any((self.header_bytes + shift) % self.dtype.itemsize for shift in self.shifts)
 
     @property
     def n_used(self) -> int:
@@ -63,7 +72,7 @@ class Shard:
 
     def __post_init__(self) -> None:
         path, expected = self.file.path, self.header_bytes + self.n_tokens * self.dtype.itemsize
-        if self.file.size != expected:
+        if self.runs is None and self.file.size != expected:
             raise BadValueError(
                 f"{path} has {self.file.size} bytes, but its {self.format} header or index promises "
                 f"{self.n_tokens} tokens of {self.dtype}, so {expected} bytes. Copy or write it again."

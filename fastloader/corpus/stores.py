@@ -79,8 +79,10 @@ class FileArray(StoredArray):
     def __init__(self, file: AnyFile, first_byte: int, dtype: np.dtype[Any]) -> None:
         self.file, self.first_byte, self.dtype = file, first_byte, dtype
 
-    def mapped(self) -> MemoryArray:
-        return MemoryArray(self.file.map(random=True)[self.first_byte :].view(self.dtype), self.file)
+    def mapped(self, n: int) -> MemoryArray:
+        """Maps `n` entries, which must be aligned."""
+        data = self.file.map(random=True)[self.first_byte :]
+        return MemoryArray(data[: n * self.dtype.itemsize].view(self.dtype), self.file)
 
     @classmethod
     def read(cls, arrays: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
@@ -101,11 +103,11 @@ class Store:
         return Store(len(tokens), {TOKENS: MemoryArray(tokens), **masks})
 
     @staticmethod
-    def of_shard(shard: Shard, *, mapped: bool) -> "Store":
-        files = {TOKENS: FileArray(shard.file, shard.header_bytes, shard.dtype)}
+    def of_shard(shard: Shard, shift: int, *, mapped: bool) -> "Store":
+        files = {TOKENS: FileArray(shard.file, shard.header_bytes + shift, shard.dtype)}
         if shard.mask:
             files[LOSS_MASK] = FileArray(shard.mask, 0, np.dtype(np.uint8))
-        arrays: dict[str, StoredArray] = {name: array.mapped() if mapped else array for name, array in files.items()}
+        arrays: dict[str, StoredArray] = {n: a.mapped(shard.n_tokens) if mapped else a for n, a in files.items()}
         if shard.derived_mask is not None:
             arrays[LOSS_MASK] = MemoryArray(shard.derived_mask)
         return Store(shard.n_tokens, arrays)

@@ -202,8 +202,7 @@ def test_a_sidecar_that_nothing_reads_warns(place, warned):
     warned("b.idx", "b.bin", "glob")
     for suffix in ".bin", ".mask":
         shutil.copy(ROOT / f"tests/data/v1/masked/train{suffix}", place.folder / f"chat_0{suffix}")
-    assert place.open("chat", dtype="uint32").n_tokens == place.open("chat*", dtype="uint32").n_tokens
-    warned("chat_0.mask", "glob")
+    assert place.open("chat").has_loss_mask and place.open("chat*").dtype == "uint32"  # these are read
 
 
 def test_a_link_finds_the_index_and_mask(tmp_path):

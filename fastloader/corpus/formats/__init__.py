@@ -4,13 +4,28 @@ A format's `probe(file, hints)` returns a `Shard`, or None if the file has anoth
 accompanies a token file, such as its index or mask.
 """
 
-from fastloader.corpus.formats import bare, datatrove, huggingface, llmc, masks, megatron, native, npy, olmo
+from fastloader.corpus.formats import (
+    bare,
+    datatrove,
+    huggingface,
+    index_json,
+    litdata,
+    llmc,
+    masks,
+    mds,
+    megatron,
+    native,
+    npy,
+    olmo,
+    renamed,
+)
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.paths import AnyPath, appended, file_at
+from fastloader.io.paths import AnyPath, appended, file_at, map_paths
 
 # Sidecars and magic numbers come first, extensions last.
-_FORMATS = (megatron, npy, llmc, datatrove, olmo)
+_FORMATS = (megatron, npy, llmc, mds, litdata, datatrove, olmo, renamed)
+_REMOTE_SCANS = 16
 
 TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
 SIDECAR_SUFFIXES = (
@@ -39,9 +54,24 @@ def _open_file(path: AnyPath, hints: Hints) -> Shard:
     return shard or bare.describe(bare.FORMAT, file, hints)
 
 
+def _open_listed(path: AnyPath, hints: Hints) -> list[Shard] | None:
+    """Returns the shards that the `index.json` of MDS or LitData lists, in order, or None for any other path."""
+    if path.name != index_json.NAME or (index := index_json.read_index(path.parent)) is None:
+        return None
+    module = mds if "shards" in index else litdata
+    with index_json.checked(path):
+        entries = {path.parent / name: entry for name, entry in module.listed(path.parent, index).items()}
+    if not entries:
+        raise BadValueError(
+            f"{path.parent} is empty: its {path.name} lists no samples. Leave it out, or write it again."
+        )
+    return map_paths(lambda own: module.open_listed(own, entries[own], hints), list(entries), _REMOTE_SCANS)
+
+
 def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
-    """Returns one shard for a token file, and any number for a split of a prepared folder or a saved dataset."""
-    shards, dtype = native.open_split(path) or huggingface.open_dataset(path) or [_open_file(path, hints)], hints.dtype
+    """Returns one shard for a token file, and any number for a prepared split or another tool's dataset."""
+    shards = native.open_split(path) or huggingface.open_dataset(path) or _open_listed(path, hints)
+    shards, dtype = shards or [_open_file(path, hints)], hints.dtype
     if dtype is not None and dtype != shards[0].dtype and shards[0].n_tokens:
         raise BadValueError(f"{path} is stored as {shards[0].dtype}, but dtype={dtype} was given. Leave dtype out.")
     return shards

@@ -26,12 +26,13 @@ def _check_kind(file: AnyFile, head: bytes, dtype: np.dtype[Any] | None) -> str 
     if kind is None or (kind == foreign.TEXT and bytewise):
         return None
     remedy = {
+        **foreign.CONTAINERS,
         foreign.POINTER: "Fetch its content, with `git lfs pull` or `git annex get`.",
         foreign.TEXT: "Leave it out, turn it into tokens with `fastloader prepare`, or pass dtype='uint8' for bytes.",
         foreign.ARROW: "If save_to_disk wrote it, open its folder. Otherwise convert it with `fastloader prepare`.",
     }.get(kind, "Leave it out, or unpack, convert or download it again.")
     message = f"{file.path} is {kind}, not tokens. {remedy} {_OVERRIDE}"
-    if bytewise and kind != foreign.POINTER:
+    if bytewise and kind not in (foreign.POINTER, *foreign.CONTAINERS):
         return message
     raise BadValueError(message)
 
@@ -85,12 +86,15 @@ def _is_int64(file: AnyFile, dtype: object) -> BadValueError:
     )
 
 
-def _check_given_width(file: AnyFile, head: bytes, dtype: np.dtype[Any]) -> str | None:
-    """Refuses a width that is plainly wrong, and returns a warning for one that is probably wrong."""
+def check_given_width(file: AnyFile, head: bytes, size: int, dtype: np.dtype[Any]) -> str | None:
+    """Refuses a width that is plainly wrong, and returns a warning for one that is probably wrong.
+
+    `head` is the start of `size` bytes of tokens.
+    """
     width, other = dtype.itemsize, None
-    if width < 8 and _looks_like_int64(head, file.size) and _varies(head, "<i8"):
+    if width < 8 and _looks_like_int64(head, size) and _varies(head, "<i8"):
         raise _is_int64(file, dtype)
-    if width < 4 and _looks_like_uint32(head, file.size) and not head[2::4].strip(b"\0\1\2\3") and _varies(head, "<u4"):
+    if width < 4 and _looks_like_uint32(head, size) and not head[2::4].strip(b"\0\1\2\3") and _varies(head, "<u4"):
         other = "at least every second id is near zero. Pass dtype='uint32'"
     elif width < 2 and not head[1::2].strip(b"\0") and _varies(head, "<u2"):
         other = "every second id is 0. Pass dtype='uint16'"
@@ -111,7 +115,7 @@ def describe(format: str, file: AnyFile, hints: Hints, stored: np.dtype[Any] | N
     if dtype is None:
         _check_default_width(file, head, hints.check_tokens)
     elif stored is None and hints.check_tokens:
-        doubt = doubt or _check_given_width(file, head, dtype)
+        doubt = doubt or check_given_width(file, head, file.size, dtype)
     dtype = dtype or np.dtype(np.uint16)
     if file.size % dtype.itemsize:
         raise BadValueError(

@@ -10,7 +10,24 @@ import struct
 HEAD_BYTES = 1024
 POINTER, TEXT, ARROW = "a Git LFS or git-annex pointer", "text", "an Arrow file"
 
+LITDATA, _TFRECORD = "a LitData chunk", "a TFRecord file"
+ARRAY_RECORD, _LIT_GPT, _NANOCHAT = "an ArrayRecord file", "a lit-gpt packed file", "a nanochat shard"
+# Other loaders' files, which hold tokens among other data, and what to do with each.
+CONTAINERS = {
+    ARRAY_RECORD: "Turn it into a corpus with `fastloader prepare`.",
+    LITDATA: "Pass its folder to fl.open_corpus, with LitData's index.json and the names that it lists.",
+    _TFRECORD: "Read its examples with TensorFlow or the tfrecord package, and pass them to fl.prepare as dicts.",
+    _LIT_GPT: "Pass its tokens to fl.write_corpus. They are np.fromfile(path, dtype, offset=24), where dtype is uint16 "
+    "if byte 15 is 8, and int32 if it is 4.",
+    _NANOCHAT: "Pass its rows to fl.write_corpus. They are np.memmap(path, 'uint16', 'r', 256, (rows, length)), where "
+    "length and rows are its third and fourth int32. Their targets follow, with 65535 for those not to learn.",
+}
+
 _SIGNATURES = {
+    ARRAY_RECORD: rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f",
+    _LIT_GPT: rb"LITPKDS",
+    _NANOCHAT: re.escape(struct.pack("<I", 20260902)) + rb".\0\0\0",
+    LITDATA: rb"LDFZ\d\d\0\0",  # compressed in frames
     POINTER: rb"version https://(?:git-lfs|hawser)\.|(?:\.\./|/)*(?:\.git/)?annex/objects/",
     "gzip data": rb"\x1f\x8b\x08[\0-\x1f].{4}[\0\x02\x04][\0-\x13\xff]",
     "zstd data": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18\x04\0\0\0",
@@ -56,10 +73,41 @@ def _has_llmc_layout(head: bytes, size: int) -> bool:
     return size - HEAD_BYTES in (2 * n_tokens, 4 * n_tokens) and not any(head[12:])
 
 
+def leading_offsets(head: bytes) -> tuple[int, list[int]]:
+    """Reads `head` as a uint32 count `n` and `n + 1` sorted offsets, as MDS and LitData files start.
+
+    Returns the byte at which the offsets end, and those of them that `head` holds, or none if they are not sorted.
+    """
+    n, *offsets = struct.unpack_from(f"<{max(1, len(head) // 4)}I", head.ljust(4, b"\0"))
+    offsets = offsets[: n + 1]
+    return 4 * (n + 2), offsets if len(offsets) > 1 and offsets == sorted(offsets) else []
+
+
+def _is_litdata(head: bytes, size: int) -> bool:
+    """Whether the first item follows the offsets. A few ids can look like that, so then the last must end the file."""
+    end, offsets = leading_offsets(head)
+    return offsets[:1] == [end] and (len(offsets) > 8 or offsets[-1] == size or head.startswith(b"ARROW1", end))
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """Whether a 64-bit length is followed by its CRC-32C, rotated and offset as TensorFlow does."""
+    if head[4:8] != bytes(4):
+        return False
+    crc = int.from_bytes(head[:8], "little") ^ 0xFFFFFFFF
+    for _ in range(64):
+        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 def identify(head: bytes, size: int) -> str | None:
     """What a file of `size` bytes that starts with `head` is, or None if it may be tokens."""
     if match := _SIGNATURE.match(head):
         return list(_SIGNATURES)[(match.lastindex or 0) - 1]
+    if _is_litdata(head, size):
+        return LITDATA
+    if _is_tfrecord(head):
+        return _TFRECORD
     if _has_llmc_layout(head, size):
         return "an llm.c file with a damaged or unknown magic number"
     if size <= _MAX_PAGE_BYTES and _ERROR_PAGE.match(head):

@@ -11,7 +11,7 @@ from fastloader.arrays import SCAN_TOKENS, Ints
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, EqualLengths, Joined, Separated
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.formats import huggingface, open_shards
+from fastloader.corpus.formats import open_shards
 from fastloader.corpus.open.agreement import check_agreement, without_empty
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records
@@ -56,15 +56,14 @@ class FileContents(Contents):
         opened = map_paths(lambda path: open_shards(path, hints), paths)
         found = [shard for own in opened for shard in own]
         self.shards = shards = without_empty(found)
-        documents_given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
+        given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
         odd_content = next((shard.doubt for shard in shards if shard.doubt), None)
-        self.doubts = list(filter(None, [odd_content, check_agreement(found, documents_given=documents_given)]))
+        self.doubts = list(filter(None, [odd_content, check_agreement(found, documents_given=given)]))
         firsts = {str(path): own[0] for path, own in zip(paths, opened, strict=True)}
         if options.tokenizer is None and (differing := other_vocabularies(firsts)):
             raise BadValueError(differing)
-        first = paths[0] if found[0].file.path == paths[0] else paths[0].with_suffix("")  # a sharded split has no file
-        if found[0].format == huggingface.FORMAT:
-            first = first.parent
+        if (first := paths[0]) != found[0].file.path:  # a dataset's JSON file, or a sharded split, which has no file
+            first = first.parent if first.suffix == ".json" else first.with_suffix("")
         self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
         self.dtype, self.n_tokens = shards[0].dtype, sum(shard.n_used for shard in shards)
         self.has_loss_mask = any(shard.has_mask for shard in shards)
@@ -75,8 +74,12 @@ class FileContents(Contents):
             separators = shared_value(shards, "eos_id"), shared_value(shards, "bos_id")
         self.set_document_options(*separators, options.doc_len or shared_value(shards, "doc_len"))
 
-        self._stores = [Store.of_shard(s, mapped=options.read != "pread" and not s.file.is_remote) for s in shards]
-        self._indexed = self._indexed_documents()
+        # Kernels read a map as an aligned array. One way of reading for all shards takes the fewest calls a batch.
+        mapped = options.read != "pread" and all(shard.is_aligned for shard in shards)
+        self._stores = {
+            Store.of_shard(s, shift, mapped=mapped and not s.file.is_remote): s for s in shards for shift in s.shifts
+        }
+        self._indexed = None if given and all(s.documents_are_default for s in shards) else self._indexed_documents()
         index_bytes = sum(shard.index.size for shard in shards if shard.index)
         many_requests = any(map(is_remote, paths)) and len(shards) > len(paths)
         if self._indexed and 0 < index_bytes <= _EAGER_INDEX_BYTES and not many_requests:
@@ -93,16 +96,15 @@ class FileContents(Contents):
 
     @cached_property
     def extents(self) -> Extents:
-        whole = Extents.of(self._stores, [shard.used for shard in self.shards])
+        whole = Extents.of(list(self._stores), [shard.used for shard in self._stores.values()])
         if all(shard.runs is None for shard in self.shards):
             return whole
         runs = [np.array([[0], [s.n_used]]) if s.runs is None else s.runs for s in self.shards]
-        return whole.take(
-            lambda: ((first + own[0], own[1]) for first, own in zip(whole.table[FIRST], runs, strict=False))
-        )
+        firsts = whole.table[FIRST, np.cumsum([0, *(len(shard.shifts) for shard in self.shards)])]
+        return whole.take(lambda: ((first + own[0], own[1]) for first, own in zip(firsts, runs, strict=False)))
 
     def shards_by_store(self) -> dict[Store, Shard]:
-        return dict(zip(self._stores, self.shards, strict=True))
+        return self._stores
 
     @cached_property
     def tokenizer(self) -> RecordedTokenizer | None:

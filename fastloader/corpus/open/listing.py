@@ -1,17 +1,23 @@
 """Finds the token files that the paths given to `open_corpus` mean."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from fastloader.corpus import manifest as prepared
-from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingface, masks, sidecar_paths
+from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingface, index_json, masks, sidecar_paths
 from fastloader.corpus.formats.native import sharded_splits
+from fastloader.corpus.formats.saved_dataset import saved_splits
 from fastloader.corpus.open.names import missing_shards, refuse_strays, unused_sidecar
 from fastloader.errors import BadValueError, MissingFileError, file_errors
 from fastloader.io.held_out import held_out_among
 from fastloader.io.listing import Policy, has_wildcards, list_files, natural_key, readable_entries, without_repeats
 from fastloader.io.paths import AnyPath, appended, entries, is_file, is_link, is_remote, look_up, map_paths
+
+# A folder with no token files gives these, so that they are opened or refused for what they are.
+_CONTAINER = re.compile(r"\.(mds|array_?record|tfrecords?)\b", re.IGNORECASE)
+_USUAL_SPLITS = ("train", "val", "valid", "validation", "dev", "eval", "test")
 
 
 def find_token_files(given: list[AnyPath]) -> tuple[list[AnyPath], list[str]]:
@@ -61,6 +67,11 @@ class _TokenFiles(Policy):
         with file_errors(folder):
             if folder.is_dir() and (files := self._in_folder(path, folder)):
                 return files
+            if folder != path and (splits := _splits_in(folder)):
+                raise MissingFileError(
+                    f"There is no split or token file at {path}. The splits there are {splits}: open one, such as "
+                    f"{path.parent / splits[0]}."
+                )
         raise MissingFileError(
             f"There is no token file ({', '.join(TOKEN_SUFFIXES)}) at {path}. Check the path, use a glob with ** to "
             "look in subfolders, or make one with `fastloader prepare`."
@@ -76,9 +87,12 @@ class _TokenFiles(Policy):
                     f"{given} holds both train and {splits[1].stem} data. Open a split, such as {folder / 'train'}."
                 )
             return splits
+        if given == folder and index_json.NAME in entries(folder).files and index_json.read_index(folder):
+            return [folder / index_json.NAME]
         pattern = r"[^.]" if given == folder else rf"{re.escape(given.name)}[-_.0-9]"
         paths = [folder / name for name in entries(folder).files if re.match(pattern, name)]
         files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
+        files = files or [path for path in paths if _CONTAINER.search(path.name) and not _is_sidecar(path)]
         if held_out := held_out_among(files):
             word, example = min(held_out, key=str)
             raise BadValueError(
@@ -89,6 +103,18 @@ class _TokenFiles(Policy):
         if not files and given == folder and (dataset := huggingface.dataset_in(folder)):
             return [dataset]
         return files
+
+
+def _splits_in(folder: AnyPath) -> list[str]:
+    """Returns the splits that a manifest or a saved dataset lists, or else those that files and subfolders name."""
+    if not folder.is_dir():
+        return []
+    with contextlib.suppress(BadValueError):  # other tools have files of that name too
+        if manifest := prepared.read_manifest(folder):
+            return list(manifest.splits)
+    found = readable_entries(folder)
+    names = {*found.folders, *(name.rpartition(".")[0] for name in found.files if name.endswith(TOKEN_SUFFIXES))}
+    return saved_splits(folder) or [name for name in _USUAL_SPLITS if name in names]
 
 
 def _is_sidecar(path: AnyPath) -> bool:
@@ -118,7 +144,8 @@ def _look_around(url: AnyPath) -> None:
         look_up([url, manifest, *(appended(stem, s) for s in (prepared.TOKENS, prepared.OFFSETS, prepared.ORIGINS))])
         if manifest.is_file():
             return
-    suffixes = [".idx", *TOKEN_SUFFIXES, *[".bin.index", ".bin.loss"] * (url != stem or _names_a_split(url))]
+    of_bare_file = [".bin.index", ".bin.loss", prepared.OFFSETS, prepared.MASK]
+    suffixes = [".idx", *TOKEN_SUFFIXES, *of_bare_file * (url != stem or _names_a_split(url))]
     mask = masks.path_of_mask(appended(stem, ".npy"))
     look_up([url, *(appended(stem, suffix) for suffix in suffixes), *([mask] if mask else [])])
 

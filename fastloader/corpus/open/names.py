@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from fastloader.corpus import manifest as prepared
 from fastloader.corpus.formats import TOKEN_SUFFIXES
 from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyPath
@@ -37,13 +36,6 @@ def unused_sidecar(listing: Sequence[AnyPath]) -> str | None:
                 return (
                     f"{names[name]} belongs to {tokens}, which is missing. Copy that too or, to do without it, name "
                     "the token files with a glob."
-                )
-        for suffix in prepared.OFFSETS, prepared.MASK:
-            stem = name.removesuffix(suffix)
-            if stem != name and stem not in prepared.SPLITS and stem + prepared.TOKENS in names:
-                return (
-                    f"{names[name]} is not read, since only the splits of a prepared folder have such files. Restore "
-                    "the folder's file names or, to read bare tokens, name the token files with a glob."
                 )
     return None
 
