@@ -1,17 +1,22 @@
 """Reads Parquet and Arrow."""
 
 import contextlib
+import functools
+import io
 import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted, sample_weight, unknown_schema
+import numpy as np
 
-_ROWS_PER_SLICE = 128
-# A compressed Parquet or Arrow file is unpacked to disk. It may grow to the first size, or else by the factor.
+from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted, sample_weight, unknown_schema
+from fastloader.text.readers.row_sizes import arrow_rows, parquet_rows
+
+# What must be unpacked whole may grow to the first size, or else by the factor: a file, or a batch of Arrow.
 MAX_UNPACKED_BYTES, MAX_EXPANSION = 1 << 28, 100
+_FRAME_MAGIC = 0xFD2FB528, 0x184D2204  # of zstd and LZ4
 
 
 def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
@@ -78,8 +83,9 @@ def _checked(batches: Any, columns: list[str]) -> Iterator[Any]:
 
 def _rows(infile: OpenInput, batches: Any, columns: list[str], sampled: list[str]) -> Records:
     for batch in batches:
-        for at in range(0, batch.num_rows, _ROWS_PER_SLICE):
-            part = batch.slice(at, _ROWS_PER_SLICE).select(columns)
+        step = arrow_rows(read := batch.select(columns))
+        for at in range(0, batch.num_rows, step):
+            part = read.slice(at, step)
             try:
                 records = part.to_pylist()
             except UnicodeDecodeError:
@@ -93,21 +99,46 @@ def _rows(infile: OpenInput, batches: Any, columns: list[str], sampled: list[str
 
 
 @contextlib.contextmanager
-def _seekable(infile: OpenInput) -> Iterator[IO[bytes]]:
-    if not infile.compressed and infile.bytes.seekable():
-        yield infile.bytes
-        return
-    with tempfile.TemporaryFile() as unpacked:
+def on_disk(infile: OpenInput, create: Callable[[], Any] = tempfile.TemporaryFile) -> Iterator[IO[bytes]]:
+    """Copies the input, unpacked, to a temporary file."""
+    with create() as unpacked:
         while chunk := infile.bytes.read(1 << 22):
             unpacked.write(chunk)
             if infile.bytes_read and unpacked.tell() > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * infile.bytes_read):
                 raise Fault(
                     "archive too large",
                     f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes and {MAX_EXPANSION} times its size, which is the "
-                    "limit for Parquet and Arrow. Unpack it first",
+                    "limit for this format. Unpack it first",
                 )
         unpacked.seek(0)
         yield unpacked
+
+
+class _Limited(io.RawIOBase):
+    """An Arrow file that refuses a batch far larger than the input. PyArrow reads and unpacks each batch whole."""
+
+    def __init__(self, data: IO[bytes], size: int) -> None:
+        self._data, self._limit = data, max(MAX_UNPACKED_BYTES, MAX_EXPANSION * size) if size else 1 << 62
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._data.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._data.read(min(size, self._limit))
+        words = np.frombuffer(data, "<u8", len(data) // 8)
+        # A compressed buffer starts at a multiple of 8 bytes, with its unpacked size and then a frame.
+        halves = words.view("<u4")[2::2]
+        sizes = words[:-1][(halves == _FRAME_MAGIC[0]) | (halves == _FRAME_MAGIC[1])]
+        if size > len(data) == self._limit or sizes[sizes < 1 << 40].sum() > self._limit:
+            raise Fault(
+                "batch too large",
+                f"a batch unpacks to over {MAX_UNPACKED_BYTES:,} bytes and {MAX_EXPANSION} times the file's size, "
+                "which is the limit for Arrow. Write it in smaller batches, or without compression",
+            )
+        return data
 
 
 def _groups_in_span(infile: OpenInput, metadata: Any) -> list[int]:
@@ -131,20 +162,24 @@ def arrow_table(infile: OpenInput, wanted: Wanted, *, parquet: bool) -> Records:
     import pyarrow.parquet
 
     is_stream = not parquet and not infile.head.startswith(b"ARROW1")
+    in_place = is_stream or (not infile.compressed and infile.bytes.seekable())
     try:
-        with contextlib.nullcontext(infile.bytes) if is_stream else _seekable(infile) as data:
+        with contextlib.nullcontext(infile.bytes) if in_place else on_disk(infile) as data:
             if parquet:
-                file = pyarrow.parquet.ParquetFile(data, buffer_size=1 << 20, pre_buffer=False)
-                columns, sampled = _columns(schema := file.schema_arrow, wanted)
-                groups = _groups_in_span(infile, file.metadata)
+                reopen = functools.partial(pyarrow.parquet.ParquetFile, data, buffer_size=1 << 20, pre_buffer=False)
+                columns, sampled = _columns(schema := (file := reopen()).schema_arrow, wanted)
+                groups, names = _groups_in_span(infile, metadata := file.metadata), columns + sampled
                 # Read one group at a time, so that a damaged group does not lose rows of the previous one.
-                each = (file.iter_batches(_ROWS_PER_SLICE, [g], columns + sampled, use_threads=False) for g in groups)
+                each = (
+                    file.iter_batches(parquet_rows(reopen, metadata, g, names), [g], names, use_threads=False)
+                    for g in groups
+                )
                 batches: Any = itertools.chain.from_iterable(each)
             elif is_stream:
-                batches = pyarrow.ipc.open_stream(data)
+                batches = pyarrow.ipc.open_stream(_Limited(data, infile.size))
                 columns, sampled = _columns(schema := batches.schema, wanted)
             else:
-                file = pyarrow.ipc.open_file(data)
+                file = pyarrow.ipc.open_file(_Limited(data, infile.size))
                 columns, sampled = _columns(schema := file.schema, wanted)
                 batches = map(file.get_batch, range(file.num_record_batches))
             rows = _rows(infile, batches if parquet else _checked(batches, columns + sampled), columns, sampled)

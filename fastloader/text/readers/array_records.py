@@ -1,0 +1,93 @@
+"""Reads ArrayRecord files of `tf.Example`, with the reader and the protobuf library that Grain installs."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from typing import Any
+
+from fastloader.corpus.tokenized import FIELDS, IDS
+from fastloader.errors import require
+from fastloader.text.readers.arrow import on_disk
+from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted
+
+_OTHER_NAMES_OF_IDS = ("text", "ids", "tokens", "token_ids", "targets")
+# The layout of tf.Example. A map is a repeated key and value, and each kind of list has the same shape.
+_SCHEMA = """
+name: "example.proto"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type { name: "Features" field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED } }
+message_type {
+  name: "Entry"
+  field { name: "key" number: 1 type: TYPE_BYTES }
+  field { name: "feature" number: 2 type_name: "Feature" }
+}
+message_type {
+  name: "Feature"
+  field { name: "strings" number: 1 type_name: "Strings" }
+  field { name: "floats" number: 2 type_name: "Floats" }
+  field { name: "ints" number: 3 type_name: "Ints" }
+}
+message_type { name: "Strings" field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "Floats" field { name: "value" number: 1 type: TYPE_FLOAT label: LABEL_REPEATED } }
+message_type { name: "Ints" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+"""
+
+
+@functools.cache
+def _protobuf(module: str) -> Any:
+    return require(f"google.protobuf.{module}", "ArrayRecord input", "protobuf")
+
+
+@functools.cache
+def _example_class() -> Any:
+    """Its pool is private, so it cannot clash with TensorFlow's definition."""
+    pool = _protobuf("descriptor_pool").DescriptorPool()
+    pool.Add(_protobuf("text_format").Parse(_SCHEMA, _protobuf("descriptor_pb2").FileDescriptorProto()))
+    return _protobuf("message_factory").GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _record(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
+    """Every feature is a list. One of a single value becomes that value, unless it holds ids or runs beside them."""
+    entries = ()
+    with contextlib.suppress(_protobuf("message").DecodeError):
+        entries = _example_class().FromString(data).features.entries
+    if not entries:
+        detail = f"the record starts with {data[:20]!r}. Decode the records yourself and pass them as an iterable"
+        return Fault("not a tf.Example", detail)
+    features = {entry.key.decode(errors="replace"): entry.feature for entry in entries}
+    # MaxText keeps ids in its text column. Beside `inputs`, `targets` is only the answer.
+    if (wanted.instead or IDS in wanted.text) and features.keys().isdisjoint((IDS, "inputs")):
+        for name in [name for name in _OTHER_NAMES_OF_IDS if name in features and features[name].HasField("ints")][:1]:
+            features[IDS] = features.pop(name)
+    record: dict[str, Any] = {}
+    for name, feature in features.items():
+        if feature.HasField("ints") or feature.HasField("floats"):
+            values = (feature.ints.value or feature.floats.value)[:]
+        else:
+            try:
+                values = [value.decode() for value in feature.strings.value]
+            except UnicodeDecodeError as error:
+                if name in (*wanted.text, *wanted.others, *wanted.instead):
+                    return Fault("invalid UTF-8", f"{name}: {error.reason}. Write the record again")
+                continue  # such as an image
+        is_list = len(values) > 1 or (feature.HasField("ints") and name in (*FIELDS, *wanted.instead))
+        record[name] = values if is_list else next(iter(values), None)
+    return record
+
+
+def array_records(infile: OpenInput, wanted: Wanted) -> Records:
+    """The library opens only paths, so a file that is not on this disk, or is in an archive, is copied there first."""
+    library = require("array_record.python.array_record_module", "ArrayRecord input", "array-record")
+    in_place = os.path.isabs(infile.name) and not infile.compressed and infile.bytes.seekable()
+    with contextlib.nullcontext(infile) if in_place else on_disk(infile, tempfile.NamedTemporaryFile) as file:
+        try:
+            with contextlib.closing(library.ArrayRecordReader(file.name, "max_parallelism:0")) as reader:
+                for number in range(n := reader.num_records()):
+                    yield infile.line, _record(reader.read(), wanted)
+                    infile.line += 1
+                    if in_place and (number % 1024 == 0 or number == n - 1):
+                        infile.bytes.seek(infile.size * (number + 1) // n)  # shows progress
+                        infile.bytes.peek(1)  # raises if the file has changed
+        except (RuntimeError, IndexError) as error:
+            raise Fault("damaged file", f"{error!s:.300}. Copy the file again") from error

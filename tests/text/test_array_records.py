@@ -1,0 +1,82 @@
+"""ArrayRecord as an input. The examples are those that the tfrecord package wrote, and the library writes the files."""
+
+import gzip
+import struct
+
+import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
+
+import fastloader as fl
+from helpers import DATA, prepare_bytes, refuses, texts_in
+from token_files import documents
+
+TFRECORD = DATA / "containers/examples.tfrecord"
+
+
+def stored_examples():
+    data = TFRECORD.read_bytes()
+    while data:
+        (size,) = struct.unpack_from("<Q", data)
+        yield data[12 : 12 + size]
+        data = data[16 + size :]
+
+
+CAFE, TWO, IDS_AS_TEXT, ONE_ID, LABELLED, LATIN_1 = stored_examples()
+TEXTS, ALL = ["Caf\xe9 one", "Two"], {"val": 0, "test": 0}
+
+
+def write(path, records, options="group_size:1"):
+    path.parent.mkdir(exist_ok=True)
+    writer = ArrayRecordWriter(str(path), options)
+    for record in records:
+        writer.write(record)
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("options", ["group_size:1", "group_size:3,uncompressed", "brotli:6"])
+def test_text_and_kept_columns(tmp_path, options):
+    write(tmp_path / "in/c4.array_record-00000-of-00001", [CAFE, TWO] * 2, options)
+    prepare_bytes(tmp_path / "in", tmp_path / "out", keep=["score", "year"], **ALL)
+    corpus = fl.open_corpus(tmp_path / "out")
+    assert texts_in(tmp_path / "out") == TEXTS * 2 and corpus.origin(2).line == 3
+    assert corpus.column("score").tolist() == [0.5, 1.5] * 2 and corpus.column("year").tolist() == [1999, -1] * 2
+
+
+@pytest.mark.parametrize("text_field", [None, "input_ids"])
+def test_ids_under_their_usual_names(tmp_path, text_field):
+    fl.prepare(
+        write(tmp_path / "a.bin", [IDS_AS_TEXT, ONE_ID, LABELLED]), tmp_path / "out", text_field=text_field, **ALL
+    )
+    corpus = fl.open_corpus(tmp_path / "out")
+    assert documents(corpus) == [[5, 300, 70000], [9], [5, 6, 7]] and corpus.loss_mask(4, 7).tolist() == [0, 1, 1]
+
+
+def test_from_a_bucket_and_an_archive(remote, tmp_path):
+    path = write(remote.folder / "a.arrayrecord", [CAFE, TWO])
+    (remote.folder / "b.array_record.gz").write_bytes(gzip.compress(path.read_bytes()))
+    remote.upload()
+    prepare_bytes(remote.url, tmp_path, storage_options=remote.options, **ALL)
+    assert texts_in(tmp_path) == TEXTS * 2
+
+
+def test_bad_records_are_named_or_counted(tmp_path):
+    path = write(tmp_path / "a.array_record", [CAFE, b'{"text": "JSON"}', LATIN_1, b"", TWO])
+    with refuses(ValueError, path.name, " 2: not a tf.Example", "JSON", "iterable"):
+        prepare_bytes(path, tmp_path / "refused")
+    manifest = prepare_bytes(path, tmp_path / "out", on_error="skip", **ALL)
+    assert texts_in(tmp_path / "out") == TEXTS and manifest.skipped == {"not a tf.Example": 2, "invalid UTF-8": 1}
+
+
+def test_damage_is_refused(tmp_path):
+    data = write(path := tmp_path / "a.array_record", [CAFE, TWO] * 3, "group_size:1,uncompressed").read_bytes()
+    for i, damaged in enumerate([data[:1000], data[:-1000], data.replace(b"Two", b"Ten"), b"plain words"]):
+        path.write_bytes(damaged)
+        with refuses(ValueError, path.name, "damaged file"):
+            prepare_bytes(path, tmp_path / str(i))
+
+
+def test_other_containers_are_refused_by_name(tmp_path):
+    for path, name in (TFRECORD, "TFRecord"), (DATA / "containers/litdata-arrays/chunk-0-0.bin", "LitData"):
+        with refuses(ValueError, path.name, name):
+            prepare_bytes(path, tmp_path / name)
