@@ -4,13 +4,14 @@ import argparse
 import dataclasses
 import hashlib
 import json
+import sys
 from typing import Any, cast
 
 import numpy as np
 
 from fastloader.arrays import SCAN_TOKENS, Ints
 from fastloader.cli.arguments import add_storage_options
-from fastloader.cli.report import render
+from fastloader.cli.report import ends_of, render
 from fastloader.corpus import Corpus, contents_of, open_corpus
 from fastloader.corpus.display import runs_of
 from fastloader.corpus.manifest import TOKENS, read_manifest
@@ -30,12 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a prepared folder, or any path or URL that open_corpus takes")
     add("--seq-len", type=int, metavar="N", help="show the fill and cuts of packing at this length")
-    add("--overflow", choices=POLICIES, default="split", help="for documents longer than a row (default: split)")
+    add("--overflow", choices=POLICIES, help="for documents longer than a row (default: split)")
     add("--max-segments", type=int, metavar="N", help="the most documents in a row")
     add("--step", type=int, metavar="N", help="show this batch, decoded (needs --seq-len)")
     add("--batch-size", type=int, default=4, metavar="N", help="for --step (default: 4)")
     add("--seed", type=int, default=0, metavar="N", help="for --step (default: 0)")
     add("--document", type=int, metavar="N", help="show this document, with its origin and kept columns")
+    add("--full", action="store_true", help="show all of a long document, not only its two ends, as --json does")
     add("--verify", action="store_true", help="check the checksums and the range of the ids")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     add("--dtype", help="for files that do not record their width")
@@ -118,16 +120,16 @@ def _batch(corpus: Corpus, sampler: Packed | Windows, step: int, batch_size: int
     return rows
 
 
-def _document(corpus: Corpus, number: int) -> dict[str, Any]:
+def _document(corpus: Corpus, number: int, full: bool) -> dict[str, Any]:
     contents, ids = contents_of(corpus), corpus.document(number)
     number %= (documents := contents.require_documents("--document")).count
     mask = corpus.loss_mask(*documents.entries(number, number + 2).tolist())
-    report = {"number": number, "ids": ids.tolist(), "origin": None, "n_bytes": None, "columns": {}}
+    report = {"number": number, "ids": ids, "origin": None, "n_bytes": None, "columns": {}}
     if (names := contents.records.columns) is not None:
         size, *values = (contents.records.take(name, np.array([number])).tolist()[0] for name in (BYTES, *names))
         report |= {"origin": corpus.origin(number)._asdict(), "n_bytes": None if size != size else size}
         report["columns"] = {name: None if v != v else v for name, v in zip(names, values, strict=True)}  # NaN is null
-    return report | {"runs": runs_of(ids, mask, _tokenizer(corpus))}
+    return report | {"runs": (runs_of if full else ends_of)(ids, mask, _tokenizer(corpus))}
 
 
 def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +147,7 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
         "n_bytes": corpus.n_bytes,
     }
     if options["document"] is not None:
-        report["document"] = _document(corpus, options["document"])
+        report["document"] = _document(corpus, options["document"], options["full"] or options["as_json"])
     if options["verify"]:
         report["verified"] = _verify(files)
     if corpus.n_documents is not None and options["document"] is None:  # this reads the whole index
@@ -155,15 +157,24 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
         if corpus.n_documents is None and options["step"] is not None:
             sampler = Windows(corpus, seq_len, seed=options["seed"], pad=True)
         else:
-            sampler = Packed(corpus, seq_len, **{name: options[name] for name in ("seed", "overflow", "max_segments")})
-            report["packing"] = {"seq_len": seq_len, "overflow": options["overflow"], "rows": sampler.rows_per_epoch}
+            overflow = options["overflow"] or "split"
+            sampler = Packed(
+                corpus, seq_len, seed=options["seed"], overflow=overflow, max_segments=options["max_segments"]
+            )
+            report["packing"] = {"seq_len": seq_len, "overflow": overflow, "rows": sampler.rows_per_epoch}
             report["packing"] |= dataclasses.asdict(sampler.stats)
+            if corpus.has_loss_mask and sampler.stats.long_documents and not options["overflow"]:
+                report["packing"]["refused"] = (
+                    "By default Packed refuses a corpus with a loss mask if a document is longer than a row. Raise "
+                    f"seq_len to {int(corpus.document_lengths.max()) - 1}, or pass overflow='split' (as shown here), "
+                    "'truncate' or 'drop'."
+                )
         if options["step"] is not None:
             report["batch"] = _batch(corpus, sampler, options["step"], check_int("--batch-size", options["batch_size"]))
     return report
 
 
-def run(paths: list[str], as_json: bool, **options: Any) -> None:
+def run(paths: list[str], **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
     opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens")}
@@ -183,4 +194,8 @@ def run(paths: list[str], as_json: bool, **options: Any) -> None:
         result, reports = {"splits": splits, "skipped": manifest.skipped}, list(splits.values())
     else:
         reports = [result := report(paths)]
-    print(json.dumps(result, indent=2) if as_json else "\n\n".join(map(render, reports)))
+    if options["as_json"]:
+        json.dump(result, sys.stdout, indent=2, default=np.ndarray.tolist)  # in pieces, as a document may be long
+        print()
+    else:
+        print("\n\n".join(render(own, full=options["full"]) for own in reports))

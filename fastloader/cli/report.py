@@ -3,12 +3,26 @@
 import json
 from typing import Any
 
-from fastloader.corpus.display import escaped, text_of
+from numpy.typing import NDArray
+
+from fastloader.corpus.display import escaped, runs_of, text_of
+from fastloader.tokenizers import Tokenizer
 
 _BAR_WIDTH = 40
+_SHOWN_TOKENS, _SHOWN_CHARACTERS = 512, 2048  # from each end of a longer document, or value of a column
 
 
-def render_document(document: dict[str, Any]) -> list[str]:
+def ends_of(ids: NDArray[Any], mask: NDArray[Any], tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    """Like `runs_of`, but the middle of a long document is only counted."""
+    if (n_hidden := len(ids) - 2 * _SHOWN_TOKENS) <= 0:
+        return runs_of(ids, mask, tokenizer)
+    first, last = (
+        runs_of(ids[end], mask[end], tokenizer) for end in (slice(_SHOWN_TOKENS), slice(-_SHOWN_TOKENS, None))
+    )
+    return [*first, {"learned": True, "text": f" ... {n_hidden:,} more tokens ... "}, *last]
+
+
+def render_document(document: dict[str, Any], *, full: bool = False) -> list[str]:
     origin, size = document["origin"], document["n_bytes"]
     lines = [
         f"  document   {document['number']}: {len(document['ids']):,} tokens" + (f", {size:,} bytes" if size else ""),
@@ -17,7 +31,10 @@ def render_document(document: dict[str, Any]) -> list[str]:
         else "  origin     not recorded",
     ]
     for name, value in document["columns"].items():
-        lines.append(f"  column     {escaped(name)} = {escaped(json.dumps(value, ensure_ascii=False))}")
+        text = json.dumps(value, ensure_ascii=False)
+        if not full and (n_hidden := len(text) - 2 * _SHOWN_CHARACTERS) > 0:
+            text = f"{text[:_SHOWN_CHARACTERS]} ... {n_hidden:,} more characters ... {text[-_SHOWN_CHARACTERS:]}"
+        lines.append(f"  column     {escaped(name)} = {escaped(text)}")
     return [*lines, f"  text       {text_of(document['runs'])}"]
 
 
@@ -37,6 +54,7 @@ def _packing(packing: dict[str, Any]) -> list[str]:
         "  pairs      {kept:,} kept, {trained:,} trained, {truncated:,} truncated, {dropped:,} dropped".format(
             **packing
         ),
+        *([f"  refused    {packing['refused']}"] if "refused" in packing else []),
     ]
 
 
@@ -50,13 +68,13 @@ def _batch(rows: list[list[dict[str, Any]]], has_mask: bool) -> list[str]:
     return lines
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: dict[str, Any], *, full: bool = False) -> str:
     documents = report["n_documents"]
     lines = [
-        report["path"],
+        escaped(report["path"]),
         f"  format     {report['format']}, {report['dtype']}"
         + (", with a loss mask" if report["has_loss_mask"] else ""),
-        f"  tokenizer  {report['tokenizer'] or 'not recorded'}",
+        f"  tokenizer  {escaped(report['tokenizer'] or 'not recorded')}",
         f"  tokens     {report['n_tokens']:,}",
         f"  documents  {'not known: pass --eos-id, --bos-id or --doc-len' if documents is None else f'{documents:,}'}",
     ]
@@ -68,7 +86,7 @@ def render(report: dict[str, Any]) -> str:
     if "lengths" in report:
         lines += _histogram(report["lengths"])
     if "document" in report:
-        lines += render_document(report["document"])
+        lines += render_document(report["document"], full=full)
     if "packing" in report:
         lines += _packing(report["packing"])
     if "batch" in report:

@@ -1,13 +1,15 @@
 import inspect
 import json
 import re
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import fastloader as fl
 from fastloader.cli import main
-from helpers import command, epoch, write_jsonl
+from helpers import command, epoch, refuses, write_jsonl
 
 TEXTS = ["red \x1b[31m\nline", "b" * 40, "", "tiny", "c" * 9, "last one"]
 
@@ -69,6 +71,33 @@ def test_inspect_escapes_control_characters_and_marks_masks(folder, tmp_path, ru
     np.arange(300, 306, dtype=np.uint16).tofile(tmp_path / "bare.bin")
     assert "300 301 302 303 304 305" in run("inspect", tmp_path / "bare.bin", "--seq-len", 8, "--step", 0)
     assert "--seq-len" in run("inspect", folder, "--step", 0, status=1)
+
+
+def test_inspect_says_when_packed_would_refuse(tmp_path, run):
+    corpus = fl.write_corpus(tmp_path, [(range(20), [0] + [1] * 19), (range(5), [1] * 5)])
+    with refuses(ValueError, "overflow"):
+        fl.Packed(corpus, 18)
+    assert re.search(r"refused +By default Packed refuses.*seq_len to 19", run("inspect", tmp_path, "--seq-len", 18))
+    assert "refused" in json.loads(run("inspect", tmp_path / "train", "--seq-len", 18, "--json"))["packing"]
+    assert fl.Packed(corpus, 19).stats.kept == 23 and "refuses" not in run("inspect", tmp_path, "--seq-len", 19)
+    assert "refuses" not in run("inspect", tmp_path, "--seq-len", 18, "--overflow", "split")
+
+
+def test_inspect_shows_the_ends_of_a_long_document_unless_asked(tmp_path, run):
+    (tmp_path / "long.bin").write_bytes(b"first " + b"x" * 10**7 + b" last")
+    options = "--dtype", "uint8", "--doc-len", 10**7 + 11, "--tokenizer", "bytes"
+    start = time.process_time()
+    tracemalloc.start()
+    try:
+        out = run("inspect", tmp_path / "long.bin", "--document", 0, *options)
+        assert tracemalloc.get_traced_memory()[1] < 100e6 and time.process_time() - start < 10
+    finally:
+        tracemalloc.stop()
+    assert len(out) < 6000 and re.search(r"first x+ \.\.\. 9,998,987 more tokens \.\.\. x+ last", out)
+    record, show = {"text": "x" * 3000, "note": "y" * 10**4}, ("inspect", tmp_path / "out/train", "--document", 0)
+    fl.prepare([record], tmp_path / "out", tokenizer="bytes", val=0, test=0, keep=["note"])
+    assert all(value in run(*show, "--full") and value not in run(*show) for value in record.values())
+    assert json.loads(run(*show, "--json"))["document"]["ids"] == [*record["text"].encode(), 256]
 
 
 def test_inspect_survives_an_ascii_terminal(tmp_path, monkeypatch):
