@@ -163,7 +163,7 @@ def test_a_fill_that_is_replaced_on_an_instance_is_never_bypassed(used_before):
     compact = fl.Loader(mix, 6, compact=True)
     if used_before:
         mix.rows([0, 1, 2]), compact.batch_at(0)
-    with mock.patch.dict(vars(source), fill=negated(source.fill)):
+    with mock.patch.object(source, "fill", negated(source.fill)):
         assert mix.runs_user_code
         assert_same(mix.rows(range(30))["inputs"], expected["inputs"] * np.where(expected["source"], -1, 1)[:, None])
         for use in lambda: compact.batch_at(0), lambda: fl.Loader(mix, 6, compact=True):

@@ -29,7 +29,7 @@ from fastloader.samplers.base import (
 )
 from fastloader.samplers.fields import Field, Role, role_of
 from fastloader.samplers.mix.dealing import Dealer
-from fastloader.samplers.rows.piece_sampler import PieceSampler, token_samplers
+from fastloader.samplers.rows.piece_sampler import FillAssignments, PieceSampler, token_samplers
 from fastloader.samplers.rows.reader import PieceReader
 from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.totals import rows_per_token
@@ -105,9 +105,11 @@ def _grouped(samplers: Sequence[Sampler]) -> _Groups:
     return groups
 
 
-def _groups_of(samplers: Sequence[Sampler], cache: dict[tuple[int, ...], _Groups]) -> _Groups:
-    replaced = tuple([i for i, sampler in enumerate(samplers) if "fill" in sampler.__dict__])
-    return cache.get(replaced) or cache.setdefault(replaced, _grouped(samplers))
+def _groups_of(samplers: Sequence[Sampler], cache: dict[int, _Groups]) -> _Groups:
+    if (groups := cache.get(count := FillAssignments.count)) is None:
+        cache.clear()
+        groups = cache[count] = _grouped(samplers)
+    return groups
 
 
 @fixed("names", fields=same_shapes)
@@ -147,8 +149,8 @@ class Mix(Sampler):
             )
 
     @cached_property
-    def _readers(self) -> dict[tuple[int, ...], _Groups]:
-        """The groups, by the sources whose `fill` is replaced. A user may do that at any time."""
+    def _readers(self) -> dict[int, _Groups]:
+        """The groups, under the `FillAssignments.count` at which they were made."""
         return {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,6 +34,12 @@ _MAX_JOINED_EXTENTS = 1 << 16  # joining copies the table, so a large selection 
 _FIND_ROWS = 1 << 18  # located at once
 
 
+class FillAssignments:
+    """Counts assignments to any token sampler's `fill`, so that a mixture notices one without asking every source."""
+
+    count = 0
+
+
 class PieceSampler(Sampler):
     """A subclass sets `fields` and `rows_per_epoch`, defines `_locate` or `_make_locator`, and extends `_settings`.
 
@@ -116,6 +122,11 @@ class PieceSampler(Sampler):
 
     def __traits__(self) -> Traits:
         return Traits(runs_user_code=self.contents.extents.runs_user_code)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "fill":
+            FillAssignments.count += 1
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
