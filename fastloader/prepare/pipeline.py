@@ -12,13 +12,14 @@ from typing import Any
 
 from fastloader.corpus import Manifest
 from fastloader.corpus import manifest as prepared
-from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
+from fastloader.errors import BadTypeError, BadValueError, ExistsError, check_choice, check_optional_int
 from fastloader.io.file import File
 from fastloader.io.folders import LocalFolder, folder_at
 from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.prepare.joining import join
 from fastloader.prepare.processes import ProcessPool, usable_cores
+from fastloader.prepare.repeats import CALL, call_digest, finished_manifest
 from fastloader.prepare.runner import Runner, worker_errors
 from fastloader.prepare.splits import Fractions, check_fractions, make_splits
 from fastloader.prepare.tally import Tally
@@ -194,12 +195,23 @@ def prepare(
     )
     limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1
     folder = folder_at(out, prepared.WORK, storage_options)
-    workspace = Workspace(folder, overwrite=overwrite, sharded=bool(sharded) or folder.is_remote)
-    listed = Inputs(
-        inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
-    )
-    listed.list_datasets()
-    encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
+    sharded = bool(sharded) or folder.is_remote
+
+    def open_inputs() -> tuple[Inputs, Encoder, str | None]:
+        listed = Inputs(
+            inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
+        )
+        listed.list_datasets()
+        encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
+        return listed, encoder, call_digest(listed, encoder, (options, max_documents, fractions, split_by, sharded))
+
+    try:
+        workspace = Workspace(folder, overwrite=overwrite, sharded=sharded)
+    except ExistsError:
+        if (finished := finished_manifest(folder, lambda: open_inputs()[2])) is None:
+            raise
+        return finished
+    listed, encoder, call = open_inputs()
     DocumentReader(options, encoder)  # raises now, rather than on a worker, if the chat template is unusable
     if any(isinstance(s, File) and (format or format_of(s.name)) == "text" for s in listed.items):
         encoder.load()  # these cannot hold ids, so a default tokenizer that cannot be fetched fails now
@@ -234,6 +246,7 @@ def prepare(
             "test": float(fractions[1]),
         }
         settings |= {"split_by": split_by, **settings_of(encoder.tuning), "bos": bool(bos), "eos_token": eos_token}
+        settings |= {CALL: call} if call else {}
         if tally.tokenized and not tally.has_mask:
             for part in tally.parts:  # the commit deletes files that no shard lists
                 del part.entry.sizes[prepared.MASK], part.entry.checksums[prepared.MASK]

@@ -28,6 +28,12 @@ BATCH_CHARACTERS = 1 << 20  # tokenized in one call
 _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text
 
 
+def tokenizer_key(encoder: Encoder) -> tuple[object, ...]:
+    """Returns all that decides which ids an encoder gives, wherever its files are."""
+    ids = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id
+    return *ids, encoder.tuning, encoder.is_default, encoder.option_for_text
+
+
 @dataclass(frozen=True)
 class Job:
     """The settings that are the same for all tasks of a run.
@@ -43,9 +49,7 @@ class Job:
 
     def key(self, task: Task, limit: int | None) -> str:
         """Returns a hash of everything that determines a task's shards."""
-        encoder = self.encoder
-        tokenizer: tuple[object, ...] = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id
-        tokenizer += encoder.tuning, encoder.is_default, encoder.option_for_text
+        tokenizer = tokenizer_key(self.encoder)
         everything = FORMAT_VERSION, self.run.sharded, self.options, tokenizer, self.hash_limits, task.key, limit
         return hashlib.sha256(repr(everything).encode()).hexdigest()[:40]
 

@@ -208,3 +208,38 @@ def test_a_file_system_without_locks_works(tmp_path, monkeypatch, code):
     monkeypatch.setattr(fcntl, "lockf", unsupported)
     prepare(TEXTS, tmp_path)
     assert texts_in(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_same_finished_call_returns_its_manifest_and_any_other_is_refused(tmp_path, sharded):
+    (inputs := tmp_path / "in").mkdir()
+    source, out = write_jsonl(inputs / "a.jsonl", TEXTS), tmp_path / "out"
+    manifest = prepare(inputs, out, sharded=sharded)
+    times = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+    assert prepare(inputs, out, sharded=sharded, workers=1) == manifest
+    assert times == {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+
+    def is_refused(given=inputs, **changes):
+        with refuses(FileExistsError, "manifest.json", "overwrite"):
+            prepare(given, out, **{"sharded": sharded, **changes})
+
+    for changes in (
+        {"val": 0.3},
+        {"strip": False},
+        {"tokenizer": "gpt2"},
+        {"max_documents": 9},
+        {"sharded": not sharded},
+    ):
+        is_refused(**changes)
+    is_refused(TEXTS)
+    is_refused(tmp_path / "missing")
+    extra = write_jsonl(inputs / "b.jsonl", TEXTS)
+    is_refused()
+    extra.unlink()
+    (tokens := out / next(iter(manifest.checksums()))).rename(tmp_path / "away")
+    is_refused()
+    (tmp_path / "away").rename(tokens)
+    assert prepare(inputs, out, sharded=sharded) == manifest
+    write_jsonl(source, TEXTS[::-1])  # of the same size
+    os.utime(source, ns=(1, 1))
+    is_refused()
