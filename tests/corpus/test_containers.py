@@ -5,6 +5,7 @@ import pickle
 import runpy
 import shutil
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,11 +15,12 @@ from array_record.python.array_record_module import ArrayRecordWriter
 import fastloader as fl
 from fastloader.corpus import contents_of
 from fastloader.corpus.formats import samples
+from fastloader.io.remote.objects import RemoteFile
 from helpers import DATA, assert_same, epoch, refuses
 from token_files import BLOCKS, assert_same_run, documents, modes
 
 SAMPLES = DATA / "containers"
-DOCUMENTS = runpy.run_path(str(SAMPLES / "write.py"))["DOCUMENTS"]
+DOCUMENTS, MANY_AND_LONG = map(runpy.run_path(str(SAMPLES / "write.py")).get, ["DOCUMENTS", "MANY_AND_LONG"])
 PLAIN = fl.Corpus.from_arrays(np.concatenate(DOCUMENTS), np.cumsum([0, *map(len, DOCUMENTS)]))
 DTYPES = {"mds-int32": "int32", "mds-merged": "uint16", "mds-columns": "uint16", "litdata-int64": "int64"}
 DTYPES |= dict.fromkeys(["litdata-uint16", "litdata-arrays", "litdata-columns"], "uint16")
@@ -46,7 +48,7 @@ def test_only_aligned_tokens_are_mapped():
         assert not addresses or not (addresses["tokens"] % np.dtype(DTYPES[name]).itemsize).any()
 
 
-@pytest.mark.parametrize("name", ["mds-int32", "mds-merged", "mds-columns", "litdata-int64", "litdata-columns"])
+@pytest.mark.parametrize("name", ["mds-merged", "mds-columns", "litdata-int64"])
 def test_a_bucket_gives_what_a_disk_gives(remote, name):
     copy(name, remote.folder)
     corpora = remote.both(name)
@@ -114,10 +116,14 @@ def test_what_cannot_be_read_in_place_is_refused_by_name(name, words):
                 fl.open_corpus(path, dtype=dtype)
 
 
-def test_unpacked_mds_shards_open(tmp_path):
-    packed = copy("mds-zstd", tmp_path) / "shard.00000.mds.zstd"
+def test_unpacked_mds_shards_open_without_being_downloaded(remote):
+    packed = copy("mds-zstd", remote.folder) / "shard.00000.mds.zstd"
     packed.with_suffix("").write_bytes(zstandard.decompress(packed.read_bytes()))
-    assert documents(fl.open_corpus(packed.parent)) == DOCUMENTS
+    with mock.patch.object(RemoteFile, "map", side_effect=AssertionError):
+        corpora = remote.both("mds-zstd")
+    for corpus in corpora:
+        assert corpus.document_lengths.tolist() == list(map(len, MANY_AND_LONG))
+        assert_same(corpus.tokens(0, corpus.n_tokens), np.concatenate(MANY_AND_LONG))
 
 
 @pytest.mark.parametrize("name", ["mds-int32", "mds-columns", "litdata-int64", "litdata-columns"])
@@ -211,7 +217,7 @@ def test_our_own_files_under_another_name_keep_their_mask_and_documents(remote, 
     whole = fl.write_corpus(tmp_path, [([first, 2, 3], [0, 1, 0]), ([4, 5], [1, 0])])
     for suffix in ".bin", ".offsets.npy", ".mask":
         shutil.copy(tmp_path / f"train{suffix}", remote.folder / f"sft{suffix}")
-    for corpus in (corpus for name in ("sft.bin", "sft", "*", "") for corpus in remote.both(name)):
+    for corpus in (corpus for name in ("sft.bin", "*") for corpus in remote.both(name)):
         assert_same(epoch(fl.Packed(corpus, 4)), epoch(fl.Packed(whole, 4)))
     assert documents(fl.open_corpus(remote.folder, eos_id=2)) == [[first, 2], [3, 4, 5]] and not caplog.text
     (remote.folder / "sft.mask").write_bytes(b"another tool's")

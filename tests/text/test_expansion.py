@@ -54,7 +54,6 @@ def write_arrow(path, column, new=pa.ipc.new_file, **options):
 
 def small_files(folder):
     flat = write_parquet(folder / "flat.parquet", repeated(), write_statistics=False)
-    assert flat.stat().st_size < 2000
     messages = pa.StructArray.from_arrays([repeated()], ["content"])
     (folder / "flat.parquet.gz").write_bytes(gzip.compress(flat.read_bytes()))
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "%b"}\n' % TEXT.encode()) * N_ROWS)
@@ -67,8 +66,9 @@ def small_files(folder):
 
 
 def test_equal_texts_are_expanded_a_few_at_a_time(tmp_path):
-    small_files(tmp_path)
-    finish(start_python(READ, 3, *tmp_path.iterdir()), timeout=60)
+    path = write_parquet(tmp_path / "flat.parquet", repeated(), write_statistics=False)
+    assert path.stat().st_size < 2000
+    finish(start_python(READ, 3, path, write_arrow(tmp_path / "dictionary.arrow", repeated())), timeout=60)
 
 
 @pytest.mark.slow

@@ -16,7 +16,8 @@ ARRAY_RECORD, _LIT_GPT, _NANOCHAT = "an ArrayRecord file", "a lit-gpt packed fil
 CONTAINERS = {
     ARRAY_RECORD: "Turn it into a corpus with `fastloader prepare`.",
     LITDATA: "Pass its folder to fl.open_corpus, with LitData's index.json and the names that it lists.",
-    _TFRECORD: "Read its examples with TensorFlow or the tfrecord package, and pass them to fl.prepare as dicts.",
+    _TFRECORD: "Read its examples with TensorFlow or the tfrecord package, and pass fl.prepare a dict for each, with "
+    "'text' as a str or 'input_ids' as integers.",
     _LIT_GPT: "Pass its tokens to fl.write_corpus. They are np.fromfile(path, dtype, offset=24), where dtype is uint16 "
     "if byte 15 is 8, and int32 if it is 4.",
     _NANOCHAT: "Pass its rows to fl.write_corpus. They are np.memmap(path, 'uint16', 'r', 256, (rows, length)), where "

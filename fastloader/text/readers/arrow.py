@@ -16,7 +16,7 @@ from fastloader.text.readers.row_sizes import arrow_rows, parquet_rows
 
 # What must be unpacked whole may grow to the first size, or else by the factor: a file, or a batch of Arrow.
 MAX_UNPACKED_BYTES, MAX_EXPANSION = 1 << 28, 100
-_FRAME_MAGIC = 0xFD2FB528, 0x184D2204  # of zstd and LZ4
+_ZSTD_FRAME, _LZ4_FRAME = 0xFD2FB528, 0x184D2204
 
 
 def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
@@ -114,6 +114,14 @@ def on_disk(infile: OpenInput, create: Callable[[], Any] = tempfile.TemporaryFil
         yield unpacked
 
 
+def _unpacked_size(batch: bytes) -> int:
+    """Adds up a batch's compressed buffers. Each starts at a multiple of 8 bytes, with its size and then a frame."""
+    words = np.frombuffer(batch, "<u8", len(batch) // 8)
+    after = words.view("<u4")[2::2]
+    sizes = words[:-1][(after == _ZSTD_FRAME) | (after == _LZ4_FRAME)]
+    return int(sizes[sizes < 1 << 40].sum())  # a larger one is compressed data that looks like a frame
+
+
 class _Limited(io.RawIOBase):
     """An Arrow file that refuses a batch far larger than the input. PyArrow reads and unpacks each batch whole."""
 
@@ -128,11 +136,8 @@ class _Limited(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         data = self._data.read(min(size, self._limit))
-        words = np.frombuffer(data, "<u8", len(data) // 8)
-        # A compressed buffer starts at a multiple of 8 bytes, with its unpacked size and then a frame.
-        halves = words.view("<u4")[2::2]
-        sizes = words[:-1][(halves == _FRAME_MAGIC[0]) | (halves == _FRAME_MAGIC[1])]
-        if size > len(data) == self._limit or sizes[sizes < 1 << 40].sum() > self._limit:
+        is_compressed = _unpacked_size(data[: 1 << 16]) > 0
+        if size > len(data) == self._limit or (is_compressed and _unpacked_size(data) > self._limit):
             raise Fault(
                 "batch too large",
                 f"a batch unpacks to over {MAX_UNPACKED_BYTES:,} bytes and {MAX_EXPANSION} times the file's size, "

@@ -10,6 +10,7 @@ import numpy as np
 
 # 256 tokens or more take a second byte in the shape of an MDS array, which moves all later tokens.
 DOCUMENTS = [[1000 + 300 * i + j for j in range(n)] + [0] for i, n in enumerate([3, 8, 0, 254, 255, 20, 5])]
+MANY_AND_LONG = [[i] * n for i, n in enumerate([1, 2] * 150 + [65535, 65536, 3])]
 
 
 def arrays(dtype):
@@ -29,8 +30,8 @@ def write_mds(root):
     from streaming import MDSWriter
     from streaming.base.util import merge_index
 
-    def write(name, columns, samples, **options):
-        with MDSWriter(out=str(root / f"mds-{name}"), columns=columns, size_limit=2000, **options) as writer:
+    def write(name, columns, samples, size_limit=2000, **options):
+        with MDSWriter(out=str(root / f"mds-{name}"), columns=columns, size_limit=size_limit, **options) as writer:
             for sample in samples:
                 writer.write(sample)
 
@@ -39,7 +40,7 @@ def write_mds(root):
 
     tokens("int32", "ndarray:int32", arrays("i4"))
     tokens("bytes", "bytes", [ids.tobytes() for ids in arrays("i8")])
-    tokens("zstd", "ndarray:uint16", arrays("u2"), compression="zstd")
+    tokens("zstd", "ndarray:uint16", [np.array(d, "u2") for d in MANY_AND_LONG], compression="zstd", size_limit=None)
     tokens("fixed", "ndarray:uint16:4", np.arange(1000, 1012, dtype="u2").reshape(3, 4))
     tokens("codes", "ndarray:uint16", [np.ones((3, 8), "u2")])
     tokens("merged/0", "ndarray", arrays("u2")[:4])
