@@ -1,6 +1,5 @@
 """Other loaders' containers, from their own writers. `tests/data/containers/write.py` wrote the stored ones."""
 
-import json
 import pickle
 import runpy
 import shutil
@@ -145,9 +144,15 @@ def test_damage_is_refused_or_leaves_the_documents_in_place(tmp_path, name):
     path.unlink()
     with refuses(FileNotFoundError, path.name, "index.json lists it"):
         fl.open_corpus(path.parent)
-    index.write_text(json.dumps({**json.loads(index.read_text()), "shards" if "mds" in name else "chunks": [{}]}))
-    with refuses(ValueError, "index.json is damaged"):
-        fl.open_corpus(path.parent)
+    for text in index.read_text()[:-9], index.read_text().replace('name"', '"'):
+        index.write_text(text)
+        with refuses(ValueError, "index.json is damaged"):
+            fl.open_corpus(path.parent)
+
+
+def test_mds_shards_without_their_index_warn(tmp_path, caplog):
+    (copy("mds-int32", tmp_path) / "index.json").unlink()
+    assert documents(fl.open_corpus(tmp_path / "mds-int32")) == DOCUMENTS and "shards may be missing" in caplog.text
 
 
 def write_container(kind, path):

@@ -15,7 +15,7 @@ ARRAY_RECORD, _LIT_GPT, _NANOCHAT = "an ArrayRecord file", "a lit-gpt packed fil
 # Other loaders' files, which hold tokens among other data, and what to do with each.
 CONTAINERS = {
     ARRAY_RECORD: "Turn it into a corpus with `fastloader prepare`.",
-    LITDATA: "Pass its folder to fl.open_corpus, with LitData's index.json and the names that it lists.",
+    LITDATA: "Pass its folder to fl.open_corpus, with an intact index.json that lists it.",
     _TFRECORD: "Read its examples with TensorFlow or the tfrecord package, and pass fl.prepare a dict for each, with "
     "'text' as a str or 'input_ids' as integers.",
     _LIT_GPT: "Pass its tokens to fl.write_corpus. They are np.fromfile(path, dtype, offset=24), where dtype is uint16 "

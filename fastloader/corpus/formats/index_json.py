@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,17 +11,17 @@ from fastloader.errors import BadValueError, FastloaderError, MissingFileError, 
 from fastloader.io.paths import AnyFile, AnyPath, file_at, is_file
 
 NAME = "index.json"
+_OWN_KEYS = re.compile(r'"(chunk_bytes|raw_data)"\s*:')  # they show what a file is even if it was cut short
 
 
 def read_index(folder: AnyPath) -> dict[str, Any] | None:
     """Returns None if the folder has no such file, or one of another tool."""
     with file_errors(path := folder / NAME):
         text = path.read_bytes() if path.is_file() else b""
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        index = {**json.loads(text)}
-        if {"chunks", "config"} <= index.keys() or (index.get("version") == 2 and "shards" in index):
-            return index
-    return None
+    if not _OWN_KEYS.search(text.decode(json.detect_encoding(text), "ignore")):
+        return None
+    with checked(path):
+        return {**json.loads(text)}
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def checked(path: AnyPath) -> Iterator[None]:
         yield
     except FastloaderError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BadValueError(f"{path} is damaged ({error!r}). Copy it, or write the dataset, again.") from None
 
 

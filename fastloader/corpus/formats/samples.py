@@ -15,7 +15,7 @@ from fastloader.corpus.documents import Listed
 from fastloader.corpus.formats import bare
 from fastloader.corpus.formats.foreign import HEAD_BYTES
 from fastloader.corpus.shard import Hints, Shard
-from fastloader.corpus.tokenized import FIELDS, IDS, has_inner_padding, real_and_learned
+from fastloader.corpus.tokenized import ATTENTION, FIELDS, IDS, has_inner_padding, real_and_learned
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.io.cache import Arrays, CacheKey, cached
 from fastloader.io.paths import AnyFile
@@ -122,6 +122,8 @@ def _scan(file: AnyFile, format: str, columns: Sequence[Column], ids: Column) ->
         starts, counts = spans[ids][0].copy(), (spans[ids][1] - spans[ids][0]) // itemsize
         for i in range(len(starts) if masks else 0):
             record = {c.name: np.asarray(data)[a[i] : b[i]].view(np.dtype(c.dtype)) for c, (a, b) in spans.items()}
+            if ATTENTION in record and record[ATTENTION].max(initial=0) > 1:
+                raise BadValueError(f"{ATTENTION} of sample {i} numbers several packed documents")
             real, learned = real_and_learned(record, record[ids.name])
             if learned is not None:
                 mask = mask if len(mask) else np.zeros(file.size // itemsize, bool)

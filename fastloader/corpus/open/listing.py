@@ -92,7 +92,11 @@ class _TokenFiles(Policy):
         pattern = r"[^.]" if given == folder else rf"{re.escape(given.name)}[-_.0-9]"
         paths = [folder / name for name in entries(folder).files if re.match(pattern, name)]
         files = [path for path in paths if path.suffix.lower() in TOKEN_SUFFIXES and not _is_sidecar(path)]
-        files = files or [path for path in paths if _CONTAINER.search(path.name) and not _is_sidecar(path)]
+        if not files and (files := [p for p in paths if _CONTAINER.search(p.name) and not _is_sidecar(p)]):
+            self.doubts.append(
+                f"{given} was opened without an {index_json.NAME}, so shards may be missing. Open a folder that has "
+                "one, or name the shards with a glob."
+            )
         if held_out := held_out_among(files):
             word, example = min(held_out, key=str)
             raise BadValueError(

@@ -12,6 +12,7 @@ from fastloader.text.readers.arrow import on_disk
 from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted
 
 _OTHER_NAMES_OF_IDS = ("text", "ids", "tokens", "token_ids", "targets")
+_ALWAYS_LISTS = (*FIELDS, "_ids", "_mask", "seq_lengths", "seq_start_id")
 # The layout of tf.Example. A map is a repeated key and value, and each kind of list has the same shape.
 _SCHEMA = """
 name: "example.proto"
@@ -71,7 +72,7 @@ def _record(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
                 if name in (*wanted.text, *wanted.others, *wanted.instead):
                     return Fault("invalid UTF-8", f"{name}: {error.reason}. Write the record again")
                 continue  # such as an image
-        is_list = len(values) > 1 or (feature.HasField("ints") and name in (*FIELDS, *wanted.instead))
+        is_list = len(values) > 1 or (feature.HasField("ints") and name.endswith(_ALWAYS_LISTS))
         record[name] = values if is_list else next(iter(values), None)
     return record
 
