@@ -19,7 +19,15 @@ from fastloader.text.read_options import ReadOptions
 from fastloader.tokenizers import Tokenizer
 
 _SHOWN_TOKENS = 512  # from each end of a longer document
-_TUNING = ("chat", "mask_prompt", "preferences", "chat_template", "template_options", "eos_token")
+_TUNING = (
+    "chat",
+    "mask_prompt",
+    "preferences",
+    "chat_template",
+    "template_options",
+    "eos_token",
+    "escape_special_tokens",
+)
 
 
 def _shown(tokens: Any, mask: Any, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
@@ -66,7 +74,7 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
         report = {
             "number": number,
             "ids": tokens,
-            "n_bytes": sum(len(fragment.text.encode()) for fragment in fragments),
+            "n_bytes": sum(len(fragment.text.encode()) - 4 * fragment.n_escapes for fragment in fragments),
             "origin": {"path": document.path, "line": document.line},
             "columns": {name: json.loads(v) if v and kind in ("list", "object") else v for (name, kind), v in columns},
             "runs": _shown(tokens, mask, None if is_unnamed else encoder.load()),

@@ -1,23 +1,79 @@
-"""Reads ids and masks from records that are already tokenized, in the fields that Hugging Face's trainers use."""
+"""Reads ids, masks and the edges of packed documents from records that are already tokenized."""
 
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.arrays import Mask, as_int32, mask_array, token_array
+from fastloader.arrays import Ints, Mask, as_int32, mask_array, token_array
+from fastloader.corpus.spelling import Speller, bare_name, may_say_what_to_learn, truth
 from fastloader.errors import BadValueError
 
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # in these, 1 marks a token to learn
 FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
-PACKED = "seq_lengths"  # when TRL packs several documents into a record, this field has their lengths
-PACKED_WARNING = (
-    f"Records have {PACKED}, so each holds several packed documents. Each record is read as one, whose documents will "
-    "attend to each other. Use the records from before packing, or remove that column if this is meant."
-)
+# Where the documents of a packed record meet, as TRL, NeMo, FlashAttention and Hugging Face's models have it.
+PACKING = LENGTHS, STARTS, EDGES, POSITIONS = "seq_lengths", "seq_start_id", "cu_seqlens", "position_ids"
 IGNORED_LABEL = -100
+NO_MASK = "records with no loss mask among records that have one, so that all their tokens are learned"
+
+_SPELLER = Speller((*FIELDS, *PACKING))
+_OTHER_PACKING = re.compile(r"(segment|sequence|doc|document)ids|(cu)?(seq|doc)len(gth)?s.*|inputpos")
+
+Tokens = tuple[NDArray[np.int32], Mask | None]  # a document's ids, and its loss mask if it has one
+
+
+def packed_warning(field: str) -> str:
+    return (
+        f"{field} shows that another tool has packed the records. Each is read as one document, so the documents in it "
+        "attend to each other. Run `fastloader prepare` on the records, which separates them again."
+    )
+
+
+def unread_mask(field: str) -> str:
+    return f"records whose {field!r} is not read. Name a loss mask 'loss_mask', and packed lengths {LENGTHS!r}"
+
+
+def is_list(value: Any) -> bool:
+    """Whether a value is a list or an array, or the text of one."""
+    return value.lstrip().startswith("[") if isinstance(value, str) else isinstance(value, list) or np.ndim(value) > 0
+
+
+def spelled(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Respells the record's fields. One that is spelled otherwise and holds no list, such as a class, is left out."""
+    if (fields := _SPELLER.spell(record)) is record:
+        return record
+    return {name: value for name, value in fields.items() if name in record or name == IDS or is_list(value)}
+
+
+def may_be_mask(name: object) -> bool:
+    """Whether a field's name suggests a loss mask, or the edges of packed documents."""
+    bare = bare_name(name)
+    return bare != "specialtokensmask" and (may_say_what_to_learn(name) or bool(_OTHER_PACKING.fullmatch(bare)))
+
+
+@functools.lru_cache(maxsize=1024)
+def near_misses(keys: tuple[str, ...]) -> list[str]:
+    """Returns the keys that are not read although they may be masks."""
+    return [key for key in keys if key not in (*FIELDS, *PACKING) and may_be_mask(key)]
+
+
+def _mask(name: str, values: Any, n_tokens: int) -> Mask:
+    if isinstance(values, list) and values and isinstance(values[0], str):
+        values = [truth(value) for value in values]
+    return mask_array(name, values, n_tokens)
+
+
+def _real(values: Any, n_tokens: int) -> Mask:
+    try:
+        return _mask(ATTENTION, values, n_tokens)
+    except BadValueError:  # it may number the documents of a packed record
+        if (numbers := token_array(ATTENTION, values)).min(initial=0) < 0:
+            raise
+        return mask_array(ATTENTION, numbers > 0, n_tokens)
 
 
 def real_and_learned(record: Mapping[str, Any], ids: NDArray[Any]) -> tuple[Mask | None, Mask | None]:
@@ -25,8 +81,8 @@ def real_and_learned(record: Mapping[str, Any], ids: NDArray[Any]) -> tuple[Mask
 
     Either is None if the record has no field for it. A field that is None counts as missing, as in Parquet.
     """
-    masks = [mask_array(name, record[name], len(ids)) for name in MASKS if record.get(name) is not None]
-    real = None if record.get(ATTENTION) is None else mask_array(ATTENTION, record[ATTENTION], len(ids))
+    masks = [_mask(name, record[name], len(ids)) for name in MASKS if record.get(name) is not None]
+    real = None if record.get(ATTENTION) is None else _real(record[ATTENTION], len(ids))
     if record.get(LABELS) is not None:
         if len(labels := token_array(LABELS, record[LABELS])) != len(ids):
             raise BadValueError(f"{LABELS} has {len(labels)} entries for {len(ids)} {IDS}. Give one for each.")
@@ -43,12 +99,79 @@ def has_inner_padding(real: Mask) -> bool:
     return bool(len(indices) and indices[-1] - indices[0] >= len(indices))
 
 
-def tokens_and_mask(record: Mapping[str, Any]) -> tuple[NDArray[np.int32], Mask | None]:
+def marked_starts(name: str, values: Any, real: Mask | None) -> Ints:
+    """Returns the real tokens, after the first, at which `position_ids` restarts or `attention_mask` changes."""
+    none = np.empty(0, np.int64)
+    try:
+        marks = np.asarray(values)
+    except ValueError:
+        return none
+    if marks.ndim != 1 or marks.dtype.kind not in "iuf" or marks.max(initial=0) <= (name == ATTENTION):
+        return none
+    at = np.flatnonzero(real) if real is not None and len(real) == len(marks) else np.arange(len(marks))
+    before, after = marks[at[:-1]], marks[at[1:]]
+    return at[1 + np.flatnonzero((after < before) | (after == 0) if name == POSITIONS else after != before)]
+
+
+def packing_field(record: Mapping[str, Any], real: Mask | None) -> str | None:
+    """Returns the name of the field that shows the record to be packed, if there is one."""
+    for name in LENGTHS, STARTS, EDGES, ATTENTION, POSITIONS:
+        if (values := record.get(name)) is None or not is_list(values):
+            continue
+        if name not in (ATTENTION, POSITIONS) or len(marked_starts(name, values, real)):
+            return name
+    return None
+
+
+def _starts(name: str, values: Any, real: Mask) -> Ints:
+    """Returns where the documents of a packed record start, according to the field `name`."""
+    if name in (ATTENTION, POSITIONS):
+        if len(values) != len(real):
+            raise BadValueError(f"{name} has {len(values)} entries for {len(real)} {IDS}. Give one for each.")
+        return marked_starts(name, values, real)
+    numbers, n = token_array(name, values).astype(np.int64), len(real)
+    if name == LENGTHS and numbers.min(initial=0) >= 0 and numbers.sum() in (n, real.sum()):
+        ends = np.cumsum(numbers)
+        return ends if numbers.sum() == n else np.append(np.flatnonzero(real), n)[ends]
+    if name != LENGTHS and numbers[:1].tolist() == [0] and np.diff(numbers, append=n).min() >= 0:
+        return numbers
+    remedy = "each document's length" if name == LENGTHS else "each document's start, in order from 0"
+    raise BadValueError(f"{name} is {numbers.tolist()!r:.60}, but there are {n} {IDS}. Give {remedy}.")
+
+
+def _unpadded(ids: NDArray[np.int32], real: Mask, learned: Mask | None) -> Tokens:
+    if has_inner_padding(real):
+        raise BadValueError(
+            f"{ATTENTION} is 0 between real tokens. Padding may only be at either end of a document. "
+            "If the records are packed, run `fastloader prepare` on them."
+        )
+    return ids[real], None if learned is None else learned[real]
+
+
+def tokens_and_mask(record: Mapping[str, Any]) -> Tokens:
     """Returns a record's ids without padding, and its loss mask, or None if it has no mask."""
     ids = as_int32(IDS, token_array(IDS, record[IDS]))
     real, learned = real_and_learned(record, ids)
-    if real is None:
-        return ids, learned
-    if has_inner_padding(real):
-        raise BadValueError(f"{ATTENTION} is 0 between real tokens. Padding may only be at either end.")
-    return ids[real], None if learned is None else learned[real]
+    return (ids, learned) if real is None else _unpadded(ids, real, learned)
+
+
+def documents_in(record: Mapping[str, Any]) -> tuple[list[Tokens], int]:
+    """Returns a record's documents, which are several if it is packed, and a count of further tokens taken as padding.
+
+    Those are the last tokens whose `position_ids` are all 0. Each would be a document with nothing to predict.
+    """
+    ids = as_int32(IDS, token_array(IDS, record[IDS]))
+    real, learned = real_and_learned(record, ids)
+    if not len(ids) or (name := packing_field(record, real)) is None:
+        return [(ids, learned) if real is None else _unpadded(ids, real, learned)], 0
+    real, n_padding = np.ones(len(ids), bool) if real is None else real, 0
+    edges = np.unique([0, *_starts(name, record[name], real), len(ids)])
+    if name == POSITIONS:
+        padding = real & (np.arange(len(ids)) > np.flatnonzero(record[name])[-1])
+        real, n_padding = real & ~padding, int(padding.sum())
+    if name == STARTS and record.get("loss_mask") is not None:  # NeMo marks the token before each one to learn
+        aligned = np.roll(_mask("loss_mask", record["loss_mask"], len(ids)), 1)
+        aligned[edges[:-1]] = False
+        learned = real_and_learned({**record, "loss_mask": aligned}, ids)[1]
+    spans = map(slice, edges[:-1], edges[1:])
+    return [_unpadded(ids[s], real[s], None if learned is None else learned[s]) for s in spans], n_padding

@@ -98,6 +98,12 @@ class StreamIterator(ClosingIterator):
     def set_state(self, state: State) -> None:
         settings = self._settings()
         check_layout(state, settings["stream"], settings=dict, position=dict)
+        saved, own = state["settings"].get("world_size"), settings.get("world_size")
+        if saved and own and saved != own:
+            raise BadValueError(
+                f"world_size was {saved!r} but is {own}, and a stream's state resumes only on the same number of "
+                "ranks. To resume on any number, write a corpus with `prepare`, and use a Loader."
+            )
         check_settings(state["settings"], settings)
         if "evidence" in state and self._evidence() not in (None, state["evidence"]):
             raise BadValueError(

@@ -32,9 +32,10 @@ class Outcome:
     findings: Findings = field(default_factory=Findings)
     columns: Sightings = field(default_factory=dict)
     failure: FastloaderError | None = None
-    tokenized: bool = False  # whether its records hold ids. The next two fields are set only if they do
+    tokenized: bool = False  # whether its records hold ids. The next three fields are set only if they do
     max_id: int = 0
     has_mask: bool = False
+    n_unmasked: int = 0  # documents with no mask
     first_origin: tuple[str | None, int] = (None, 0)  # the path and line of its first document
 
     def store(self, run: Run, key: str) -> None:

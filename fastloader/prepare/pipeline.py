@@ -30,6 +30,7 @@ from fastloader.prepare.writer import WrittenShard
 from fastloader.text.conversations.options import Tuning, records_within, settings_of
 from fastloader.text.documents import DocumentReader
 from fastloader.text.encoding import DEFAULT_TOKENIZER, Encoder
+from fastloader.text.fields import check_switches
 from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
@@ -130,6 +131,7 @@ def prepare(
     template_options: Mapping[str, Any] | None = None,
     mask_prompt: bool = False,
     preferences: bool = False,
+    escape_special_tokens: bool = False,
 ) -> Manifest:
     """Tokenizes text into `train`, `val` and `test` splits in the folder `out`. A rerun reuses finished work.
 
@@ -163,7 +165,9 @@ def prepare(
         chat_template: Jinja text, or the path of a file, in place of the tokenizer's template.
         template_options: variables for the template, such as `{"enable_thinking": False}`.
         mask_prompt: use no template, and store a mask of each record's answer.
-        preferences: with `chat` or `mask_prompt`, read pairs. `chosen` is document `2i`, and `rejected` is `2i + 1`.
+        preferences: read pairs. `chosen` is document `2i`, and `rejected` is `2i + 1`. Text needs `chat` or
+            `mask_prompt` too.
+        escape_special_tokens: with `chat`, encode the text of a special token inside a message as ordinary text.
     """
     storage_options, fractions = check_options(storage_options), check_fractions(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
@@ -173,6 +177,7 @@ def prepare(
         raise BadTypeError(
             f"progress must be a function of (bytes_read, total_bytes, documents_done), not {progress!r}."
         )
+    check_switches(overwrite=overwrite, sharded=sharded)
     hash_limits = None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
         hash_limits = math.floor(fractions[1] * 2**64), math.floor(sum(fractions) * 2**64)
@@ -191,6 +196,7 @@ def prepare(
         preferences=preferences,
         chat_template=chat_template,
         template_options=template_options,
+        escape_special_tokens=escape_special_tokens,
         eos_token=eos_token,
     )
     limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from fastloader.corpus.tokenized import NO_MASK
 from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.tasks import FileTask, Task
 from fastloader.prepare.writer import WrittenShard
@@ -20,7 +21,7 @@ class Tally:
     def __init__(self, keep: tuple[str, ...]) -> None:
         self.parts: list[WrittenShard] = []
         self.findings, self.kept = Findings(), KeptColumns(keep)
-        self.n_documents = self.last_label = self.max_id = 0
+        self.n_documents = self.last_label = self.max_id = self._n_unmasked = 0
         self.tokenized = self.has_mask = False
         self._lines_before = self._unplaced_skips = 0
         self._abandoned = False
@@ -46,6 +47,9 @@ class Tally:
         self.findings.add(outcome.findings)
         self.n_documents += outcome.n_documents
         self.tokenized, self.has_mask = self.tokenized or outcome.tokenized, self.has_mask or outcome.has_mask
+        self._n_unmasked += outcome.n_unmasked
+        if self.has_mask and self._n_unmasked:
+            self.findings.altered[NO_MASK] = self._n_unmasked
         self.max_id = max(self.max_id, outcome.max_id)
         self.last_label = outcome.last_label if outcome.n_documents else self.last_label
         self._lines_before, self._abandoned = before + outcome.n_lines, outcome.abandoned

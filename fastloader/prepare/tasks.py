@@ -132,20 +132,20 @@ class Planner:
                 yield None
                 self._n_documents, self._has_uncounted = self._counted(), False
             try:
-                document = reader.read_record(record, path, where, line)
+                documents = reader.read_record(record, path, where, line)
             except BadValueError as error:
                 task.read.failure = error
                 break
-            if document:
+            for document in documents if self._limit is None else documents[: max(1, self._limit - self._n_documents)]:
                 task.documents.append(document)
                 task.n_characters += sum(len(f.text) + len(f.ids) for f in document.fragments) + _DOCUMENT_COST
                 self._n_documents += 1
-                if self._n_documents == self._limit:
-                    break
-                # Tasks start small, so that a short input still keeps the workers busy.
-                if task.n_characters >= min(MIN_TASK_BYTES << self._n_sent // 16, _MAX_SENT_CHARACTERS):
-                    yield from self._send(task, reader)
-                    task, reader = RecordTask(), DocumentReader(self._options, self._encoder)
+            if documents and self._n_documents == self._limit:
+                break
+            # Tasks start small, so that a short input still keeps the workers busy.
+            if task.n_characters >= min(MIN_TASK_BYTES << self._n_sent // 16, _MAX_SENT_CHARACTERS):
+                yield from self._send(task, reader)
+                task, reader = RecordTask(), DocumentReader(self._options, self._encoder)
         if line == 0:
             reader.note_no_records()
         if task.documents or reader.findings.skipped or task.read.failure:

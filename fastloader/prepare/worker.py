@@ -85,7 +85,7 @@ def _batches(job: Job, documents: Iterable[Document], outcome: Outcome) -> Itera
             elif bool(fragment.ids) != outcome.tokenized:
                 raise mixed_records(document.path, document.line, bool(fragment.ids))
             text = fragment.text
-            n_bytes += len(text) if text.isascii() else len(text.encode())
+            n_bytes += len(text) if text.isascii() else len(text.encode()) - 4 * fragment.n_escapes
             batch.fragments.append(fragment)
             batch.size += len(text) + len(fragment.ids) + _FRAGMENT_COST
             if fragment.last:
@@ -122,7 +122,9 @@ def _write(job: Job, documents: Iterable[Document], outcome: Outcome, threads: i
             outcome.findings.altered.update(encoded.leaked)
             if outcome.tokenized:
                 outcome.max_id = max(outcome.max_id, int(encoded.tokens.max()))
-                outcome.has_mask |= any(fragment.mask is not None for fragment in batch.fragments)
+                n_unmasked = sum(fragment.mask is None for fragment in batch.fragments)
+                outcome.has_mask |= n_unmasked < len(batch.fragments)
+                outcome.n_unmasked += n_unmasked
             tick()
         for writer in writers:
             writer.end_shard()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.tokenized import spelled
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader_kernels.firstfit import take_fitting
 
@@ -13,11 +14,11 @@ Sample = Mapping[str, Any]
 
 
 def _length(sample: Sample) -> int:
-    if not isinstance(sample, Mapping) or "input_ids" not in sample:
+    if not isinstance(sample, Mapping) or "input_ids" not in (sample := spelled(sample)):
         found = f"has the keys {list(sample)}" if isinstance(sample, Mapping) else f"is a {type(sample).__name__}"
         raise BadTypeError(f"A sample must be a dict with 'input_ids', but this one {found}.")
     if (mask := sample.get("attention_mask")) is not None:
-        return check_int("The sum of attention_mask", int(np.asarray(mask).sum()), 0)
+        return check_int("The sum of attention_mask", int(np.minimum(np.asarray(mask), 1).sum()), 0)
     if len(shape := np.shape(sample["input_ids"])) != 1:
         raise BadValueError(f"input_ids must have one dimension, but has shape {tuple(shape)}. Flatten it.")
     return int(shape[0])
@@ -26,8 +27,8 @@ def _length(sample: Sample) -> int:
 class PackBuffer:
     """Buffers samples, and returns batches of them that have at most `budget` tokens in total.
 
-    A sample is a dict, and is returned unchanged. Its length is the sum of its `attention_mask` if it has one, and
-    otherwise the length of its `input_ids`.
+    A sample is a dict, and is returned unchanged. Its length is the number of tokens that its `attention_mask` marks as
+    real, or else the length of its `input_ids`.
     """
 
     def __init__(self, budget: int, *, min_samples: int = 500) -> None:

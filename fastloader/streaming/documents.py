@@ -91,7 +91,7 @@ class _RankInputs:
 
 @fixed()
 class TokenizedDocuments(grain.IterDataset):
-    """Yields the int32 ids of each document, followed by the end token. Takes the same inputs as `prepare`.
+    """Yields the int32 ids of each document, followed by the end token. Its options are those of `prepare`.
 
     Rank `r` gets documents `r`, `r + world_size` and so on. Every rank reads all the text, but tokenizes only its own
     documents. Restoring a state rereads the current file up to the saved position. The iterator's `skipped` counts the
@@ -113,17 +113,20 @@ class TokenizedDocuments(grain.IterDataset):
         storage_options: Mapping[str, Any] | None = None,
         format: str | None = None,
         encoding: str | None = None,
+        strip: bool = True,
+        bos: bool = False,
     ) -> None:
         super().__init__()
         world_size = check_int("world_size", world_size)
         rank = check_int("rank", rank, 0, world_size - 1)
         given: dict[str, Any] = {"text_field": text_field, "separator": separator, "on_error": on_error}
-        options = ReadOptions.checked(**given, format=format, encoding=encoding)
+        options = ReadOptions.checked(**given, format=format, encoding=encoding, strip=strip)
         resolved = Inputs(
             inputs, config=config, split=split, any_type=bool(format), storage_options=check_options(storage_options)
         )
-        self._inputs = _RankInputs(resolved, options, Encoder.for_tokenizer(tokenizer), rank, world_size)
+        self._inputs = _RankInputs(resolved, options, Encoder.for_tokenizer(tokenizer, bos=bos), rank, world_size)
         given |= {name: value for name in ("format", "encoding") if (value := getattr(options, name))}
+        given |= ({} if strip else {"strip": False}) | ({"bos": True} if bos else {})  # older states have neither
         settings = {"tokenizer": self._inputs.encoder.digest, "rank": rank, "world_size": world_size, **plain(given)}
         self._identity = {"stream": "TokenizedDocuments", "inputs": self._inputs.digest, **settings}
 

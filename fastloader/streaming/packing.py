@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask, as_int32, token_array
-from fastloader.corpus.tokenized import IDS, PACKED, PACKED_WARNING, has_inner_padding, real_and_learned
+from fastloader.corpus import tokenized
+from fastloader.corpus.tokenized import IDS
 from fastloader.errors import (
     INT32_MAX,
     INT32_MIN,
@@ -97,10 +98,11 @@ class _PackedStream(grain.IterDataset):
 
 class _PackIterator(CursorIterator):
     _position: _Position
-    _warned = False
 
     def __init__(self, samples: Any, settings: _Settings) -> None:
         self._cursor, self._options = Cursor(samples), settings
+        self._warned: set[str] = set()
+        self._has_mask: set[bool] = set()  # of the dicts read so far
         empty = np.empty(0, np.int64)
         buffer = _Buffer(np.empty(0, np.int32), None, empty, empty)
         self._position = _Position(self._cursor.snapshot(), buffer, False, StreamStats())
@@ -110,28 +112,42 @@ class _PackIterator(CursorIterator):
     def stats(self) -> StreamStats:
         return self._position.stats
 
+    def _warn(self, kind: str, number: int, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logging.getLogger("fastloader").warning("In sample %d, and perhaps later ones: %s", number, message)
+
+    def _check_fields(self, sample: Mapping[str, Any], number: int, real: Mask | None, has_mask: bool) -> None:
+        if "packed" not in self._warned and (field := tokenized.packing_field(sample, real)):
+            self._warn("packed", number, tokenized.packed_warning(field))
+        for key in tokenized.near_misses(tuple(sample)):
+            if key not in self._warned and tokenized.is_list(sample[key]):
+                self._warn(key, number, f"there are {tokenized.unread_mask(key)}.")
+        self._has_mask.add(has_mask)
+        if len(self._has_mask) > 1:
+            self._warn("no mask", number, f"there are {tokenized.NO_MASK}.")
+
     def _tokens_and_mask(self, sample: Any, number: int) -> tuple[NDArray[Any], Mask | None]:
         """Returns the sample's tokens and loss mask. They are copies, because the input may reuse its arrays."""
         name = f"Sample {number}"
         if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
             return token_array(name, sample).copy(), None
-        if IDS not in sample:
+        if IDS not in (sample := tokenized.spelled(sample)):
             raise BadTypeError(f"{name} must be token ids or a dict with {IDS!r}, but has the keys {list(sample)}.")
         ids = token_array(name, sample[IDS])
-        if number == 0 and PACKED in sample:
-            logging.getLogger("fastloader").warning("%s", PACKED_WARNING)
         try:
-            real, learned = real_and_learned(sample, ids)
+            real, learned = tokenized.real_and_learned(sample, ids)
         except FastloaderError as error:
             raise type(error)(f"In sample {number}, {error}") from None
+        self._check_fields(sample, number, real, learned is not None)
         if real is None or real.all():
             return ids.copy(), learned
-        if not self._warned and has_inner_padding(real):
-            self._warned = True
-            logging.getLogger("fastloader").warning(
-                "In sample %d, attention_mask is 0 between real tokens. Those tokens are removed as padding, here and "
-                "in later samples. To keep tokens without learning them, use loss_mask or labels.",
+        if "padding" not in self._warned and tokenized.has_inner_padding(real):
+            self._warn(
+                "padding",
                 number,
+                "attention_mask is 0 between real tokens. Those tokens are removed as padding. To keep tokens without "
+                "learning them, use loss_mask or labels.",
             )
         return ids[real], None if learned is None else learned[real]
 

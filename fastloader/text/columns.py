@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus.records import OWN_COLUMNS
+from fastloader.corpus.spelling import Speller
 from fastloader.errors import BadValueError
 from fastloader.text.fields import MISSING, field_names, look_up
 from fastloader.text.fragments import replace_surrogates
@@ -72,6 +73,7 @@ def type_of(values: Iterable[Any]) -> str:
 class KeptColumns:
     def __init__(self, names: tuple[str, ...]) -> None:
         self.seen: Sightings = {name: {} for name in names}
+        self._speller = Speller((*names, *(name.partition(".")[0] for name in names)))
 
     @property
     def types(self) -> dict[str, str]:
@@ -95,7 +97,7 @@ class KeptColumns:
                 self._see(name, kind, where, line + lines_before)
 
     def values(self, record: Any, where: str, line: int) -> tuple[Any, ...]:
-        typed = {}
+        typed, record = {}, self._speller.spell(record) if isinstance(record, dict | Mapping) else record
         for name in self.seen:
             if (value := look_up(record or {}, name)) is MISSING:
                 found = f"the fields {list(record)}" if isinstance(record, Mapping) else "plain text"

@@ -1,6 +1,7 @@
 """`DocumentReader`: turns inputs into documents to tokenize. A bad record is an error, or is skipped and counted."""
 
 import collections
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastloader.corpus import tokenized
+from fastloader.corpus.spelling import Names
 from fastloader.errors import BadValueError
 from fastloader.io.file import File
 from fastloader.io.paths import file_at
@@ -17,15 +19,18 @@ from fastloader.text.encoding import Encoder
 from fastloader.text.fields import TextFields
 from fastloader.text.findings import Findings
 from fastloader.text.fragments import FRAGMENT_CHARACTERS, SURROGATES, Fragment, replace_surrogates, split_document
-from fastloader.text.ids import read_ids
+from fastloader.text.ids import CHOSEN_IDS, PAIR_FIELDS, read_ids, read_pair
 from fastloader.text.inputs import Input, records_of
 from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import JSON_RECORDS, format_of, read_records
 from fastloader.text.readers.base import (
     MAX_RECORD,
+    PAIRS_REMEDY,
     Fault,
     OpenInput,
     Records,
+    Wanted,
+    has_sides,
     open_input,
     sample_weight,
     too_large,
@@ -35,6 +40,10 @@ from fastloader.text.readers.text import BLOCK, read_blocks, read_separated
 _HAS_IDS = (
     "Records have both text and input_ids, and their text was read. To store the ids and their masks instead, pass "
     "text_field='input_ids' (--text-field input_ids)."
+)
+_NEEDS_TEXT_OPTION = (
+    "preferences=True needs chat=True (--chat) or mask_prompt=True (--mask-prompt), unless the records have "
+    "chosen_input_ids and rejected_input_ids."
 )
 
 
@@ -66,6 +75,12 @@ def mixed_records(path: str | None, line: int, is_tokenized: bool) -> BadRecord:
     return BadRecord(f"{path}, line" if path else "inputs, record", line, problem)
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_pair_of_ids(keys: tuple[str, ...], despite_text: bool) -> bool:
+    has_text = any(key in Names(("chosen", "chosen_messages")) for key in keys)
+    return any(key in Names(CHOSEN_IDS) for key in keys) and (despite_text or not has_text)
+
+
 class _Repeatable:
     def __init__(self, start: Callable[[], Iterator[Fragment]]) -> None:
         self._start = start
@@ -93,13 +108,20 @@ class DocumentReader:
         self._fields = TextFields(() if encoder.tuning else named, keep)
         self.findings, self.kept = Findings(characters=self._fields.characters), KeptColumns(keep)
         self._wanted, self._conversations = self._fields.wanted, None
-        if encoder.tuning:
+        id_fields = (*tokenized.FIELDS, *tokenized.PACKING)
+        if encoder.tuning and encoder.tuning.reads_text:
             self._conversations = ConversationReader(encoder.tuning, encoder.load(), named, keep, options.strip)
             self._wanted = self._conversations.wanted
+        elif encoder.tuning:
+            self._wanted = Wanted((*CHOSEN_IDS, "chosen"), keep, False, may_be_flag=tokenized.may_be_mask)
         elif ids and named == (tokenized.IDS,):
-            self._wanted = self._wanted._replace(others=(*tokenized.FIELDS, tokenized.PACKED, *keep))
+            self._wanted = self._wanted._replace(others=(*id_fields, *keep), may_be_flag=tokenized.may_be_mask)
         elif ids and not named:
-            self._wanted = self._wanted._replace(instead=(*tokenized.FIELDS, tokenized.PACKED))
+            self._wanted = self._wanted._replace(instead=id_fields, may_be_flag=tokenized.may_be_mask)
+        self._reads_pairs = bool(encoder.tuning and encoder.tuning.preferences)
+        if self._reads_pairs:
+            text, others = self._wanted[:2]
+            self._wanted = self._wanted._replace(text=(*text, *CHOSEN_IDS), others=(*others, *PAIR_FIELDS))
         self.n_lines = self._just_skipped = self._finished_bytes = 0
         self.abandoned = False
         self._opened: OpenInput | None = None
@@ -127,12 +149,6 @@ class DocumentReader:
             self.findings.add_lost_file(where, f"{where} {fault.line or line}: {fault.reason}: {fault.detail}.")
 
     def _to_fragments(self, record: Any, line: int) -> list[Fragment]:
-        if isinstance(record, Fault):
-            raise record
-        if self._reads_ids and self._fields.is_tokenized(record):
-            if record.get(tokenized.PACKED) is not None:
-                self.findings.hints[tokenized.PACKED] = tokenized.PACKED_WARNING
-            return read_ids(record, self._encoder)
         if len(text := self._fields.text(record)) > MAX_RECORD:
             raise too_large()
         if weight := sample_weight(line):
@@ -155,34 +171,52 @@ class DocumentReader:
 
     def _read_conversation(
         self, reader: ConversationReader, record: Any, path: str | None, where: str, line: int
-    ) -> Document | None:
+    ) -> list[Document]:
         fragments, prompt, unread, altered = reader.read(record)
         if not fragments:
-            return None
+            return []
         document = self._document(fragments, record, path, where, line)
         if weight := sample_weight(line):
             self._fields.measure(unread, "".join(fragment.text for fragment in fragments), weight)
         if altered or reader.hints:
             self.findings.add(Findings(altered=altered, hints=reader.hints))
-        return document if prompt is None else document._replace(prompt=prompt)
+        return [document if prompt is None else document._replace(prompt=prompt)]
 
-    def read_record(self, record: Any, path: str | None, where: str, line: int) -> Document | None:
-        """Returns the record's document, or None if it is skipped."""
+    def _documents(self, record: Any, path: str | None, where: str, line: int) -> list[Document]:
+        if isinstance(record, Fault):
+            raise record
+        if self._reads_pairs and _is_pair_of_ids(
+            tuple(record) if isinstance(record, dict | Mapping) else (), not self._conversations
+        ):
+            sides, prompt = read_pair(record, self._encoder, self._options.keep, self.findings.altered)
+            return [self._document(sides, record, path, where, line)._replace(prompt=prompt)] if sides else []
+        if self._conversations:
+            return self._read_conversation(self._conversations, record, path, where, line)
+        if self._reads_pairs:
+            raise BadRecord(where, line, _NEEDS_TEXT_OPTION)
+        fields = self._fields.spell(record)
+        if self._reads_ids and self._fields.is_tokenized(fields):
+            unpacked = read_ids(fields, self._encoder, self._options.keep, self.findings.altered)
+            return [self._document([fragment], record, path, where, line) for fragment in unpacked]
+        fragments = self._to_fragments(fields, line)
+        return [self._document(fragments, record, path, where, line)] if fragments else []
+
+    def read_record(self, record: Any, path: str | None, where: str, line: int) -> list[Document]:
+        """Returns the record's documents: usually one, none if it is skipped, and several if it is packed."""
         if line == 1 and path is None and isinstance(record, str) and JSON_RECORDS.match(record):
             self.findings.hints["format"] = (
                 "The first item of inputs looks like JSON, but strings are read as text. To read its fields, pass the "
                 "file's path or parsed records. If it is meant as text, pass {'text': item}."
             )
         try:
-            if self._conversations and not isinstance(record, Fault):
-                if document := self._read_conversation(self._conversations, record, path, where, line):
-                    return document
-            elif fragments := self._to_fragments(record, line):
-                return self._document(fragments, record, path, where, line)
+            if documents := self._documents(record, path, where, line):
+                return documents
             self._skip("blank")
         except Fault as fault:
+            if not self._reads_pairs and isinstance(record, Mapping) and has_sides(record):
+                fault.detail += f". {PAIRS_REMEDY}" * ("preferences=True" not in fault.detail)
             self._raise_or_skip(fault, where, line)
-        return None
+        return []
 
     def note_no_records(self) -> None:
         self._skip("input with no records")
@@ -190,8 +224,7 @@ class DocumentReader:
     def _read_records(self, records: Records, path: str, where: str, is_whole: bool) -> Iterator[Document]:
         line = 0
         for line, record in records:
-            if document := self.read_record(record, path, where, line):
-                yield document
+            yield from self.read_record(record, path, where, line)
         if line == 0 and is_whole:
             self.note_no_records()
 
@@ -208,7 +241,7 @@ class DocumentReader:
     def _read_plain_text(self, opened: OpenInput, file: File, where: str) -> Iterator[Document]:
         """Yields the file as one document. A long file is not held, but read again for each pass over its fragments."""
         if tuning := self._encoder.tuning:
-            option = "chat=True" if tuning.chat else "mask_prompt=True"
+            option = "chat=True" if tuning.chat else "mask_prompt=True" if tuning.mask_prompt else "preferences=True"
             raise Fault("unknown schema", f"{option} needs records such as 'messages', not plain text. Remove {option}")
         altered: set[str] = set()
         rest = self._text_fragments(opened, altered)
@@ -242,8 +275,8 @@ class DocumentReader:
         for path, where, line, record in records_of(item):
             if isinstance(record, os.PathLike):
                 yield from self.read_file(file_at(Path(record)))
-            elif document := self.read_record(record, path, where, line):
-                yield document
+            else:
+                yield from self.read_record(record, path, where, line)
         if line == 0:
             self.note_no_records()
 

@@ -10,8 +10,9 @@ from fastloader.arrays import Ints, Mask
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import INT32_MAX, BadValueError
 from fastloader.io.paths import PathLike
-from fastloader.text.conversations.masks import answer_masks, chat_encoder, common_prefix_length
+from fastloader.text.conversations.masks import answer_masks, common_prefix_length, encode_chats
 from fastloader.text.conversations.options import Tuning
+from fastloader.text.fields import check_switches
 from fastloader.text.fragments import Fragment
 from fastloader.tokenizers import Tokenizer, load_tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
@@ -65,12 +66,13 @@ class Encoder:
     def for_tokenizer(
         cls, name: PathLike, *, eos_token: str | None = None, bos: bool = False, tuning: Tuning | None = None
     ) -> "Encoder":
+        check_switches(bos=bos)
         is_default, chat = isinstance(name, _Default), bool(tuning and tuning.chat)
         option = (
             "bos=True" if bos else "eos_token= with no tokenizer=" if is_default and eos_token is not None else None
         )
-        if is_default and not (option or tuning):  # it is not loaded, or downloaded, until some text needs it
-            return cls(RecordedTokenizer("gpt2"), "gpt2", _GPT2_EOS_ID, None, is_default=True)
+        if is_default and not (option or (tuning and tuning.reads_text)):  # it is not loaded until some text needs it
+            return cls(RecordedTokenizer("gpt2"), "gpt2", _GPT2_EOS_ID, None, tuning, is_default=True)
         tokenizer = load_tokenizer(str(name) if is_default else name)
         tuning = tuning and tuning.with_templates(tokenizer)
         eos_id = tokenizer.eos_id if eos_token is None else tokenizer.token_id(eos_token)
@@ -109,7 +111,7 @@ class Encoder:
             return self._join_ids(fragments)
         tokenizer = self.load()
         if self.tuning and self.tuning.chat:
-            ids, masks = chat_encoder(cast(HuggingFace, tokenizer)).encode(fragments)
+            ids, masks = encode_chats(cast(HuggingFace, tokenizer), fragments)
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
             return Encoded(tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks), {})
         encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fastloader.corpus.spelling import Speller
 from fastloader.corpus.tokenized import IDS
-from fastloader.errors import BadTypeError
-from fastloader.text.readers.base import Fault, Wanted, unknown_schema
+from fastloader.errors import BadTypeError, check_flag
+from fastloader.text.readers.base import PAIRS_REMEDY, Fault, Wanted, has_sides, unknown_schema
 
 _TEXT_FIELDS = ("text", "content")  # the first of these that is not blank is the document
 # Otherwise, the document is these fields joined by blank lines.
@@ -27,6 +28,13 @@ def field_names(argument: str, value: Any) -> tuple[str, ...]:
     if not isinstance(names, Sequence) or not all(isinstance(name, str) and name for name in names):
         raise BadTypeError(f"{argument} must be a field's name or a list of names, but is {value!r}.")
     return tuple(dict.fromkeys(names))
+
+
+def check_switches(**arguments: Any) -> None:
+    """Refuses an argument that is on or off, if it is something else, such as text. 0, 1 and None are allowed."""
+    for name, value in arguments.items():
+        if not (value is None or (type(value) is int and value in (0, 1))):
+            check_flag(name, value)
 
 
 def look_up(record: Any, name: str) -> Any:
@@ -63,6 +71,8 @@ def unread_warning(characters: Mapping[str, int]) -> str | None:
     return (
         f"About {unread.total() / total:.0%} of the records' text is in fields that were not read: {largest}. Name the "
         "fields that you want with text_field= (--text-field, or --join-fields for several)."
+        + f" {PAIRS_REMEDY}."
+        * has_sides(characters)
     )
 
 
@@ -77,6 +87,18 @@ class TextFields:
         with_outer = tuple(dict.fromkeys([*given, *(name.partition(".")[0] for name in given)]))
         self.wanted = Wanted(with_outer or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
         self.characters: Counter[str] = Counter()
+        self._all, self._joined = (
+            Speller((*self.wanted.text, *[IDS] * (not given))),
+            Speller(with_outer or _JOINED_FIELDS),
+        )
+
+    def spell(self, record: Any) -> Any:
+        """Respells the fields of text. `Text` or `Content` does not displace fields that are spelled exactly."""
+        if not isinstance(record, dict | Mapping) or (
+            self.wanted.text[0] in record and len(self._given) < 2 and record[self.wanted.text[0]]
+        ):
+            return record
+        return (self._all if record.keys().isdisjoint(self.wanted.text) else self._joined).spell(record)
 
     def text(self, record: Any) -> str:
         if not isinstance(record, dict | Mapping):  # the test for dict alone is much quicker

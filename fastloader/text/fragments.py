@@ -33,6 +33,8 @@ class Fragment(NamedTuple):
     turns: tuple[tuple[int, int], ...] = ()  # for fine-tuning: the ranges of characters to learn
     ids: bytes = b""  # int32 token ids in place of text, for a record that is already tokenized
     mask: bytes | None = None  # a bool for each id, if the record has a mask
+    holes: tuple[tuple[int, int], ...] = ()  # ranges within `turns` that are not learned after all
+    n_escapes: int = 0  # how often `text` has the tokenizer's `ESCAPE`, which is not part of the document
 
 
 def replace_surrogates(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastloader.errors import BadTypeError, BadValueError, check_choice
 from fastloader.text.columns import check_keep
-from fastloader.text.fields import field_names
+from fastloader.text.fields import check_switches, field_names
 from fastloader.text.readers import FORMATS
 
 
@@ -26,6 +26,7 @@ class ReadOptions:
     def checked(
         *, text_field: Any, separator: Any, on_error: Any, format: Any, encoding: Any, strip: Any = True, keep: Any = ()
     ) -> "ReadOptions":
+        check_switches(strip=strip)
         if separator is not None and not (isinstance(separator, str) and separator):
             raise BadTypeError(f"separator must be None or a non-empty string, but is {separator!r}.")
         try:

@@ -30,7 +30,7 @@ def _from_file(path: Path, family: str | None, mtimes: tuple[int, ...]) -> Token
     if path.suffix.lower() == ".json":
         return HuggingFace(str(path), beside(path))
     with file_errors(path):
-        return parse_rank_file(path, path.read_bytes(), family)
+        return parse_rank_file(path, path.read_bytes(), family, warn=True)
 
 
 def tokenizer_from_files(name: str, files: Mapping[str, bytes]) -> Tokenizer:
@@ -55,6 +55,14 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         files = path, *(path.parent / name for name in OTHER_FILES)
         mtimes = tuple(file.stat().st_mtime_ns for file in files if file.exists())
         return _from_file(path, family if family in FAMILIES else None, mtimes)
-    if isinstance(name, str) and not text.endswith((".json", ".tiktoken")) and text[:1].isalnum():
-        return _from_name(text)
+    is_name = (
+        text[:1].isalnum() and text.partition("@")[0].count("/") < 2 and not text.endswith((".json", ".tiktoken", "/"))
+    )
+    if isinstance(name, str) and is_name:
+        try:
+            return _from_name(text)
+        except MissingFileError as error:
+            raise MissingFileError(
+                f"There is no tokenizer file at {path}, so it was taken for a name. {error}"
+            ) from None
     raise MissingFileError(f"There is no tokenizer file at {path}. Check the path, or pass a name such as 'gpt2'.")

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,10 @@ _COMMON_TOKENS = {
 _DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _TOKEN_MAP, _TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"
 OTHER_FILES = _CONFIG, _TOKEN_MAP, _TEMPLATE, _TOOL_TEMPLATE
+
+# Inside the text of a special token, this private-use character keeps it ordinary text. See `chat_engine`.
+ESCAPE = "\U0010fffa"
+_MAX_UNUSED_IDS = 1 << 16
 
 Find = Callable[[str], tuple[object, bytes] | None]  # from a standard file name to that file's path and content
 
@@ -75,8 +80,7 @@ class HuggingFace(Tokenizer):
         except Exception as error:  # `tokenizers` raises plain `Exception`
             raise BadValueError(f"{file[0]} is not a usable tokenizer.json ({error}). Pass a valid one.") from None
         self._ids = self._engine.vocabulary()
-        self.vocab_size = max(self._ids.values()) + 1
-        self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
+        self._listed_ids = self._ids  # without the tokens that only the config defines
         self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
         model = definition["model"]
         self._unknown_id = self._ids.get(model.get("unk_token"), model.get("unk_id"))
@@ -84,6 +88,9 @@ class HuggingFace(Tokenizer):
         self._config: dict[str, Any] = {}
         if config := find(_CONFIG):
             self._config, self._files[_CONFIG] = _parse_object(*config), config[1]
+        self._add_configured_tokens(definition)
+        self.vocab_size = max(self._ids.values()) + 1
+        self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
         # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
         self.named_tokens = _named_tokens(self._config)
         if not {"eos_token", "bos_token"} <= self.named_tokens.keys() and (
@@ -93,6 +100,35 @@ class HuggingFace(Tokenizer):
             self._files[_TOKEN_MAP] = token_map[1]
         self.eos_id, self.bos_id = self._special_id("eos_token"), self._special_id("bos_token")
 
+    def _add_configured_tokens(self, definition: dict[str, Any]) -> None:
+        """Adds the tokens that only the config's `added_tokens_decoder` defines, as `transformers` does."""
+        listed = definition.get("added_tokens") or []
+        known, size, added = {token["content"] for token in listed}, max(self._ids.values()) + 1, {}
+        entries = self._config.get("added_tokens_decoder")
+        for key, entry in entries.items() if isinstance(entries, dict) else ():
+            text = entry.get("content") if isinstance(entry, dict) else None
+            if not (key.isdecimal() and isinstance(text, str) and text) or text in known:
+                continue
+            if self._ids.get(text) == int(key) or (text not in self._ids and 0 <= int(key) - size < _MAX_UNUSED_IDS):
+                added[int(key)] = entry
+            else:
+                message = "%s of %r gives %r the id %s, which does not fit %s. It is not used."
+                logging.getLogger("fastloader").warning(message, _CONFIG, self.name, text, key, _DEFINITION)
+        if not added:
+            return
+        # The library numbers added tokens one after another, so gaps are filled.
+        gaps = {i: {"content": f"<unused {i}{ESCAPE}>", "special": True} for i in range(size, max(added))}
+        flags = "single_word", "lstrip", "rstrip", "normalized", "special"
+        definition["added_tokens"] = listed + [
+            {"id": i, "content": entry["content"], **{flag: bool(entry.get(flag)) for flag in flags}}
+            for i, entry in sorted((gaps | added).items())
+        ]
+        self._definition = json.dumps(definition)
+        self._engine = Engine(self._definition)
+        self._ids = self._engine.vocabulary()
+        if not all(entry.get("special") for entry in added.values()):  # special tokens do not change ordinary text
+            self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
+
     def _find_optional(self, name: str) -> tuple[object, bytes] | None:
         with contextlib.suppress(MissingFileError):  # offline, and the cache does not record whether the file exists
             return self._find(name)
@@ -100,7 +136,7 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def vocabulary(self) -> str:
-        return vocabulary_digest(self._ids)
+        return vocabulary_digest(self._listed_ids)
 
     @cached_property
     def files(self) -> dict[str, bytes]:
@@ -131,10 +167,19 @@ class HuggingFace(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return self._engine.decode(ids)
 
-    @cached_property
-    def engine_with_special_tokens(self) -> Engine:
-        """An engine that turns the text of a special token into its id, for rendered chat templates."""
-        return Engine(self._definition, parse_special=True)
+    def chat_engine(self, *, has_escapes: bool) -> Engine:
+        """Returns an engine that turns the text of a special token into its id, for rendered chat templates.
+
+        With `has_escapes`, it removes `ESCAPE` after it has looked for special tokens.
+        """
+        if not has_escapes:
+            return Engine(self._definition, parse_special=True)
+        definition = json.loads(self._definition)
+        steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, definition.get("normalizer")]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        for token in definition["added_tokens"]:
+            token["normalized"] = token["normalized"] and not token["special"]
+        return Engine(json.dumps(definition), parse_special=True)
 
     def chat_templates(self) -> dict[str, str]:
         """Returns templates by name, such as "default" or "tool_use". As in `transformers`, files override config."""

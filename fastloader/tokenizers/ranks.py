@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import logging
 import re
 import threading
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ _GPT2_FILES = {  # the SHA-256 hashes that tiktoken pins
 }
 _GPT2_VOCABULARY = "08f8f6dd8cd5c8a2cbde73c001e63acca2f66f142d2a289a37921fb0f737e770"
 RANK_FILE = "ranks.tiktoken"
+_OWN_PATTERN = "Most models have their own, and another gives other ids: pass the model's tokenizer.json instead."
 
 # Hugging Face's files write printable bytes as themselves, and the other bytes as U+0100 and up.
 _STAND_INS = {byte: 256 + i for i, byte in enumerate(b for b in range(256) if b == 32 or not chr(b).isprintable())}
@@ -164,7 +166,7 @@ def load_encoding(name: str) -> Tiktoken:
     return Tiktoken(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
-def parse_rank_file(path: PurePath, data: bytes, family: str | None) -> Tiktoken:
+def parse_rank_file(path: PurePath, data: bytes, family: str | None, *, warn: bool = False) -> Tiktoken:
     lines = data.removeprefix(b"\xef\xbb\xbf").splitlines()
     ranks = {}
     for number, line in enumerate(lines, 1):
@@ -183,9 +185,13 @@ def parse_rank_file(path: PurePath, data: bytes, family: str | None) -> Tiktoken
     if (family := family or (path.stem if path.stem in FAMILIES else next(by_size, None))) is None:
         raise BadValueError(
             f"{path} has {len(ranks)} ranks, which matches no known encoding, so its splitting pattern is unknown. "
-            f"Name the encoding after a colon, as in {path}:cl100k_base. The choices are {', '.join(FAMILIES)}."
+            f"{_OWN_PATTERN} Only if the model's code has the very pattern of one of {', '.join(FAMILIES)}, name that "
+            f"after a colon, as in {path}:NAME."
         )
     pattern, size, end = FAMILIES[family]
+    if warn and size != len(ranks):
+        message = "%s is not the vocabulary of %s, but is split by its pattern. %s"
+        logging.getLogger("fastloader").warning(message, path, family, _OWN_PATTERN)
     end = end if size == len(ranks) and end not in values else max(values) + 1
     tokenizer = Tiktoken(f"{path}:{family}", pattern, ranks, {_END_OF_TEXT: end})
     tokenizer.files = {RANK_FILE: data}

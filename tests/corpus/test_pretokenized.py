@@ -207,3 +207,30 @@ def test_damage_is_refused_unless_it_only_changes_values_or_names(tmp_path):
             except fl.FastloaderError:
                 continue
             assert corpus.n_tokens == 9 and np.sum(corpus.tokens(0, 9) != 77) <= 1, at
+
+
+@pytest.mark.parametrize(
+    "fields, words",
+    [
+        ({"seq_lengths": [2, 2]}, "fastloader prepare"),
+        ({"seq_start_id": [0, 2]}, "fastloader prepare"),
+        ({"position_ids": [0, 1, 0, 1]}, "fastloader prepare"),
+        ({"attention_mask": [1, 1, 2, 2]}, "fastloader prepare"),
+        ({"assistant_mask": [0, 0, 1, 1]}, "is not read"),
+        ({"position_ids": [0, 1, 2, 3]}, None),
+        ({"position_ids": [[0, 1], [0, 1]]}, None),
+    ],
+)
+def test_records_in_place_stay_whole_and_draw_a_warning(tmp_path, caplog, fields, words):
+    rows = [{"Input_IDs": [5, 6, 7, 8], "Labels": [-100, 6, 7, 8], **fields}] * 6
+    plain = [{"input_ids": [5, 6, 7, 8], "labels": [-100, 6, 7, 8]}] * 6
+    assert_same(contents(fl.open_corpus(save(tmp_path, pa.Table.from_pylist(rows)))), contents(copy_of(plain)))
+    assert_same(list(fl.pack_stream(rows, 8, 2)), list(fl.pack_stream(plain, 8, 2)))
+    assert [words in r.message and next(iter(fields)) in r.message for r in caplog.records] == [True] * 2 * bool(words)
+
+
+def test_a_row_with_no_mask_among_others_draws_a_warning(tmp_path, caplog):
+    rows = [{"input_ids": [5, 6], "labels": labels} for labels in ([-100, 6], None, None)]
+    fl.open_corpus(save(tmp_path, pa.Table.from_pylist(rows)))
+    list(fl.pack_stream(rows, 8, 2))
+    assert "2 records with no loss mask" in caplog.messages[0] and "sample 1" in caplog.messages[1]

@@ -159,3 +159,18 @@ def test_restoring_at_every_step(tmp_path, size, wrap):
     state = iter(make()).get_state()
     with refuses(ValueError, "shards"):
         iter(make([text.upper() for text in TEXTS])).set_state(state)
+
+
+def test_tokenized_documents_take_strip_and_bos_and_name_another_world_size():
+    def stream(**options):
+        return fl.TokenizedDocuments([{"text": " a\n"}] * 4, tokenizer="bytes", **options)
+
+    assert next(iter(stream(strip=False, bos=True))).tolist() == [256, 32, 97, 10, 256]
+    for name, value in ("strip", False), ("bos", True):
+        with refuses(ValueError, name):
+            iter(stream(**{name: value})).set_state(iter(stream()).get_state())
+    with refuses(TypeError, "bos", "'<x>'"):
+        stream(bos="<x>")
+    state = iter(fl.pack_stream(stream(rank=3, world_size=4), 4, 1)).get_state()
+    with refuses(ValueError, "world_size was 4 but is 2", "prepare"):
+        iter(fl.pack_stream(stream(world_size=2), 4, 1)).set_state(state)

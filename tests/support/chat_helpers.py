@@ -1,8 +1,13 @@
 """What the tests of fine-tuning data share."""
 
+import csv
 import json
 
 import numpy as np
+import pyarrow.feather
+import pyarrow.parquet
+
+from helpers import write_jsonl
 
 CONTROLS = ["<s>", "</s>", "<u>", "<a>", "<end>", "<call>", "<result>"]
 TEMPLATE = (
@@ -54,3 +59,17 @@ def shown(corpus):
         runs = zip(np.split(ids, cuts), np.split(mask, cuts), strict=True)
         texts.append("".join(f"«{corpus.decode(run)}»" if flags[0] else corpus.decode(run) for run, flags in runs))
     return texts
+
+
+def written(folder, records, kind):
+    path = folder / f"records.{kind}"
+    if kind == "jsonl":
+        write_jsonl(path, records)
+    elif kind == "csv":
+        with path.open("w", newline="") as file:
+            (writer := csv.DictWriter(file, records[0])).writeheader()
+            writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} for r in records)
+    else:
+        write = pyarrow.parquet.write_table if kind == "parquet" else pyarrow.feather.write_feather
+        write(records if isinstance(records, pyarrow.Table) else pyarrow.Table.from_pylist(records), path)
+    return path

@@ -1,6 +1,5 @@
 """The shapes of fine-tuning records from every input format, `mask_prompt`, preference pairs and token ids."""
 
-import csv
 import json
 import logging
 
@@ -10,10 +9,10 @@ import pyarrow.parquet
 import pytest
 
 import fastloader as fl
-from chat_helpers import CONTROLS, TEMPLATE, call, reply, shown, user, write_tokenizer
+from chat_helpers import CONTROLS, TEMPLATE, call, reply, shown, user, write_tokenizer, written
 from fastloader.cli import main
 from fastloader.text import encoding
-from helpers import refuses, small_tasks, splits_in, write_jsonl
+from helpers import refuses, small_tasks, splits_in
 
 END = "<|endoftext|>"
 QA = "<u>q<end><a>«a<end>»"
@@ -80,20 +79,6 @@ PAIRS = [
     {"messages": SIDES["chosen"], **SIDES},
     {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b"},
 ]
-
-
-def written(folder, records, kind):
-    path = folder / f"records.{kind}"
-    if kind == "jsonl":
-        write_jsonl(path, records)
-    elif kind == "csv":
-        with path.open("w", newline="") as file:
-            (writer := csv.DictWriter(file, records[0])).writeheader()
-            writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} for r in records)
-    else:
-        write = pyarrow.parquet.write_table if kind == "parquet" else pyarrow.feather.write_feather
-        write(records if isinstance(records, pyarrow.Table) else pyarrow.Table.from_pylist(records), path)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -287,7 +272,3 @@ def test_records_that_would_teach_the_wrong_thing_are_refused_or_reported(tmp_pa
     sides = {"chosen": "The sky " + "good " * 99, "rejected": "The sky " + "bad " * 99}
     prepare({"task": "Why so?", **sides}, mask_prompt=True, preferences=True)
     assert "['task']" in caplog.text
-    packed = {"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}
-    prepare(packed)
-    next(iter(fl.pack_stream([packed], 8, 1)))
-    assert ["seq_lengths" in record.message for record in caplog.records] == [True, True]

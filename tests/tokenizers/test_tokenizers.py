@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from tiktoken_ext import openai_public
 
 import fastloader as fl
+from chat_helpers import CONTROLS, TEMPLATE, reply, shown, user, write_tokenizer
+from fastloader.errors import MissingFileError
 from fastloader.text import fragments
 from fastloader.text.encoding import Encoder
 from fastloader.tokenizers import hub, load_tokenizer, ranks
@@ -129,14 +131,15 @@ def test_patterns_and_end_tokens_are_tiktokens(name, monkeypatch):
     assert ranks.FAMILIES[name][::2] == (known["pat_str"], known["special_tokens"]["<|endoftext|>"])
 
 
-def test_rank_files_and_the_narrowest_dtype(gpt2, tmp_path):
+def test_rank_files_and_the_narrowest_dtype(gpt2, tmp_path, caplog):
     whole = load_tokenizer(rank_file(tmp_path / "mine.tiktoken", gpt2._mergeable_ranks))
     assert whole.encode(["Hello there"])[0].tolist() == gpt2.encode_ordinary("Hello there") and whole.eos_id == 50256
     wide = rank_file(tmp_path / "wide.tiktoken", {**{bytes([i]): i for i in range(256)}, b"ab": 70_000})
-    with refuses(ValueError, "wide.tiktoken:cl100k_base"):
+    with refuses(ValueError, "model's tokenizer.json", "Only if", "wide.tiktoken:NAME"):
         load_tokenizer(wide)
     assert fl.prepare(iter(["ab"]), tmp_path / "out", tokenizer=f"{wide}:gpt2", val=0, test=0).dtype == "uint32"
     assert fl.open_corpus(tmp_path / "out").document(0).tolist() == [70_000, 70_001]
+    assert caplog.text.count("is not the vocabulary of gpt2") == 1
 
 
 def test_tiktoken_names_download_or_say_what_to_pass(gpt2, tmp_path, monkeypatch):
@@ -150,6 +153,32 @@ def test_tiktoken_names_download_or_say_what_to_pass(gpt2, tmp_path, monkeypatch
     data = rank_file(tmp_path / "r", gpt2._mergeable_ranks).read_bytes()
     monkeypatch.setattr(tiktoken.load, "read_file", lambda url: data)
     assert load_tokenizer("r50k_base").encode(["Hello"])[0].tolist() == [15496]
+
+
+def test_a_tokenizer_folder_that_does_not_exist_is_named(tmp_path, monkeypatch):
+    def not_on_the_hub(repository, filename):
+        raise MissingFileError("Check the name.")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fastloader.tokenizers.huggingface.fetch", not_on_the_hub)
+    for name in "mine", "models/mine", "runs/1/mine", "mine/", "./mine":
+        with refuses(FileNotFoundError, str(tmp_path / name)):
+            load_tokenizer(name)
+
+
+def test_tokens_that_only_the_config_defines(tmp_path, caplog):
+    added = {256: "<s>", 259: "<a>", 260: "<end>", 265: "<u>", 257: "<taken>"}
+    decoder = {i: {"content": text, "special": True} for i, text in added.items()}
+    before = load_tokenizer(write_tokenizer(tmp_path / "plain", [*CONTROLS[:2], "<x>"]))
+    folder = write_tokenizer(tmp_path / "more", [*CONTROLS[:2], "<x>"], added_tokens_decoder=decoder, eos_token="<end>")
+    record = {"messages": [user("q"), reply("a")]}
+    manifest = fl.prepare(
+        [record], tmp_path / "out", tokenizer=folder, chat=True, chat_template=TEMPLATE, val=0, test=0
+    )
+    ids = (corpus := fl.open_corpus(tmp_path / "out")).document(0)
+    assert ids[ids > 255].tolist() == [265, 260, 259, 260] and shown(corpus) == ["<u>q<end><a>«a<end>»"]
+    assert (manifest.vocab_size, manifest.eos_id) == (266, 260) and "'<taken>' the id 257" in caplog.text
+    assert (manifest.vocabulary, load_tokenizer(folder).digest) == (before.vocabulary, before.digest)  # as stored
 
 
 def test_offline_a_missing_vocabulary_fails_with_no_retries(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
+from fastloader.corpus.spelling import Names
 from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyFile
 
@@ -141,19 +142,25 @@ def _value_dtype(field: _Table) -> np.dtype[Any] | None:
 
 
 class Stream:
-    """An Arrow file. `names` lists all its columns, and `dtypes` has the `wanted` ones that are not of type null."""
+    """An Arrow file. `names` lists its columns, and `lists` those that hold lists of numbers, spelled as in `known`.
 
-    def __init__(self, file: AnyFile, wanted: Collection[str]) -> None:
+    `dtypes` has the `wanted` columns that are not of type null.
+    """
+
+    def __init__(self, file: AnyFile, wanted: Collection[str], known: Names) -> None:
         self.file, self._messages = file, _messages(file)
         kind, schema, _ = next(self._messages, (0, None, None))
         if schema is None or kind != _SCHEMA or schema.number(0, "h"):
             raise Damaged("it does not start with a little-endian schema")
-        self.names: list[str] = []
+        fields = schema.tables(1)
+        self.names = [field.raw(0, 1).decode(errors="replace") for field in fields]
+        self.lists: list[str] = []
         self.dtypes: dict[str, np.dtype[Any]] = {}
         self._nodes: list[tuple[int, int]] = []
         self._columns: dict[str, tuple[int, _Table]] = {}
-        for field in schema.tables(1):
-            self.names.append(name := field.raw(0, 1).decode(errors="replace"))
+        for field, name, spelled in zip(fields, self.names, known.spell(self.names), strict=True):
+            if _value_dtype(field) is not None:
+                self.lists.append(name := spelled)
             if name in wanted and field.number(2, "B") != _NULL:
                 if (dtype := _value_dtype(field)) is None or name in self.dtypes:
                     raise BadValueError(

@@ -6,15 +6,18 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+from fastloader.text.conversations.flags import FLAGS
 from fastloader.text.conversations.marking import CALL, CONTENT, REASONING, THOUGHT, Marked, Passage, Rendering
 from fastloader.text.conversations.messages import REASONING_KEYS, Conversation, function_of, said
 from fastloader.text.conversations.options import RESERVED_VARIABLES, Tuning
+from fastloader.text.conversations.special import SpecialText
 from fastloader.text.conversations.template import Template
 from fastloader.text.conversations.turns import Controls, Turn, TurnFinder, no_mask
-from fastloader.text.fragments import MAX_UNBROKEN, Fragment
+from fastloader.text.fragments import Fragment
 from fastloader.text.readers.base import Fault
-from fastloader.tokenizers.huggingface import HuggingFace
+from fastloader.tokenizers.huggingface import ESCAPE, HuggingFace
 
+MAX_CALLING_REPLIES = 2000  # each costs a rendering of the conversation up to it
 _MUST_BE_SHOWN = ("function_calls", "functions", "tools", "refusal")  # keys of a message that some templates read
 _NEVER_SHOWN = ("id", "tool_call_id", *REASONING_KEYS)  # reasoning is checked by its text, under whichever key
 
@@ -42,7 +45,29 @@ def _described(passage: Passage) -> str:
     return f"{where}, {passage.text!r:.60}"
 
 
-def _fragment(conversation: Conversation, text: str, turns: list[Turn], eos: str) -> Fragment:
+def _holes(conversation: Conversation, marked: Marked, whole: Rendering) -> list[tuple[int, int]]:
+    """Returns the ranges of the rendered text that show the parts of replies that are not learned."""
+    positions, holes = {number: position for position, number in reversed(whole.markers)}, []
+    contents = {passage.message: k for k, passage in enumerate(marked.passages) if passage.kind == CONTENT}
+    for i, message in enumerate(conversation.messages):
+        if not message.holes or (i in contents and 2 * contents[i] not in positions):  # dropped by design
+            continue
+        content, origin = message.content, len(whole.text)
+        if i in contents:  # the passage is the end of the content, after any <think> block
+            passage = marked.passages[contents[i]]
+            origin = positions[2 * contents[i]] - passage.start - (len(content) - len(passage.text))
+        is_trimmed = not whole.text.startswith(content, origin)
+        low, high = (len(content) - len(content.lstrip()), len(content.rstrip())) if is_trimmed else (0, len(content))
+        for start, end in ((max(start, low), min(end, high)) for start, end in message.holes):
+            if not whole.text.startswith(content[start:end], origin + start):
+                raise no_mask(f"rewrites message {i}, of which only a part is learned", "Flag the whole message")
+            holes.append((origin + start, origin + end))
+    return holes
+
+
+def _fragment(
+    conversation: Conversation, text: str, turns: list[Turn], eos: str, holes: list[tuple[int, int]]
+) -> Fragment:
     """Inserts the end token after each reply that lacks one, and records the ranges of the replies to learn."""
     strings, ranges, copied, shift = [], [], 0, 0
     for turn in turns:
@@ -52,7 +77,11 @@ def _fragment(conversation: Conversation, text: str, turns: list[Turn], eos: str
             copied, shift = turn.end, shift + len(eos)
         if conversation.messages[turn.message].learned:
             ranges.append((start, turn.end + shift))
-    return Fragment("".join([*strings, text[copied:]]), turns=tuple(ranges))
+    fragment = Fragment("".join([*strings, text[copied:]]), turns=tuple(ranges))
+    if not holes:
+        return fragment
+    shifts = (len(eos) * sum(not turn.closed and turn.end <= start for turn in turns) for start, _ in holes)
+    return fragment._replace(holes=tuple((a + n, b + n) for (a, b), n in zip(holes, shifts, strict=True)))
 
 
 class _Renderer:
@@ -97,7 +126,7 @@ class _Renderer:
                 is_label = key in _NEVER_SHOWN or (key, message.role) == ("name", "tool")
                 if key in _MUST_BE_SHOWN and value and key not in self.template.words:
                     raise _not_shown(f"{key!r} of message {i}, {value!r:.60}")
-                if isinstance(value, str) and value and not is_label and key not in self.template.words:
+                if isinstance(value, str) and value and not (is_label or key in self.template.words or key in FLAGS):
                     altered[f"messages whose {key!r} the chat template does not read"] += 1
             if message.calls:
                 reply = "".join(text[turn.start : turn.end] for turn in turns if turn.message == i)
@@ -105,17 +134,22 @@ class _Renderer:
                     if str(key).isascii() and str(key).isidentifier() and key not in reply and reply:
                         raise _not_shown(f"the argument {key!r} of a {CALL} in message {i}")
 
-    def _locate(self, conversation: Conversation, text: str, altered: Counter[str]) -> tuple[Rendering, list[Turn]]:
+    def _locate(
+        self, conversation: Conversation, text: str, altered: Counter[str]
+    ) -> tuple[Rendering, list[Turn], list[tuple[int, int]]]:
+        if (n := sum(bool(message.calls) for message in conversation.messages)) > MAX_CALLING_REPLIES:
+            detail = f"{n:,} replies have tool calls, and the limit is {MAX_CALLING_REPLIES:,}. Split the conversation"
+            raise Fault("record too large", detail)
         marked, whole = self._mark(conversation, text)
         finder = TurnFinder(self.template, self._controls, self._closes, marked, whole)
         self._check_passages(marked, whole, finder, altered)
         self._check_keys(conversation, text, turns := finder.turns(), altered)
-        return whole, turns
+        return whole, turns, _holes(conversation, marked, whole) if any(m.holes for m in conversation.messages) else []
 
     def _find_outline(self, roles: tuple[str, ...], options: str) -> _Outline | None:
         sample = Conversation([said(role, f"Sample {i}") for i, role in enumerate(roles)], (), json.loads(options))
         try:
-            (text, markers), turns = self._locate(sample, self.template.render(sample), Counter())
+            (text, markers), turns, _ = self._locate(sample, self.template.render(sample), Counter())
         except Fault:
             return None
         if [number for _, number in markers] != list(range(2 * len(roles))):
@@ -128,8 +162,8 @@ class _Renderer:
 
     def _by_outline(self, conversation: Conversation, text: str) -> list[Turn] | None:
         """Finds the turns of a plain conversation without rendering again. None if `text` does not fit the outline."""
-        roles, contents, _, reasoning, calls, extra = zip(*conversation.messages, strict=True)
-        if conversation.tools or any(reasoning) or any(calls) or any(extra) or "</think>" in "".join(contents):
+        roles, contents, _, reasoning, calls, extra, holes, _ = zip(*conversation.messages, strict=True)
+        if conversation.tools or any(reasoning + calls + extra + holes) or "</think>" in "".join(contents):
             return None
         try:
             outline = self._outline(roles, json.dumps(conversation.options) if conversation.options else "{}")
@@ -147,15 +181,15 @@ class _Renderer:
         return None
 
     def render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
-        if len(text := self.template.render(conversation)) > MAX_UNBROKEN:
-            raise Fault("record too large", f"the limit is {MAX_UNBROKEN:,} characters. Split the conversation")
-        found: Counter[str] = Counter()
-        turns = self._by_outline(conversation, text) or self._locate(conversation, text, found)[1]
-        for name in conversation.options.keys() - self.template.words:
-            found[f"conversations with the option {name!r}, which the chat template does not read"] += 1
-        if found:
+        text = self.template.render(conversation)
+        holes: list[tuple[int, int]] = []
+        if not (turns := self._by_outline(conversation, text)):
+            found: Counter[str] = Counter()  # it counts only if nothing is raised, as another template may be tried
+            _, turns, holes = self._locate(conversation, text, found)
             altered.update(found)
-        return _fragment(conversation, text, turns, self._controls.given_eos or "")
+        for name in conversation.options.keys() - self.template.words if conversation.options else ():
+            altered[f"conversations with the option {name!r}, which the chat template does not read"] += 1
+        return _fragment(conversation, text, turns, self._controls.given_eos or "", holes)
 
 
 class Chat:
@@ -167,6 +201,7 @@ class Chat:
         eos = None if eos_id is None else tokenizer.named_tokens.get("eos_token") or tokenizer.decode([eos_id])
         controls = Controls(tokenizer.special_tokens, eos, tuning.eos_token)
         variables = ({"eos_token": controls.eos} if controls.eos else {}) | tokenizer.named_tokens | options
+        self._special = SpecialText(tokenizer.special_tokens, tuning.escape_special_tokens)
         texts = filter(None, (tuning.template, tuning.tool_template))
         self._renderers = [_Renderer(Template(text, variables), controls) for text in texts]
         self.unread_options = [name for name in options if all(name not in r.template.words for r in self._renderers)]
@@ -175,6 +210,11 @@ class Chat:
         """Returns the text and the ranges to learn. What the template drops by design is counted in `altered`."""
         if conversation.options and (taken := [name for name in RESERVED_VARIABLES if name in conversation.options]):
             raise Fault("bad messages", f"'chat_template_kwargs' sets {taken[0]!r}. Remove that")
+        checked = self._special.checked(conversation, altered)
+        fragment = self._render(checked, altered)
+        return fragment if checked is conversation else fragment._replace(n_escapes=fragment.text.count(ESCAPE))
+
+    def _render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         default, for_tools = self._renderers[0], self._renderers[-1]
         if conversation.tools:
             return for_tools.render(conversation, altered)

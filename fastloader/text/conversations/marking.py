@@ -7,7 +7,7 @@ from fastloader.text.conversations.messages import Conversation, Message, Object
 
 CONTENT, REASONING, THOUGHT, CALL, TOOL = "content", "reasoning", "<think> block", "tool call", "tool"
 
-_MARKER = re.compile("\U0010fffd([0-9]+)\U0010fffc")  # private-use characters, which no filter changes
+MARKER = re.compile("\U0010fffd([0-9]+)\U0010fffc")  # private-use characters, which no filter changes
 _TAGS = re.compile(r"(?:\s|<[^<>]{0,40}>|/\w+)*")
 _TAGS_REVERSED = re.compile(r"(?:\s|>[^<>]{0,40}<|\w{1,40}/)*")
 
@@ -18,6 +18,7 @@ class Passage(NamedTuple):
     message: int  # -1 for a tool
     kind: str
     text: str
+    start: int  # the position of its first marker in `text`
 
 
 class Rendering(NamedTuple):
@@ -28,7 +29,7 @@ class Rendering(NamedTuple):
 
     @staticmethod
     def of(marked: str) -> "Rendering":
-        split, markers, position = _MARKER.split(marked), [], 0
+        split, markers, position = MARKER.split(marked), [], 0
         for before, number in zip(split[::2], split[1::2], strict=False):
             markers.append((position := position + len(before), int(number)))
         return Rendering("".join(split[::2]), markers)
@@ -58,7 +59,7 @@ class Marked:
         if start > end or not text.strip():
             return text
         number = 2 * len(self.passages)
-        self.passages.append(Passage(message, kind, text))
+        self.passages.append(Passage(message, kind, text, start))
         return (
             f"{text[:start]}\U0010fffd{number}\U0010fffc{text[start:end]}\U0010fffd{number + 1}\U0010fffc{text[end:]}"
         )

@@ -44,12 +44,17 @@ def answer_masks(tokenizer: Tokenizer, fragments: Sequence[Fragment], bodies: Se
     """Returns the masks of untemplated texts, whose one learned range runs to the end. `bodies` holds their ids."""
     prompts = tokenizer.encode([fragment.text[: fragment.turns[0][0]] for fragment in fragments])
     pairs = zip(prompts, bodies, strict=True)
-    return [np.arange(len(ids)) >= _n_within(prompt.tolist(), ids, tokenizer.decode) for prompt, ids in pairs]
+    masks = [np.arange(len(ids)) >= _n_within(prompt.tolist(), ids, tokenizer.decode) for prompt, ids in pairs]
+    for fragment, ids, mask in zip(fragments, bodies, masks, strict=True):
+        for hole in fragment.holes:
+            prefixes = tokenizer.encode([fragment.text[:edge] for edge in hole])
+            mask[slice(*(_n_within(prefix.tolist(), ids, tokenizer.decode) for prefix in prefixes))] = False
+    return masks
 
 
 class _ChatEncoder:
-    def __init__(self, tokenizer: HuggingFace) -> None:
-        self._tokenizer, self._engine = tokenizer, tokenizer.engine_with_special_tokens
+    def __init__(self, tokenizer: HuggingFace, has_escapes: bool) -> None:
+        self._tokenizer, self._engine = tokenizer, tokenizer.chat_engine(has_escapes=has_escapes)
         self._ids = {token: tokenizer.token_id(token) for token in tokenizer.special_tokens}
         self._special = re.compile(any_of(self._ids))
         self._is_special = np.isin(np.arange(tokenizer.vocab_size), np.array(list(self._ids.values())))
@@ -82,6 +87,9 @@ class _ChatEncoder:
                     "its stop token with the text after it. Use another tokenizer."
                 )
             mask[first + _n_within(before, ids[first:], self._engine.decode) : last + len(through)] = True
+        for hole in fragment.holes:
+            edges = (at + _n_within(tail, ids[at:], self._engine.decode) for at, tail in map(since_special, hole))
+            mask[slice(*edges)] = False
         return mask
 
     def encode(self, fragments: Sequence[Fragment]) -> tuple[list[NDArray[Any]], list[Mask]]:
@@ -89,4 +97,13 @@ class _ChatEncoder:
         return encoded, [self._mask(fragment, ids) for fragment, ids in zip(fragments, encoded, strict=True)]
 
 
-chat_encoder = functools.lru_cache(maxsize=4)(_ChatEncoder)
+_chat_encoder = functools.lru_cache(maxsize=4)(_ChatEncoder)
+
+
+def encode_chats(tokenizer: HuggingFace, fragments: Sequence[Fragment]) -> tuple[list[NDArray[Any]], list[Mask]]:
+    """Returns the ids and the mask of each rendered conversation."""
+    ids, masks = _chat_encoder(tokenizer, False).encode(fragments)
+    for i, fragment in enumerate(fragments):
+        if fragment.n_escapes:
+            (ids[i],), (masks[i],) = _chat_encoder(tokenizer, True).encode([fragment])
+    return ids, masks

@@ -1,24 +1,33 @@
 """Defines the conversation type that every record becomes, and parses messages, tool calls and tools into it."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastloader.corpus.spelling import Speller, bare_name
+from fastloader.text.conversations.flags import WEIGHTS, possible_flags, read_flags
 from fastloader.text.readers.base import Fault
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_WEIGHTS = ("weight", "loss_weight")
-_FLAGS = {"train": True, "training": True, "loss": True, "masked": False}  # each key's value for "learn this"
-_READ_KEYS = {"role", "from", "content", "value", "tool_calls", "function_call", *_WEIGHTS}
+_READ_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call")
+_MESSAGE_KEYS = Speller((*_READ_KEYS, *REASONING_KEYS, *MEDIA, "tool_responses"))
+_PART_KEYS = Speller(("type", "text", "value", "content", "tool_call", *REASONING_KEYS, *MEDIA))
+_TEXT_PARTS, _CALL_PARTS = ("text", "inputtext", "outputtext"), ("toolcall", "functioncall", "tooluse")
+_CALL_ROLES = ("function_call", "tool_call")  # the content of such a message is a call
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.S)
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "tool", "function", "ipython", "environment")},
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("human", "prompter"), "user"),
-    "observation": "tool",
+    **dict.fromkeys(("observation", "tool_response"), "tool"),
 }
+_ROLE_NAMES = {bare_name(name): name for name in ROLES}
+_SPEAKERS = {name: role for name, role in ROLES.items() if name not in _CALL_ROLES}
 
 Object = dict[str, Any]
 
@@ -32,6 +41,8 @@ class Message(NamedTuple):
     reasoning: str | None = None
     calls: tuple[Object, ...] = ()  # their arguments are parsed objects, not JSON text
     extra: Mapping[str, Any] = {}  # other keys, such as `name`, which go to the template as they are
+    holes: tuple[tuple[int, int], ...] = ()  # the ranges of a reply's content whose parts are not learned
+    result: Any = None  # a tool's result as the record has it, if that is an object or a list
 
 
 class Conversation(NamedTuple):
@@ -88,27 +99,73 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
             raise Fault("not text", f"{name!r} holds {value!r:.60}, and a corpus holds only text. Remove it")
 
 
-def _text_of_part(part: Any, name: str) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, Mapping):
-        raise _bad(f"a part of {name}", "an object", part)
-    if (kind := part.get("type")) not in ("text", None):
-        raise Fault("not text", f"{name} has a part of type {kind!r}, and a corpus holds only text. Remove it")
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    fields = _MESSAGE_KEYS.spell(value)
+    return bare_name(str(fields.get("role") or fields.get("from"))) in _ROLE_NAMES
+
+
+class _Part(NamedTuple):
+    kind: str  # "text", "reasoning" or "call"
+    value: Any
+    learned: bool | None = None  # None if it has no flag
+
+
+def _part(given: Any, name: str, altered: Counter[str]) -> _Part:
+    if isinstance(given, str):
+        return _Part("text", given)
+    if not isinstance(given, Mapping):
+        raise _bad(f"a part of {name}", "an object", given)
+    part = {key: item for key, item in _PART_KEYS.spell(given).items() if item is not None}
+    kind, flags = bare_name(str(part.get("type", "text"))), read_flags(part, "part", altered)
+    if kind not in (*_TEXT_PARTS, *_CALL_PARTS, *REASONING_KEYS):
+        raise Fault("not text", f"{name} has a part of type {part['type']!r}, and a corpus holds only text. Remove it")
     refuse_media(part)
-    if not isinstance(text := part.get("value") if part.get("text") is None else part["text"], str):
-        raise _bad(f"a part of {name}", "an object with a string under 'text'", part)
-    return text
+    learned = all(flags.values()) if flags else None
+    value = next((part[key] for key in ("text", "value", "content", "tool_call", *REASONING_KEYS) if key in part), None)
+    if kind in _CALL_PARTS:  # the call is the part's value, or the part itself
+        own = {"arguments" if key in ("input", "args") else key: v for key, v in part.items() if key not in flags}
+        call = as_object(own if value is None else value, f"a tool call of {name}")
+        inner = {key: item for key, item in function_of(call).items() if key not in ("id", "type")}
+        return _Part("call", {"type": "function", "function": inner, "id": call.get("id", part.get("id"))}, learned)
+    if not isinstance(value, str):
+        raise _bad(f"a part of {name}", "an object with a string under 'text'", given)
+    return _Part("text" if kind in _TEXT_PARTS else "reasoning", value, learned)
 
 
-def _content(value: Any, role: str, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if role == "tool" and isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    if not isinstance(value, list | tuple | np.ndarray):
-        raise _bad(f"the content of {name}", "a string or a list of text parts", value)
-    return "".join(_text_of_part(part, name) for part in value)
+def _parts(content: Any, role: str, name: str, altered: Counter[str]) -> list[_Part]:
+    try:
+        if not isinstance(content, list | tuple | np.ndarray):
+            raise _bad(f"the content of {name}", "a string or a list of text parts", content)
+        return [_part(part, name, altered) for part in content]
+    except Fault as fault:
+        if role != "tool" or fault.reason != "bad messages" or not isinstance(content, dict | list):
+            raise
+        return [_Part("text", json.dumps(content, ensure_ascii=False, default=str))]
+
+
+def _with_parts(message: Message, parts: list[_Part], name: str) -> Message:
+    """Fills in a message's content, reasoning and calls from its parts."""
+    texts, holes, end = [], [], 0
+    learned = message.learned and (not parts or bool(message.calls) or any(p.learned is not False for p in parts))
+    for kind, value, flag in parts:
+        if kind == "text":
+            texts.append(value)
+            holes += [(end, end + len(value))] * (learned and flag is False and bool(value))
+            end += len(value)
+        elif learned and flag is False:
+            raise Fault("bad weight", f"only text can be left out of a reply, not the {kind} of {name}. Flag all of it")
+    thoughts = [part.value for part in parts if part.kind == "reasoning"]
+    if thoughts and message.reasoning not in (None, "", "".join(thoughts)):
+        raise _bad(f"the reasoning of {name}", "one string", [message.reasoning, *thoughts])
+    return message._replace(
+        content="".join(texts),
+        learned=learned,
+        reasoning="".join(thoughts) if thoughts else message.reasoning,
+        calls=(*message.calls, *(_call(part.value, name) for part in parts if part.kind == "call")),
+        holes=tuple(holes),
+    )
 
 
 def _call(value: Any, name: str) -> Object:
@@ -121,16 +178,6 @@ def _call(value: Any, name: str) -> Object:
     return with_function(call, arguments=as_object(function_of(call).get("arguments"), f"the arguments of {name}"))
 
 
-def _is_learned(fields: Object, name: str) -> bool:
-    weights = [fields[key] for key in _WEIGHTS if key in fields]
-    for weight in weights:
-        if not isinstance(weight, int | float | np.number) or weight not in (0, 1):
-            raise Fault("bad weight", f"{name} has the weight {weight!r}, but a mask can only hold 0 or 1. Use those")
-    return all(weights) and all(
-        fields[key] == value for key, value in _FLAGS.items() if isinstance(fields.get(key), bool)
-    )
-
-
 def _reasoning(fields: Object, name: str) -> str | None:
     found = [fields[key] for key in REASONING_KEYS if key in fields]
     if not all(isinstance(text, str) for text in found) or len(set(filter(None, found))) > 1:
@@ -138,15 +185,28 @@ def _reasoning(fields: Object, name: str) -> str | None:
     return max(found, default=None)
 
 
-def _message(value: Any, name: str) -> Message:
-    fields = {key: item for key, item in as_object(value, name).items() if item is not None}
+def _calls_in(content: Any, name: str) -> tuple[str, list[Object]]:
+    """Reads the content of a message that is a call. Returns the `<think>` block before it, if any, and the calls."""
+    thought = match[0] if isinstance(content, str) and (match := _THOUGHT.match(content)) else ""
+    if isinstance(content, str):
+        content = content[len(thought) :].strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
+    listed = _parsed(content, f"the call in {name}", "an object")
+    return thought.strip(), [
+        {"type": "function", "function": c} for c in (listed if isinstance(listed, list) else [listed])
+    ]
+
+
+def _message(value: Any, name: str, altered: Counter[str]) -> tuple[Message, str]:
+    """Returns the message, and the role that the record gives it."""
+    fields = {key: item for key, item in _MESSAGE_KEYS.spell(as_object(value, name)).items() if item is not None}
     if not isinstance(given_role := fields.get("role", fields.get("from")), str):
         raise _bad(name, "an object with a string role and content", value)
-    role, content = ROLES.get(given_role.lower(), given_role), fields.get("content", fields.get("value"))
+    given_role = _ROLE_NAMES.get(bare_name(given_role), given_role)
+    role, content = ROLES.get(given_role, given_role), fields.get("content", fields.get("value"))
     calls = as_list(fields.get("tool_calls"), f"the tool_calls of {name}")
-    if given_role.lower() == "function_call":
-        listed, content = _parsed(content, f"the call in {name}", "an object"), ""
-        calls += [{"type": "function", "function": c} for c in (listed if isinstance(listed, list) else [listed])]
+    if given_role in _CALL_ROLES:
+        content, listed = _calls_in(content, name)
+        calls += listed
     if fields.get("function_call"):
         calls.append({"type": "function", "function": _parsed(fields["function_call"], name, "an object")})
     refuse_media(fields)
@@ -155,26 +215,39 @@ def _message(value: Any, name: str) -> Message:
     reasoning = _reasoning(fields, name)
     if content is None and (calls or reasoning or fields.get("function_calls")):
         content = ""
-    return Message(
+    extra = {key: item for key, item in fields.items() if key not in _READ_KEYS}
+    flags = read_flags(extra, "message", altered) if possible_flags(tuple(extra)) else {}
+    message = Message(
         role,
-        _content(content, role, name),
-        _is_learned(fields, name) and role == "assistant",
+        content if isinstance(content, str) else "",
+        role == "assistant" and all(flags.values()),
         reasoning,
         tuple(_call(call, name) for call in calls),
-        {key: item for key, item in fields.items() if key not in _READ_KEYS},
+        {key: item for key, item in extra.items() if key not in WEIGHTS} if flags else extra,
+        result=content if role == "tool" and isinstance(content, dict | list) else None,
     )
+    parts = [] if isinstance(content, str) else _parts(content, role, name, altered)
+    if not message.learned and ((flags and all(flags.values())) or any(part.learned for part in parts)):
+        altered["messages with a true flag that are not learned, as they are no reply or have a false flag too"] += 1
+    return _with_parts(message, parts, name) if parts else message, given_role
 
 
-def read_messages(value: Any, field: str) -> list[Message]:
+def read_messages(value: Any, field: str, altered: Counter[str]) -> list[Message]:
     messages = []
-    for item in as_list(value, repr(field)):
+    for i, item in enumerate(as_list(value, repr(field))):
         # Nearly all messages are a known role and a string, and need none of the checks.
         if type(item) is dict and len(item) == 2:
             role, content = item.get("role") or item.get("from"), item.get("content") or item.get("value")
-            if type(content) is str and type(role) is str and role in ROLES and role != "function_call":
-                messages.append(said(ROLES[role], content))
+            if type(content) is str and type(role) is str and role in _SPEAKERS:
+                messages.append(said(_SPEAKERS[role], content))
                 continue
-        messages.append(_message(item, f"message {len(messages)} of {field!r}"))
+        message, given_role = _message(item, f"message {i} of {field!r}", altered)
+        # ms-swift gives each call of a reply as a message of its own, after the reply's text.
+        last = messages[-1] if given_role == "tool_call" and messages else None
+        if last and (last.role, "", last.learned, None) == message[:4]:
+            messages[-1] = last._replace(calls=last.calls + message.calls)
+        else:
+            messages.append(message)
     return messages
 
 

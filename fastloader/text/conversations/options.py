@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastloader.errors import BadTypeError, BadValueError, file_errors
+from fastloader.text.fields import check_switches
 from fastloader.tokenizers import Tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
@@ -56,27 +57,42 @@ class Tuning:
     template: str | None
     options: str
     eos_token: str | None
+    mask_prompt: bool
+    escape_special_tokens: bool
     tool_template: str | None = None
+
+    @property
+    def reads_text(self) -> bool:
+        """False if only `preferences` is set, so that the records must be pairs of ids."""
+        return self.chat or self.mask_prompt
 
     @staticmethod
     def checked(
-        *, chat: Any, mask_prompt: Any, preferences: Any, chat_template: Any, template_options: Any, eos_token: Any
+        *,
+        chat: Any,
+        mask_prompt: Any,
+        preferences: Any,
+        chat_template: Any,
+        template_options: Any,
+        eos_token: Any,
+        escape_special_tokens: Any = False,
     ) -> "Tuning | None":
         """Checks the arguments of `prepare`. Returns None if they ask for plain text."""
+        escapes = escape_special_tokens
+        check_switches(chat=chat, mask_prompt=mask_prompt, preferences=preferences, escape_special_tokens=escapes)
         if chat and mask_prompt:
             raise BadValueError(
                 "chat=True already masks the prompt. Remove mask_prompt=True, or for no template, chat."
             )
-        for name, value in ("chat_template", chat_template), ("template_options", template_options):
+        for_chat = {"chat_template": chat_template, "template_options": template_options}
+        for name, value in (for_chat | {"escape_special_tokens": escapes or None}).items():
             if value is not None and not chat:
                 raise BadValueError(f"{name} is only used with chat=True (--chat). Pass that too.")
-        if not (chat or mask_prompt):
-            if preferences:
-                raise BadValueError("preferences=True needs chat=True (--chat) or mask_prompt=True (--mask-prompt).")
+        if not (chat or mask_prompt or preferences):
             return None
         template = None if chat_template is None else _template_text(chat_template)
         options = _options_text({} if template_options is None else template_options)
-        return Tuning(bool(chat), bool(preferences), template, options, eos_token)
+        return Tuning(bool(chat), bool(preferences), template, options, eos_token, bool(mask_prompt), bool(escapes))
 
     def with_templates(self, tokenizer: Tokenizer) -> "Tuning":
         if not self.chat or (self.template is not None and isinstance(tokenizer, HuggingFace)):
@@ -114,10 +130,11 @@ def settings_of(tuning: Tuning | None) -> dict[str, Any]:
     """Returns the fine-tuning settings that the manifest records."""
     if tuning is None:
         return {"chat": False}
+    rare = {"tool_use_template": _recorded(tuning.tool_template), "escape_special_tokens": tuning.escape_special_tokens}
     return {
         "chat": tuning.chat,
-        "mask_prompt": not tuning.chat,
+        "mask_prompt": tuning.mask_prompt,
         "preferences": tuning.preferences,
         "chat_template": _recorded(tuning.template),
         "template_options": json.loads(tuning.options),
-    } | ({"tool_use_template": _recorded(tuning.tool_template)} if tuning.tool_template else {})
+    } | {name: value for name, value in rare.items() if value}

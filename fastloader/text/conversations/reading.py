@@ -2,14 +2,17 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
+from fastloader.corpus.spelling import Names, Speller, may_say_what_to_learn
 from fastloader.text.conversations.chat import Chat
+from fastloader.text.conversations.flags import FLAGS, check_record, possible_flags
 from fastloader.text.conversations.messages import ROLES, Conversation
 from fastloader.text.conversations.options import Tuning
-from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, Record
+from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, Record
 from fastloader.text.fragments import MAX_UNBROKEN, SURROGATES, Fragment, replace_surrogates
-from fastloader.text.readers.base import Fault, Wanted
+from fastloader.text.readers.base import Fault, TableRow, Wanted
 from fastloader.tokenizers import Tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
@@ -21,6 +24,12 @@ class Rendered(NamedTuple):
     prompt: str | None  # the common prompt, for a preference pair
     unread: dict[str, Any]
     altered: Counter[str]
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _without_template(conversation: Conversation, altered: Counter[str]) -> Fragment:
@@ -38,7 +47,9 @@ def _without_template(conversation: Conversation, altered: Counter[str]) -> Frag
     prompt += "\n\n" * bool(prompt and not conversation.continues)
     if len(text := prompt + parts[-1]) > MAX_UNBROKEN:
         raise Fault("record too large", f"the limit is {MAX_UNBROKEN:,} characters. Shorten the record")
-    return Fragment(text, turns=((len(prompt), len(text)),))
+    origin = len(prompt) - answer.content.index(parts[-1])  # where the answer's content would start, unstripped
+    holes = tuple((max(origin + start, len(prompt)), origin + end) for start, end in answer.holes)
+    return Fragment(text, turns=((len(prompt), len(text)),), holes=holes)
 
 
 class ConversationReader:
@@ -49,8 +60,12 @@ class ConversationReader:
     ) -> None:
         self._tuning, self._named, self._strip = tuning, named, strip
         self._chat = _chat(cast(HuggingFace, tokenizer), tuning) if tuning.chat else None
-        main = (*named, "chosen", "rejected") if named and tuning.preferences else named or MAIN_FIELDS
-        self.wanted = Wanted(main, (*OTHER_FIELDS, *keep), sample_rest=True, as_json=(*main, *OTHER_FIELDS))
+        main = (*named, *SIDES) if named and tuning.preferences else named or MAIN_FIELDS
+        read = Names((*main, *OTHER_FIELDS))
+        self.wanted = Wanted(
+            main, (*OTHER_FIELDS, *keep, *FLAGS), True, as_json=read, may_be_flag=may_say_what_to_learn
+        )
+        self._speller, self._data = Speller((*read, *keep)), (*keep, *named)
         self.hints: dict[str, str] = {}
         if self._chat and (unread := self._chat.unread_options):
             self.hints["options"] = f"The chat template does not read {unread}. Check the names in template_options."
@@ -81,10 +96,18 @@ class ConversationReader:
         return fragment._replace(text=clean)
 
     def read(self, fields: Any) -> Rendered:
-        record, prompt = Record(fields, self._named, has_template=self._tuning.chat), None
+        if not isinstance(fields, dict | Mapping):
+            raise Fault("unknown schema", f"expected a record with fields, not {fields!r:.60}. Fix the record")
+        if isinstance(fields, TableRow):
+            fields = {name: _without_nulls(value) for name, value in fields.items()}
+        fields, prompt = self._speller.spell(fields), None
         altered: Counter[str] = Counter()
-        if self._tuning.preferences:
-            conversations = record.pair(verbatim=not self._strip)
+        if possible_flags(tuple(fields)):
+            check_record(fields, self._data, altered, is_pair=self._tuning.preferences)
+        record = Record(fields, self._named, altered, has_template=self._tuning.chat)
+        if not self._tuning.preferences:
+            conversations = record.conversation(verbatim=not self._strip)
+        elif conversations := record.pair(verbatim=not self._strip):
             if others := record.guessed_prompt_beside:
                 self.hints["prompt"] = (
                     f"Some pairs have no prompt, so the common start of their sides was taken for it. If it is in one "
@@ -93,6 +116,4 @@ class ConversationReader:
             pairs = zip(*(side.messages for side in conversations), strict=False)
             messages = conversations[0].messages[: next(i for i, (a, b) in enumerate(pairs) if a != b)]
             prompt = replace_surrogates("\n\n".join(m.content.strip() for m in messages if m.role != "system"))
-        else:
-            conversations = record.conversation(verbatim=not self._strip)
         return Rendered([self._render(each, altered) for each in conversations], prompt, record.unread, altered)

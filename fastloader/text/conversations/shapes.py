@@ -4,10 +4,13 @@ import contextlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fastloader.corpus.spelling import Names, Speller, is_blank
 from fastloader.corpus.tokenized import IDS
+from fastloader.text.conversations.flags import check_record, possible_flags
 from fastloader.text.conversations.messages import (
     MEDIA,
     ROLES,
@@ -15,40 +18,33 @@ from fastloader.text.conversations.messages import (
     Message,
     as_list,
     as_object,
+    is_message,
     read_messages,
     read_tools,
     refuse_media,
     said,
 )
 from fastloader.text.fields import as_string
-from fastloader.text.readers.base import Fault, TableRow
+from fastloader.text.readers.base import Fault
 
 _LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS, _CONTEXTS = ("prompt", "question", "instruction", "query"), ("input", "context")
 _ANSWERS = ("completion", "answer", "response", "output")
-_SIDES = ("chosen", "rejected")
-MAIN_FIELDS = (*_LISTS, *_QUESTIONS, "input", *_ANSWERS, *_SIDES)
+_SIDES, _LISTED_SIDES = ("chosen", "rejected"), ("chosen_messages", "rejected_messages")
+SIDES = (*_SIDES, *_LISTED_SIDES)
+MAIN_FIELDS = (*_LISTS, *_QUESTIONS, "input", *_ANSWERS, *SIDES)
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
-OTHER_FIELDS = ("context", *_SYSTEMS, "history", *_TOOLS, "label", "chat_template_kwargs", *MEDIA)
+OTHER_FIELDS = ("context", *_SYSTEMS, "history", *_TOOLS, "chat_template_kwargs", *MEDIA)
+_SPELLER = Speller((*_LISTS, *OTHER_FIELDS))
 
 _JSON_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PYTHON_MESSAGES = re.compile(r"\s*(\[\s*)?\{'(role|content|from|value)': ")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in the transcripts of Anthropic's preference data
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
-
-
 def _given(messages: list[Message]) -> list[Message]:
     """Returns the messages as prompt, with none of them learned."""
-    return [message._replace(learned=False) for message in messages]
+    return [message._replace(learned=False, holes=()) for message in messages]
 
 
 def _replies(answer: str | list[Message]) -> list[Message]:
@@ -93,18 +89,18 @@ class Record:
 
     guessed_prompt_beside: Sequence[str] = ()
 
-    def __init__(self, record: Any, named: tuple[str, ...], *, has_template: bool) -> None:
-        if not isinstance(record, dict | Mapping):
-            raise Fault("unknown schema", f"expected a record with fields, not {record!r:.60}. Fix the record")
-        self._record, self._named, self._has_template = record, named, has_template
-        self._fields = _without_nulls(record) if isinstance(record, TableRow) else record
-        self.unread = {name: value for name, value in self._fields.items() if value is not None}
-        if not all(name in record for name in named):
+    def __init__(
+        self, record: Mapping[str, Any], named: tuple[str, ...], altered: Counter[str], *, has_template: bool
+    ) -> None:
+        self._fields, self._named, self._altered, self._has_template = record, named, altered, has_template
+        self.unread = {name: value for name, value in record.items() if value is not None}
+        if named and not all(name in record for name in named):
             raise self._unknown(f"expected {list(named)}. Correct text_field= (--text-field)")
-        refuse_media(self.unread)
+        if not self.unread.keys().isdisjoint(MEDIA):
+            refuse_media(self.unread)
 
     def _unknown(self, remedy: str) -> Fault:
-        return Fault("unknown schema", f"found the columns {list(self._record)}, but {remedy}")
+        return Fault("unknown schema", f"found the columns {list(self._fields)}, but {remedy}")
 
     def _first(self, names: tuple[str, ...]) -> str | None:
         """Returns the first of `names` whose field is not empty. Many are, since a table's rows have every column."""
@@ -114,18 +110,37 @@ class Record:
         return None
 
     def _string(self, name: str | None) -> str:
-        return as_string(self.unread.pop(name, None), repr(name))
+        return as_string(self.unread.pop(name, None) if name else None, repr(name))
+
+    def _unwrapped(self, value: Any) -> Any:
+        """Returns the messages of an object such as `{"messages": [...]}`. Its other fields become the record's."""
+        if not isinstance(value, Mapping) or is_message(value):
+            return value
+        fields = _SPELLER.spell(value)
+        name = next((name for name in _LISTS if isinstance(fields.get(name), list)), None)
+        if name is None or not (fields[name] and is_message(fields[name][0])):
+            return value
+        if possible_flags(tuple(fields)):
+            check_record(fields, (), self._altered, is_pair=True)
+        refuse_media(fields)
+        for key, item in fields.items():
+            if key != name and not is_blank(item) and self.unread.setdefault(key, item) != item and key in OTHER_FIELDS:
+                raise Fault("bad messages", f"the record has two values for {key!r}. Give both sides the same")
+        return fields[name]
 
     def _text_or_messages(self, name: str) -> str | list[Message]:
-        value = self.unread.pop(name, "")
+        value = self._unwrapped(self.unread.pop(name, ""))
         if isinstance(value, str) and _JSON_MESSAGES.match(value):
             with contextlib.suppress(ValueError, RecursionError):
                 parsed = json.loads(value)
-                value = parsed if all(map(_is_message, parsed if isinstance(parsed, list) else [parsed])) else value
+                if (listed := self._unwrapped(parsed)) is not parsed or all(
+                    map(is_message, parsed if isinstance(parsed, list) else [parsed])
+                ):
+                    value = listed
         _refuse_printed_messages(value, name)
         if isinstance(value, str | int | float):
             return as_string(value, repr(name))
-        return read_messages([value] if isinstance(value, Mapping) else value, name)
+        return read_messages([value] if isinstance(value, Mapping) else value, name, self._altered)
 
     def _history(self) -> list[Message]:
         messages = []
@@ -161,19 +176,17 @@ class Record:
     def conversation(self, *, verbatim: bool) -> list[Conversation]:
         """Returns one conversation, or none for a blank record. With `verbatim`, a completion continues its prompt."""
         named, fields = self._named, self._fields
-        if fields.get("label") in ("False", "false") or fields.get("label") is False:
-            raise Fault("labelled false", "'label' marks this answer as a bad one, as in KTO data. Remove the record")
         if name := named[0] if len(named) == 1 else None if named else self._first(_LISTS):
-            messages = read_messages(self.unread.pop(name, None), name)
+            messages = read_messages(self.unread.pop(name, None), name, self._altered)
             if not named and messages and messages[-1].role == "user" and (last := self._first(_ANSWERS)):
                 messages += _replies(self._text_or_messages(last))
             return self._complete(messages) if messages else []
         answer = named[-1] if named else self._first(_ANSWERS)
-        if answer is None and self._first(_SIDES):
+        if answer is None and self._first(SIDES):
             raise self._unknown("those are a preference pair. Pass preferences=True (--preferences)")
-        if answer is None and IDS in fields:
+        if answer is None and IDS in Names(fields):
             raise self._unknown(f"those are tokens. To store {IDS} as they are, remove chat=True or mask_prompt=True")
-        if answer is None and not self._first(MAIN_FIELDS) and any(name in self._record for name in MAIN_FIELDS):
+        if answer is None and not self._first(MAIN_FIELDS) and any(name in fields for name in MAIN_FIELDS):
             return []
         if (answer := answer or next((name for name in _ANSWERS if name in fields), None)) is None:
             raise self._unknown(
@@ -198,17 +211,20 @@ class Record:
 
     def pair(self, *, verbatim: bool) -> list[Conversation]:
         """Returns the chosen and the rejected conversation. Messages before their first difference are not learned."""
-        if not all(name in self._record for name in _SIDES):
+        names = _SIDES if self._first(_SIDES) or _LISTED_SIDES[0] not in self._fields else _LISTED_SIDES
+        if not all(name in self._fields for name in names):
             raise self._unknown(f"preferences=True needs {list(_SIDES)}. Rename the columns, or remove that option")
-        values = [self._text_or_messages(name) for name in _SIDES]
-        for name, value in zip(_SIDES, values, strict=True):
+        if all(map(is_blank, self.unread.values())):
+            return []
+        values = [self._text_or_messages(name) for name in names]
+        for name, value in zip(names, values, strict=True):
             if not (value.strip() if isinstance(value, str) else value):
                 raise Fault("no assistant turn", f"{name!r} is empty, so there is nothing to compare. Fill it in")
         if values[0] == values[1]:
             raise Fault("equal sides", f"'chosen' and 'rejected' are both {values[0]!r:.60}. Remove the record")
         prompt, continues = self._prompt(self._named)[0], verbatim and bool(self._named or "prompt" in self._fields)
         if (listed := self._first(_LISTS)) and not prompt:
-            prompt = read_messages(self.unread.pop(listed), listed)
+            prompt = read_messages(self.unread.pop(listed), listed, self._altered)
         elif listed:  # it usually repeats the chosen side, but that shows only once it is parsed
             self.unread[listed] = as_list(self.unread[listed], repr(listed))
         if not prompt and isinstance(values[0], str) and isinstance(values[1], str):

@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
+from fastloader.corpus.display import escaped
 from fastloader.errors import BadValueError
+from fastloader.text.conversations.marking import MARKER, Marked
 from fastloader.text.conversations.messages import (
     REASONING_KEYS,
     Conversation,
@@ -17,6 +19,7 @@ from fastloader.text.conversations.messages import (
     said,
     with_function,
 )
+from fastloader.text.conversations.sandbox import STEPS, compile_template, steps_for
 from fastloader.text.readers.base import Fault
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -25,7 +28,7 @@ _FIXED_DATE = datetime.datetime(2025, 1, 1)  # fixed, so that the same input alw
 
 # Sample messages, which are rendered to find out what form a template expects.
 _QUESTION, _REPLY = said("user", "Sample question"), said("assistant", "Sample reply")
-_ARGUMENTS = {"sample_key": "sample value"}
+_ARGUMENTS, _PARTS = {"sample_key": "sample value"}, [{"type": "text", "text": "Sample result"}]
 _CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": _ARGUMENTS}}
 _TOOL = {"name": "sample_tool", "description": "Sample tool", "parameters": {"type": "object", "properties": {}}}
 
@@ -34,8 +37,24 @@ def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
+class _Result:
+    """A tool's result that a template writes with `tojson`. That puts the `markers` of its content around it."""
+
+    markers: list[str]
+
+
+class _ObjectResult(_Result, dict[str, Any]):
+    pass
+
+
+class _ListResult(_Result, list[Any]):
+    pass
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Replaces Jinja's `tojson` filter, which escapes HTML characters. Models are trained on unescaped JSON."""
+    if isinstance(value, _Result):
+        return json.dumps(value, ensure_ascii=ensure_ascii, default=str, **options).join(value.markers or ("", ""))
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -48,28 +67,15 @@ def _nested(item: Object) -> Object:
 
 def _compile(text: str) -> Any:
     import jinja2
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    class Sandbox(ImmutableSandboxedEnvironment):
-        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-            """Caches the check, which is half of a simple template's time and depends only on the type and name."""
-            if (key := (type(obj), attr)) not in verdicts:
-                verdicts[key] = super().is_safe_attribute(obj, attr, value)
-            return verdicts[key]
-
-    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
     # Few templates have generation tags, and those that do disagree on what they enclose, so they are ignored.
     text = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", text)
     try:
-        template = environment.from_string(text)
-    except jinja2.TemplateError as error:
-        raise BadValueError(f"The chat template is broken ({error}). Fix it, or pass chat_template=.") from None
-    template.globals = dict(template.globals)  # every rendering copies them, which is slow for a ChainMap
-    return template
+        functions = {"raise_exception": _raise_exception, "strftime_now": _FIXED_DATE.strftime}
+        return compile_template(text, {"tojson": _to_json}, functions)
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        problem = escaped(f"{error!s:.500}")
+        raise BadValueError(f"The chat template is broken ({problem}). Fix it, or pass chat_template=.") from None
 
 
 class _Dialect(NamedTuple):
@@ -77,6 +83,7 @@ class _Dialect(NamedTuple):
     text_arguments: bool = False  # a call's arguments are JSON text
     null_content: bool = False  # a call with no text beside it has the content None
     nested_tools: bool = False  # a tool's schema is under "function"
+    results: tuple[type, ...] = ()  # the types of a tool's result that the template itself writes as JSON
 
 
 class Template:
@@ -108,10 +115,26 @@ class Template:
         if "tools" in self.words:
             listing = (found._replace(nested_tools=nested) for nested in (False, True))
             found = next((d for d in listing if self._shows(d, _REPLY, "sample_tool", tools=(_TOOL,))), found)
+        if "tojson" in self.words:
+            results = (type(result) for result in (_ARGUMENTS, _PARTS) if self._writes_json(found, result))
+            found = found._replace(results=tuple(results))
         return found
+
+    def _writes_json(self, dialect: _Dialect, result: Any) -> bool:
+        content = Marked(Conversation([said("tool", "Sample")])).conversation.messages[0].content
+        answer = Message("tool", content, extra={"name": "sample_call", "tool_call_id": _CALL["id"]}, result=result)
+        sample = Conversation([_QUESTION, Message("assistant", "", calls=(_CALL,)), answer])
+        try:
+            return bool(MARKER.search(self._render(sample, False, dialect._replace(results=(type(result),)))))
+        except Fault:
+            return False
 
     def _fields(self, message: Message, dialect: _Dialect) -> Object:
         content: Any = [{"type": "text", "text": message.content}] if dialect.content_parts else message.content
+        if message.result is not None and isinstance(message.result, dialect.results):
+            result: Any = message.result
+            content = _ObjectResult(result) if isinstance(result, dict) else _ListResult(result)
+            content.markers = [marker[0] for marker in MARKER.finditer(message.content)][:2]
         fields = {"role": message.role, "content": content, **message.extra}
         if message.reasoning is not None:
             fields |= dict.fromkeys(self._reasoning_keys, message.reasoning)
@@ -127,13 +150,16 @@ class Template:
     def _render(self, conversation: Conversation, prompt: bool, dialect: _Dialect) -> str:
         try:
             text: str = self._template.render(
-                {**self._variables, **conversation.options},
+                {**self._variables, **conversation.options, STEPS: steps_for(len(conversation.messages))},
                 messages=[self._fields(message, dialect) for message in conversation.messages],
                 tools=[_nested(tool) if dialect.nested_tools else tool for tool in conversation.tools] or None,
                 add_generation_prompt=prompt,
             )
+        except Fault:
+            raise
         except Exception as error:  # a template can raise any exception
-            detail = f"{type(error).__name__}: {str(error).removesuffix('.')}. Fix the record or chat_template="
+            problem = escaped(f"{error!s:.500}".removesuffix("."))
+            detail = f"{type(error).__name__}: {problem}. Fix the record or chat_template="
             raise Fault("refused by the chat template", detail) from None
         return text
 

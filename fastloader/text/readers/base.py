@@ -8,10 +8,11 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
+from fastloader.corpus.spelling import Names, bare_name
 from fastloader.errors import FastloaderError
 from fastloader.io.file import File
 from fastloader.text.readers.archives import COMPRESSED_SUFFIXES, decompressed
@@ -20,6 +21,9 @@ MAX_RECORD = 1 << 26  # characters
 MAX_DEPTH = 200
 _SAMPLE_ALL, _SAMPLE_EVERY = 32, 101
 
+PAIRS_REMEDY = (
+    "For preference pairs, pass preferences=True (--preferences), and for their text chat=True or mask_prompt=True"
+)
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -51,13 +55,18 @@ def has_surrogate(text: str) -> bool:
     return False
 
 
+def has_sides(columns: Any) -> bool:
+    """Whether the columns include both sides of a preference pair, such as `chosen` or `chosen_messages`."""
+    return all(any(side in bare_name(name) for name in columns) for side in ("chosen", "rejected"))
+
+
 def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
     names, remedy = list(columns), "Name the text column with text_field= (--text-field)"
-    if "chosen" in names and "rejected" in names and "chosen" not in text_fields:
-        remedy = "For preference pairs, pass preferences=True (--preferences) with chat=True or mask_prompt=True"
-    elif any(name in names and name not in text_fields for name in ("messages", "conversations")):
+    if has_sides(names) and "chosen" not in text_fields:
+        remedy = PAIRS_REMEDY
+    elif any(name in Names(names) and name not in text_fields for name in ("messages", "conversations")):
         remedy = "For conversations, pass chat=True (--chat). For text, name its column with text_field= (--text-field)"
-    elif "input_ids" in names and "messages" in text_fields:
+    elif "input_ids" in Names(names) and "messages" in text_fields:
         remedy = "To store input_ids as they are, remove chat=True or mask_prompt=True"
     return Fault("unknown schema", f"found the columns {names}, but expected one of {list(text_fields)}. {remedy}")
 
@@ -75,6 +84,7 @@ class Wanted(NamedTuple):
         sample_rest: read every field of the sampled records, to measure the text that is left unread.
         instead: the fields to read from a table that has none of `text`, but has `instead[0]`.
         as_json: fields whose Parquet and Arrow values are converted to what JSON would give.
+        may_be_flag: tells by its name a further field to read, which may say what to learn.
     """
 
     text: tuple[str, ...]
@@ -82,11 +92,21 @@ class Wanted(NamedTuple):
     sample_rest: bool
     instead: tuple[str, ...] = ()
     as_json: tuple[str, ...] = ()
+    may_be_flag: Callable[[str], bool] | None = None
 
     def among(self, columns: Sequence[str]) -> "Wanted":
-        if self.instead and self.instead[0] in columns and set(columns).isdisjoint(self.text):
-            return Wanted(self.instead[:1], (*self.instead[1:], *self.others), self.sample_rest)
-        return self
+        """Returns what to read from a table with these columns, in their spelling."""
+        text, others, present = Names(self.text), self.others, Names(columns)
+        if self.instead and self.instead[0] in present and not any(name in present for name in text):
+            text, others = Names(self.instead[:1]), (*self.instead[1:], *others)
+        others = Names((*others, *(name.partition(".")[0] for name in others)))
+        flags = (
+            filter(self.may_be_flag, columns) if self.may_be_flag and (not self.instead or text != self.text) else ()
+        )
+        return self._replace(
+            text=tuple(name for name in columns if name in text) or tuple(text),
+            others=(*(name for name in columns if name in others), *flags),
+        )
 
 
 def sample_weight(line: int) -> int:

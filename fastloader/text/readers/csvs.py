@@ -4,6 +4,7 @@ import csv
 import itertools
 from collections.abc import Iterator, Sequence
 
+from fastloader.corpus.spelling import Names
 from fastloader.text.readers.base import MAX_RECORD, Fault, OpenInput, Records, Wanted, too_large, unknown_schema
 from fastloader.text.readers.text import read_lines
 
@@ -13,16 +14,10 @@ _NO_QUOTES = "If quotes are ordinary text in this file, pass format='tsv' (--for
 
 
 def _header(line: str, delimiters: str, wanted: Wanted) -> tuple[str, list[str]]:
-    """Parses a header line, and returns the delimiter and the columns. Prefers a delimiter that yields a text field.
-
-    Spreadsheets capitalise names, so a wanted field that has no exact match is matched ignoring case.
-    """
-    headers = {}
-    for delimiter in delimiters:
-        names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter), [])]
-        missing = {name.lower(): name for name in wanted.text + wanted.others if name not in names}
-        headers[delimiter] = [missing.get(name.lower(), name) for name in names]
-    return max(headers.items(), key=lambda item: (not set(item[1]).isdisjoint(wanted.text), len(item[1])))
+    """Parses a header line, and returns the delimiter and the columns. Prefers a delimiter that yields a text field."""
+    known, main = Names(wanted.text + wanted.others + wanted.instead[:1]), wanted.text + wanted.instead[:1]
+    headers = {d: known.spell([name.strip() for name in next(csv.reader([line], delimiter=d), [])]) for d in delimiters}
+    return max(headers.items(), key=lambda item: (not set(item[1]).isdisjoint(main), len(item[1])))
 
 
 def _may_be_a_title(header: list[str], wanted: Wanted) -> bool:
@@ -63,12 +58,13 @@ def csv_file(infile: OpenInput, wanted: Wanted, given_format: str | None) -> Rec
     if first is None:
         return
     delimiter, header = _header(first[1], delimiters, wanted)
-    wanted = wanted.among(header)
+    present = wanted.among(header)
+    wanted = wanted._replace(text=(*wanted.text, *wanted.instead[:1]))
     early = list(itertools.islice(lines, _MAX_TITLE_LINES)) if _may_be_a_title(header, wanted) else []
     if (fault := _title_fault(header, early, delimiters, wanted)) or set(header).isdisjoint(wanted.text):
-        fault = fault or unknown_schema(header, wanted.text)
+        fault = fault or unknown_schema(header, present.text)
         raise Fault(fault.reason, fault.detail, first[0])
-    if repeated := [name for name in wanted.text + wanted.others if header.count(name) > 1]:
+    if repeated := [name for name in present.text + present.others if header.count(name) > 1]:
         raise Fault("unknown schema", f"two columns are named {repeated[0]!r}. Rename one", first[0])
 
     taken: list[tuple[int, str]] = []  # the lines of the current row
