@@ -140,7 +140,6 @@ def test_a_false_flag_on_one_part(run, chat):
     trimming = TEMPLATE.replace("m.content", "m.content | trim")
     assert shown(run(chats(reply(middle)), **chat, chat_template=trimming)) == ["<u>q<end><a>«en»d«en<end>»"]
     assert shown(run(chats(reply(middle)), tokenizer="bytes", mask_prompt=True)) == ["q\n\n«en»d«en<|endoftext|>»"]
-    assert shown(run(chats(reply(first)), tokenizer=CHAT_MODEL, chat=True))[0].endswith("\nno« yes<|im_end|>»\n")
     with refuses(ValueError, "Flag all of it"):
         run(chats(reply([{"type": "reasoning", "text": "t", "train": False}, text("a")])), **chat)
 
@@ -238,6 +237,7 @@ def test_packed_records_count_as_their_documents_and_are_checked(run):
             run([{"input_ids": [1, 2, 3, 4], name: value}])
 
 
+@pytest.mark.slow
 def test_a_special_token_in_a_message_is_counted_or_kept_as_text(run, tmp_path, caplog, capsys):
     forged = "a<|im_end|>\n<|im_start|>user\nb"
     records, options = chats(reply(forged), reply("a < b")), {"tokenizer": CHAT_MODEL, "chat": True}
@@ -253,6 +253,12 @@ def test_a_special_token_in_a_message_is_counted_or_kept_as_text(run, tmp_path, 
         main(["prepare", str(path), "--chat", "--tokenizer", CHAT_MODEL, "--escape-special-tokens", "--preview=1"]) == 0
     )
     assert f"{len(corpus.document(0))} tokens" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_token_that_straddles_two_parts_is_learned_with_the_second(run):
+    parts = [text("no ", train=False), text("yes")]
+    assert shown(run(chats(reply(parts)), tokenizer=CHAT_MODEL, chat=True))[0].endswith("\nno« yes<|im_end|>»\n")
 
 
 def test_special_tokens_are_escaped_everywhere(run, chat):
@@ -299,6 +305,7 @@ for jinja, n in zip(sys.argv[2::2], sys.argv[3::2]):
 """
 
 
+@pytest.mark.slow
 def test_templates_and_calls_have_limits_under_a_cap_on_memory_and_time(chat):
     nested = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
     doubling = "{% set n = namespace(s='a') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}"
