@@ -132,7 +132,7 @@ def test_an_archived_object_is_no_matter_of_credentials(server, place):
         corpus.tokens(0, 9)
 
 
-def test_errors_that_only_a_real_cloud_can_cause():
+def test_errors_that_only_a_cloud_can_cause():
     """obstore has no setting for Google's token address, so these are the texts that its source would make."""
     token = "Error performing token request: Error performing POST https://tokens.invalid/token in 1ms - Server "
     refused = "returned non-2xx status code: 400 Bad Request: "
