@@ -76,7 +76,8 @@ class Client:
     def _share_idle_connections(self) -> None:
         """A store's limit cannot be changed, so those that have more than their share are closed and made again."""
         clients = {self, *_clients.values()}
-        n_stores = sum(len(client._stores) for client in clients)
+        is_small = [purpose == "small" for client in clients for _, purpose, _ in client._stores]
+        n_stores = max(is_small.count(True), is_small.count(False))
         share = min(1024, allowance() >> (n_stores - 1).bit_length())
         for client in clients:
             if client._most_idle > share:
@@ -87,7 +88,8 @@ class Client:
         import obstore.store
 
         try:
-            options = {"pool_max_idle_per_host": str(self._most_idle), **self._keywords["client_options"]}
+            most_idle = self._most_idle // (1 if purpose == "small" else 4)  # fewer large reads run at once
+            options = {"pool_max_idle_per_host": str(most_idle), **self._keywords["client_options"]}
             if gzip:
                 options["default_headers"] = {**options.get("default_headers", {}), "Accept-Encoding": "gzip"}
             if purpose == "download":

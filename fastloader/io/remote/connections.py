@@ -1,6 +1,6 @@
 """Bounds the connections of the whole process, since each one counts as an open file.
 
-A quarter of the limit on open files is for requests in flight, and another quarter for idle connections.
+A quarter of the limit on open files is for requests in flight, and under a third for idle connections.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ _in_flight = 0
 
 
 def allowance() -> int:
-    """Returns the number of connections that may be busy. As many again may be idle."""
+    """Returns the number of connections that may be busy. About as many again may be idle."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 1 << 20 if limit == resource.RLIM_INFINITY else max(1, limit // 4)
 
