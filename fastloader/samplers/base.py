@@ -92,6 +92,13 @@ class Sampler(abc.ABC):
     runs_user_code = _RunsUserCode()
     ignored_values: Mapping[str, int] = types.MappingProxyType({})
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A class's own `runs_user_code` does not hold for a subclass that overrides `fill` or `announce` again."""
+        super().__init_subclass__(**options)
+        nearest = next(vars(base) for base in cls.__mro__ if {"fill", "announce", "runs_user_code"} & vars(base).keys())
+        if "runs_user_code" not in nearest:
+            cls.runs_user_code = _RunsUserCode()
+
     @abc.abstractmethod
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         """Writes all of row `row_numbers[i]` to `out[name][i]`. `out` is uninitialized. Must be thread-safe."""

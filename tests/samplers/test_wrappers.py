@@ -140,13 +140,19 @@ def test_overridden_hooks_are_called_once_a_step_wherever_they_are():
     class Mixed(Announcing, fl.Windows):
         pass
 
+    class Quick(fl.Windows):
+        runs_user_code = False
+
+    class Slow(Announcing, Quick):
+        pass
+
     class Filling(fl.MarkPattern):
         def fill(self, row_numbers, out):
             calls.append(len(row_numbers))
             super().fill(row_numbers, out)
 
     Filling.__module__ = "fastloader.pretend"
-    for sampler in Mixed(counting(99), 4), Filling(fl.Windows(counting(99), 4), [1]):
+    for sampler in Mixed(counting(99), 4), Slow(counting(99), 4), Filling(fl.Windows(counting(99), 4), [1]):
         for outer in sampler, fl.Wrapper(sampler), fl.Mix({"only": sampler}, {"only": 1}):
             calls.clear()
             list(fl.Loader(outer, 3, stop_step=40, output="numpy"))

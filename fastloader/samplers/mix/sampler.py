@@ -33,7 +33,7 @@ from fastloader.samplers.rows.piece_sampler import FillAssignments, PieceSampler
 from fastloader.samplers.rows.reader import PieceReader
 from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.totals import rows_per_token
-from fastloader.samplers.traits import Traits, is_transparent, transparent
+from fastloader.samplers.traits import Traits, is_built_in, is_transparent, transparent
 from fastloader.samplers.tree import ambiguous, evidence_of, repeated_names, sources_of, under, unwrapped, within
 from fastloader.state.fingerprint import SOURCE_INDEX
 
@@ -95,7 +95,8 @@ class _Groups(NamedTuple):
 def _grouped(samplers: Sequence[Sampler]) -> _Groups:
     kinds: dict[Hashable, dict[int, PieceSampler]] = defaultdict(dict)
     for i, sampler in enumerate(samplers):
-        if isinstance(sampler, PieceSampler) and is_transparent(sampler) and not sampler.runs_user_code:
+        is_plain = is_transparent(sampler) and is_built_in(sampler, "announce") and not sampler.runs_user_code
+        if isinstance(sampler, PieceSampler) and is_plain:
             kinds[sampler.reader_kind][i] = sampler
     groups = _Groups([], np.full(len(samplers), -1), np.zeros(len(samplers), np.int64))
     for number, members in enumerate(kinds.values()):
