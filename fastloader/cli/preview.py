@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fastloader.cli.report import render_document
-from fastloader.corpus.display import runs_of
+from fastloader.cli.report import ends_of, render_document
 from fastloader.io.paths import parse_path
 from fastloader.text.conversations.options import Tuning, records_within
 from fastloader.text.documents import Document, DocumentReader
 from fastloader.text.encoding import Encoder
 from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
-from fastloader.tokenizers import Tokenizer
 
-_SHOWN_TOKENS = 512  # from each end of a longer document
 _TUNING = (
     "chat",
     "mask_prompt",
@@ -28,16 +25,6 @@ _TUNING = (
     "eos_token",
     "escape_special_tokens",
 )
-
-
-def _shown(tokens: Any, mask: Any, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
-    mask = np.ones(len(tokens), bool) if mask is None else mask
-    if (n_hidden := len(tokens) - 2 * _SHOWN_TOKENS) <= 0:
-        return runs_of(tokens, mask, tokenizer)
-    first, last = (
-        runs_of(tokens[end], mask[end], tokenizer) for end in (np.s_[:_SHOWN_TOKENS], np.s_[-_SHOWN_TOKENS:])
-    )
-    return [*first, {"learned": True, "text": f" ... {n_hidden:,} more tokens ... "}, *last]
 
 
 def _sides(documents: Iterable[Document]) -> Iterator[Document]:
@@ -77,7 +64,9 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
             "n_bytes": sum(len(fragment.text.encode()) - 4 * fragment.n_escapes for fragment in fragments),
             "origin": {"path": document.path, "line": document.line},
             "columns": {name: json.loads(v) if v and kind in ("list", "object") else v for (name, kind), v in columns},
-            "runs": _shown(tokens, mask, None if is_unnamed else encoder.load()),
+            "runs": ends_of(
+                tokens, np.ones(len(tokens), bool) if mask is None else mask, None if is_unnamed else encoder.load()
+            ),
         }
         print("\n".join(render_document(report)), end="\n\n")
     for reason, count in sorted((listed.skipped + reader.findings.skipped).items()):

@@ -158,9 +158,10 @@ def prepare(
         progress: called as `progress(bytes_read, total_bytes, documents_done)`. `total_bytes` is None if unknown.
         sharded: keep each task's output as a shard, instead of copying them all into `train.bin`.
         keep: fields to store for each document, for `Corpus.column`. A dot reaches into an object.
-        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
-        format: the type of all input files, whatever their names: "text", "jsonl", "json", "csv", "tsv", "parquet"
-            or "arrow".
+        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`, or an AWS
+            `profile`. They may be grouped by scheme or bucket, as in `{"s3": {...}}`.
+        format: the type of all input files, whatever their names: "text", "jsonl", "json", "csv", "tsv", "parquet",
+            "arrow" or "array_record".
         encoding: the encoding of text, JSON and CSV files with no byte-order mark. The default is UTF-8.
         chat_template: Jinja text, or the path of a file, in place of the tokenizer's template.
         template_options: variables for the template, such as `{"enable_thinking": False}`.

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import grain
 import numpy as np
 
 from fastloader.errors import check_int
 from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
+from fastloader.iterators.dataset import Dataset
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.state.compare import Snapshot, State, damaged
 from fastloader.streaming.atomizer import span_edges
@@ -22,7 +22,7 @@ class _Buffer(NamedTuple):
 
 
 @fixed()
-class PacketBatches(grain.IterDataset):
+class PacketBatches(Dataset):
     """Yields `inputs` and `targets`, uint8 `[batch_size, max_span_bytes]`, padded with zeros.
 
     `input_lengths` and `target_lengths` are int32 `[batch_size]`. The last batch is padded with rows of length 0.

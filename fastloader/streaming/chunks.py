@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import grain
-
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
 from fastloader.fixed import fixed
@@ -16,6 +14,7 @@ from fastloader.io.file import File
 from fastloader.io.listing import resolve_shards
 from fastloader.io.local import LocalFile
 from fastloader.io.paths import Paths
+from fastloader.iterators.dataset import Dataset
 from fastloader.iterators.stream import StreamIterator
 from fastloader.state.compare import State, damaged
 
@@ -95,7 +94,7 @@ class _ChunkReader:
 
 
 @fixed("shards")
-class TextChunks(grain.IterDataset):
+class TextChunks(Dataset):
     """Yields `(shard, data, ends_shard)`. Concatenating the chunks of a shard gives its exact bytes.
 
     Args:

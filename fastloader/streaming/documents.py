@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import grain
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,6 +18,7 @@ from fastloader.io.file import File
 from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.iterators.cursor import cannot_go_back
+from fastloader.iterators.dataset import Dataset
 from fastloader.iterators.stream import StreamIterator
 from fastloader.state.compare import State, plain
 from fastloader.streaming.chunks import content_digest
@@ -90,7 +90,7 @@ class _RankInputs:
 
 
 @fixed()
-class TokenizedDocuments(grain.IterDataset):
+class TokenizedDocuments(Dataset):
     """Yields the int32 ids of each document, followed by the end token. Its options are those of `prepare`.
 
     Rank `r` gets documents `r`, `r + world_size` and so on. Every rank reads all the text, but tokenizes only its own

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import grain
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,6 +24,7 @@ from fastloader.errors import (
 )
 from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
+from fastloader.iterators.dataset import Dataset
 from fastloader.ranges import packed_starts
 from fastloader.samplers.base import Arrays
 from fastloader.samplers.packed.planning import count_learned, cuts, list_pieces
@@ -87,7 +87,7 @@ class _Settings:
 
 
 @fixed(*(field.name for field in dataclasses.fields(_Settings)))
-class _PackedStream(grain.IterDataset):
+class _PackedStream(Dataset):
     def __init__(self, samples: Any, settings: _Settings) -> None:
         super().__init__()
         self._samples, self._options = samples, settings

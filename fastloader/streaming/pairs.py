@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import grain
-
 from fastloader.errors import BadTypeError, BadValueError, check_int
 from fastloader.fixed import fixed
 from fastloader.iterators.cursor import Cursor, CursorIterator, check_iterable
+from fastloader.iterators.dataset import Dataset
 from fastloader.state.compare import Snapshot, State, damaged
 
 
@@ -59,7 +58,7 @@ class _HistoryMethods:
 
 
 @fixed()
-class PacketPairs(_HistoryMethods, grain.IterDataset):
+class PacketPairs(_HistoryMethods, Dataset):
     """Yields `(current, target)` packets. Pairs continue across shard and epoch boundaries.
 
     Args:

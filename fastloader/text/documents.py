@@ -35,7 +35,7 @@ from fastloader.text.readers.base import (
     sample_weight,
     too_large,
 )
-from fastloader.text.readers.text import BLOCK, read_blocks, read_separated
+from fastloader.text.readers.text import CHUNK, read_chunks, read_separated
 
 _HAS_IDS = (
     "Records have both text and input_ids, and their text was read. To store the ids and their masks instead, pass "
@@ -158,7 +158,7 @@ class DocumentReader:
         if (clean := replace_surrogates(text)) is not text:
             self.findings.altered[SURROGATES] += 1
         if len(clean) > FRAGMENT_CHARACTERS:
-            chunks = (clean[at : at + BLOCK] for at in range(0, len(clean), BLOCK))
+            chunks = (clean[at : at + CHUNK] for at in range(0, len(clean), CHUNK))
             return list(split_document(chunks, self._options.strip, self._encoder.can_cut))
         return [Fragment(clean.strip() if self._options.strip else clean)] if clean and not clean.isspace() else []
 
@@ -230,7 +230,7 @@ class DocumentReader:
 
     def _text_fragments(self, opened: OpenInput, altered: set[str]) -> Iterator[Fragment]:
         def chunks() -> Iterator[str]:
-            for chunk in read_blocks(opened):
+            for chunk in read_chunks(opened):
                 if (clean := replace_surrogates(chunk)) is not chunk and not altered:
                     altered.add(SURROGATES)
                     self.findings.altered[SURROGATES] += 1
@@ -283,7 +283,7 @@ class DocumentReader:
     def read_file(self, file: File, span: range | None = None) -> Iterator[Document]:
         """Yields the documents of a file, or of the records that start in a span of its bytes."""
         options, self._opened = self._options, None
-        unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow") else "line"
+        unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow", "array_record") else "line"
         where = f"{file.name}, {unit}"
         try:
             with open_input(file, span, options.encoding) as opened:

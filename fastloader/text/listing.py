@@ -50,8 +50,8 @@ class InputFiles(Policy):
             known = [file for file in found if format_of(file.name)]
         if not known:
             raise MissingFileError(
-                f"{path} contains no text, JSON, CSV, Parquet or Arrow file. To read other files, name their type "
-                "with format= (--format)."
+                f"{path} contains no text, JSON, CSV, Parquet, Arrow or ArrayRecord file. To read other files, name "
+                "their type with format= (--format)."
             )
         self.n_unknown += len(found) - len(known)
         _warn_of_strays(path, sorted(known, key=natural_key))

@@ -306,7 +306,7 @@ def test_host_outputs_start_no_backend_and_importing_loads_no_jax():
 
 def test_what_belongs_to_an_iterator_or_a_sampler_is_pointed_out():
     loader, stream = fl.Loader(fl.Windows(counting(99), 4), 2), fl.pack_stream([[1, 2, 3]], 4, 1)
-    for dataset in loader, fl.to_device(stream):
+    for dataset in loader, stream, fl.to_device(stream):
         assert not hasattr(dataset, "get_state")
         with pytest.raises(AttributeError, match=r"^get_state belongs to an iterator.*batches = iter"):
             dataset.get_state()

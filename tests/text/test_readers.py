@@ -87,7 +87,7 @@ def test_an_array_is_read_alike_in_chunks_of_any_size(tmp_path_factory, values, 
     path = tmp_path_factory.mktemp("array") / "a.json"
     path.write_text(json.dumps([{"n": -1.5e-3, "ok": [True, None], "text": v} for v in values], indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsons, "BLOCK", chunk)
+        patch.setattr(jsons, "CHUNK", chunk)
         reader = documents.DocumentReader(documents.ReadOptions(strip=False), Encoder.for_tokenizer("bytes"))
         assert [
             fragment.text for document in reader.read(LocalFile.at(path)) for fragment in document.fragments

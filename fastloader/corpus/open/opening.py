@@ -40,7 +40,8 @@ def open_corpus(
         doc_len: the length of every document.
         read: for local files: "mmap", or "pread" for network file systems and to keep tokens out of resident memory.
         tokenizer: what `decode` uses, where the files do not say.
-        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`.
+        storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`, or an AWS
+            `profile`. They may be grouped by scheme or bucket, as in `{"s3": {...}}`.
         check_tokens: False takes files as tokens of `dtype` even if their content looks like something else.
     """
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from fastloader.text.readers.base import MAX_DEPTH, MAX_RECORD, Fault, OpenInput, Records, too_large
-from fastloader.text.readers.text import BLOCK, read_lines, read_span
+from fastloader.text.readers.text import CHUNK, read_lines, read_span
 
 _DECODER = json.JSONDecoder()
 _CONTAINERS = frozenset((dict, list))
@@ -71,7 +71,7 @@ class _ValueStream:
         """Appends a chunk to the buffer and drops what has been parsed. Returns False at the end of the file."""
         if len(self._buffer) - self._offset > MAX_RECORD:
             raise too_large()
-        chunk = self._text.read(max(BLOCK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
+        chunk = self._text.read(max(CHUNK, min(len(self._buffer) - self._offset, MAX_RECORD // 4)))
         self._buffer, self._offset = self._buffer[self._offset :] + chunk, 0
         return bool(chunk)
 
@@ -153,7 +153,7 @@ def _is_whole_object(infile: OpenInput, line: str) -> bool:
 
 def starts_as_json_lines(infile: OpenInput) -> bool:
     """Whether `json_file` would read this uncompressed UTF-8 file by lines."""
-    while (first := infile.bytes.readline(BLOCK)).isspace():
+    while (first := infile.bytes.readline(CHUNK)).isspace():
         pass
     infile.bytes.seek(0)
     return _is_whole_object(infile, first.decode("utf-8-sig", "surrogateescape"))
@@ -162,7 +162,7 @@ def starts_as_json_lines(infile: OpenInput) -> bool:
 def json_file(infile: OpenInput) -> Records:
     """Reads a `.json` file, which may hold an array, consecutive multi-line objects, or JSON Lines."""
     text = infile.text()
-    while (first := text.readline(BLOCK)).isspace():
+    while (first := text.readline(CHUNK)).isspace():
         infile.line += first.endswith("\n")
     if _is_whole_object(infile, first):
         yield from _parse_lines(infile, [first])

@@ -6,12 +6,12 @@ from typing import IO, AnyStr
 
 from fastloader.text.readers.base import MAX_RECORD, OpenInput, Records, too_large
 
-BLOCK = 1 << 20  # characters per read
+CHUNK = 1 << 20  # characters per read
 
 
-def read_blocks(infile: OpenInput) -> Iterator[str]:
+def read_chunks(infile: OpenInput) -> Iterator[str]:
     text = infile.text()
-    while chunk := text.read(BLOCK):
+    while chunk := text.read(CHUNK):
         if fault := infile.decoding_fault(chunk, infile.line):
             raise fault
         yield chunk
@@ -25,7 +25,7 @@ def read_lines(infile: OpenInput, stream: IO[AnyStr], limit: int = sys.maxsize) 
         if len(line) > MAX_RECORD:
             yield None
             while line and line[-1:] not in ("\n", b"\n"):
-                limit -= len(line := stream.readline(BLOCK))
+                limit -= len(line := stream.readline(CHUNK))
         else:
             yield line
         infile.line += 1
@@ -36,7 +36,7 @@ def read_span(infile: OpenInput, span: range) -> Iterator[bytes | None]:
     infile.counts_from_span, stream = True, infile.bytes
     if span.start:
         stream.seek(span.start - 1)
-        while stream.tell() < span.stop and stream.readline(BLOCK)[-1:] not in (b"\n", b""):
+        while stream.tell() < span.stop and stream.readline(CHUNK)[-1:] not in (b"\n", b""):
             pass  # this line belongs to an earlier span
     return read_lines(infile, stream, span.stop - stream.tell())
 
@@ -44,7 +44,7 @@ def read_span(infile: OpenInput, span: range) -> Iterator[bytes | None]:
 def read_separated(infile: OpenInput, separator: str) -> Records:
     """Yields the text between separators. A record too long to buffer is discarded, and yields one `Fault`."""
     text, pending, discarding = infile.text(), "", False
-    while chunk := text.read(BLOCK):
+    while chunk := text.read(CHUNK):
         *records, pending = (pending + chunk).split(separator)
         for record in records:
             if not discarding:
