@@ -11,7 +11,7 @@ import numpy as np
 from fastloader.corpus.records import OWN_COLUMNS
 from fastloader.corpus.spelling import Speller
 from fastloader.errors import BadValueError
-from fastloader.text.fields import MISSING, field_names, look_up
+from fastloader.text.fields import MISSING, RECORD, field_names, look_up
 from fastloader.text.fragments import replace_surrogates
 from fastloader.text.readers.base import Fault
 
@@ -97,7 +97,7 @@ class KeptColumns:
                 self._see(name, kind, where, line + lines_before)
 
     def values(self, record: Any, where: str, line: int) -> tuple[Any, ...]:
-        typed, record = {}, self._speller.spell(record) if isinstance(record, dict | Mapping) else record
+        typed, record = {}, self._speller.spell(record) if isinstance(record, RECORD) else record
         for name in self.seen:
             if (value := look_up(record or {}, name)) is MISSING:
                 found = f"the fields {list(record)}" if isinstance(record, Mapping) else "plain text"

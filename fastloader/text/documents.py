@@ -14,9 +14,10 @@ from fastloader.errors import BadValueError
 from fastloader.io.file import File
 from fastloader.io.paths import file_at
 from fastloader.text.columns import KeptColumns
+from fastloader.text.conversations.flags import check_record
 from fastloader.text.conversations.reading import ConversationReader
 from fastloader.text.encoding import Encoder
-from fastloader.text.fields import TextFields
+from fastloader.text.fields import RECORD, TextFields
 from fastloader.text.findings import Findings
 from fastloader.text.fragments import FRAGMENT_CHARACTERS, SURROGATES, Fragment, replace_surrogates, split_document
 from fastloader.text.ids import CHOSEN_IDS, PAIR_FIELDS, read_ids, read_pair
@@ -186,8 +187,10 @@ class DocumentReader:
         if isinstance(record, Fault):
             raise record
         if self._reads_pairs and _is_pair_of_ids(
-            tuple(record) if isinstance(record, dict | Mapping) else (), not self._conversations
+            tuple(record) if isinstance(record, RECORD) else (), not self._conversations
         ):
+            if self._conversations:
+                check_record(record, self._options.keep, self.findings.altered, is_pair=True)
             sides, prompt = read_pair(record, self._encoder, self._options.keep, self.findings.altered)
             return [self._document(sides, record, path, where, line)._replace(prompt=prompt)] if sides else []
         if self._conversations:

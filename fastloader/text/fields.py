@@ -20,6 +20,7 @@ _METADATA = re.compile(r"(.*_)?(id|url|meta|metadata|source|date|time|timestamp|
 _WARN_FRACTION = 0.1
 
 MISSING = object()
+RECORD = dict, Mapping  # for `isinstance`, which is much quicker when it finds a dict first
 
 
 def field_names(argument: str, value: Any) -> tuple[str, ...]:
@@ -94,14 +95,14 @@ class TextFields:
 
     def spell(self, record: Any) -> Any:
         """Respells the fields of text. `Text` or `Content` does not displace fields that are spelled exactly."""
-        if not isinstance(record, dict | Mapping) or (
+        if not isinstance(record, RECORD) or (
             self.wanted.text[0] in record and len(self._given) < 2 and record[self.wanted.text[0]]
         ):
             return record
         return (self._all if record.keys().isdisjoint(self.wanted.text) else self._joined).spell(record)
 
     def text(self, record: Any) -> str:
-        if not isinstance(record, dict | Mapping):  # the test for dict alone is much quicker
+        if not isinstance(record, RECORD):
             return as_string(record, "the record")
         if self._given:
             values = {name: value for name in self._given if (value := look_up(record, name)) is not MISSING}
@@ -121,7 +122,7 @@ class TextFields:
 
     def is_tokenized(self, record: Any) -> bool:
         """Whether to read the record's ids. If it also has text, the text wins unless `text_field` names the ids."""
-        if not isinstance(record, dict | Mapping) or IDS not in record:
+        if not isinstance(record, RECORD) or IDS not in record:
             return False
         return self._given == (IDS,) or not (self._given or any(name in record for name in self.wanted.text))
 

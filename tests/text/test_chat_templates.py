@@ -107,7 +107,7 @@ def prepared(name, folder, cases=CASES):
     reader, found = DocumentReader(ReadOptions(), encoder), {}
     for case, record in cases.items():
         try:
-            tokens, _, mask, _ = encoder.encode(reader.read_record(record, None, "record", 1).fragments)
+            tokens, _, mask, _ = encoder.encode(reader.read_record(record, None, "record", 1)[0].fragments)
         except BadRecord as error:
             found[case] = str(error)
             continue

@@ -65,7 +65,7 @@ class _ChatEncoder:
 
     def _mask(self, fragment: Fragment, ids: NDArray[Any]) -> Mask:
         text, mask = fragment.text, np.zeros(len(ids), bool)
-        matches, found = list(self._special.finditer(text)), np.flatnonzero(self._is_special[ids])
+        matches, found = list(self._special.finditer(text)), self._is_special.take(ids).nonzero()[0]
         if [self._ids[match[0]] for match in matches] != ids[found].tolist():  # as when a character is unknown
             matches = []
         ends, indices = [match.end() for match in matches], found.tolist()

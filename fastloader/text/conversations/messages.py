@@ -81,7 +81,7 @@ def _parsed(value: Any, name: str, expected: str) -> Any:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    if not isinstance(value := _parsed(value, name, "a list"), list | tuple | None):
+    if type(value) is not list and not isinstance(value := _parsed(value, name, "a list"), list | tuple | None):
         raise _bad(name, "a list", value)
     return list(value or ())
 

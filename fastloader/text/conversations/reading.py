@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from fastloader.corpus.spelling import Names, Speller, may_say_what_to_learn
@@ -11,6 +10,7 @@ from fastloader.text.conversations.flags import FLAGS, check_record, possible_fl
 from fastloader.text.conversations.messages import ROLES, Conversation
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, Record
+from fastloader.text.fields import RECORD
 from fastloader.text.fragments import MAX_UNBROKEN, SURROGATES, Fragment, replace_surrogates
 from fastloader.text.readers.base import Fault, TableRow, Wanted
 from fastloader.tokenizers import Tokenizer
@@ -72,7 +72,7 @@ class ConversationReader:
 
     def _render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         roles = {message.role for message in conversation.messages}
-        if not any(message.learned for message in conversation.messages):
+        if not (replies := [message for message in conversation.messages if message.learned]):
             raise Fault(
                 "no assistant turn",
                 f"the roles are {sorted(roles)}, and no 'assistant' message has the weight 1, so there is nothing to "
@@ -83,12 +83,11 @@ class ConversationReader:
                 f"Messages with the role {role!r} are not learned. Rename it 'assistant' if they are replies, or "
                 "else 'user' or 'system'."
             )
-        if any(
-            m.learned and not (m.content.strip() or m.calls or m.reasoning or m.extra) for m in conversation.messages
-        ):
-            self.hints["empty"] = (
-                "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
-            )
+        for reply in replies:
+            if not (reply.content.strip() or reply.calls or reply.reasoning or reply.extra):
+                self.hints["empty"] = (
+                    "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
+                )
         fragment = (self._chat.render if self._chat else _without_template)(conversation, altered)
         if (clean := replace_surrogates(fragment.text)) is fragment.text:
             return fragment
@@ -96,7 +95,7 @@ class ConversationReader:
         return fragment._replace(text=clean)
 
     def read(self, fields: Any) -> Rendered:
-        if not isinstance(fields, dict | Mapping):
+        if not isinstance(fields, RECORD):
             raise Fault("unknown schema", f"expected a record with fields, not {fields!r:.60}. Fix the record")
         if isinstance(fields, TableRow):
             fields = {name: _without_nulls(value) for name, value in fields.items()}

@@ -165,6 +165,8 @@ class Record:
     def _complete(self, *sides: list[Message], continues: bool = False) -> list[Conversation]:
         """Makes a conversation of each side, adding the record's system prompt, tools and template options."""
         unread = self.unread
+        if unread.keys().isdisjoint(OTHER_FIELDS):  # as in most records
+            return [Conversation(side, (), {}, continues) for side in sides]
         if (system := self._string(self._first(_SYSTEMS))).strip() and sides[0][0][:2] != ("system", system):
             sides = tuple([said("system", system), *side] for side in sides)
         tools = read_tools(unread.pop(name)) if (name := self._first(_TOOLS)) else ()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from fastloader.text.conversations.messages import Conversation, Message
+from fastloader.text.conversations.messages import ROLES, Conversation, Message
 from fastloader.text.conversations.turns import any_of
 from fastloader.tokenizers.huggingface import ESCAPE
 
@@ -24,10 +24,7 @@ class SpecialText:
         self._openers = {token[0] for token in tokens}
 
     def _is_in(self, text: str) -> bool:
-        for opener in self._openers:  # far quicker than the search, and usually enough
-            if opener in text:
-                return bool(self._token.search(text))
-        return False
+        return bool(self._token.search(text))
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -47,8 +44,12 @@ class SpecialText:
         """Returns a copy with the text of special tokens escaped, or else counts it and returns the conversation."""
         n_found = sum(self._is_in(repr(tool)) for tool in conversation.tools) if conversation.tools else 0
         for role, content, _, reasoning, calls, extra, _, result in conversation.messages:
-            others = f"{reasoning}{calls}{extra}{result}" if reasoning or calls or extra or result else ""
-            n_found += self._is_in(role + content + others)
+            if reasoning or calls or extra or result or role not in ROLES:
+                content = f"{role}{content}{reasoning}{calls}{extra}{result}"
+            for opener in self._openers:  # far quicker than the search, and usually enough
+                if opener in content:
+                    n_found += self._is_in(content)
+                    break
         if n_found and self._escapes:
             messages = list(map(self._message, conversation.messages))
             return conversation._replace(messages=messages, tools=self._escaped(conversation.tools))
