@@ -15,21 +15,26 @@ from fastloader.errors import BadValueError
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # in these, 1 marks a token to learn
 FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
-# Where the documents of a packed record meet, as TRL, NeMo, FlashAttention and Hugging Face's models have it.
-PACKING = LENGTHS, STARTS, EDGES, POSITIONS = "seq_lengths", "seq_start_id", "cu_seqlens", "position_ids"
+# Where the documents of a packed record meet, as NeMo, TRL, FlashAttention and Hugging Face's models have it.
+PACKING = STARTS, LENGTHS, EDGES, POSITIONS = "seq_start_id", "seq_lengths", "cu_seqlens", "position_ids"
 IGNORED_LABEL = -100
 NO_MASK = "records with no loss mask among records that have one, so that all their tokens are learned"
 
 _SPELLER = Speller((*FIELDS, *PACKING))
-_OTHER_PACKING = re.compile(r"(segment|sequence|doc|document)ids|(cu)?(seq|doc)len(gth)?s.*|inputpos")
+_OTHER_LAYOUTS = re.compile(
+    r"(segment|sequence|seq|doc|document)ids?|(cu)?(seq|doc)len(gth)?s.*|lengths|inputpos|positions|target(s|ids)"
+    r"|(inputs|targets)(segmentation|position)"
+)
+_PROMPT_END = re.compile(r"(prompt|prefix|context)len(gth)?|(answer|completion|response)start(idx|index)?")
 
 Tokens = tuple[NDArray[np.int32], Mask | None]  # a document's ids, and its loss mask if it has one
 
 
 def packed_warning(field: str) -> str:
+    shifted = ", and a loss_mask from NeMo is one token early" * (field == STARTS)
     return (
         f"{field} shows that another tool has packed the records. Each is read as one document, so the documents in it "
-        "attend to each other. Run `fastloader prepare` on the records, which separates them again."
+        f"attend to each other{shifted}. Run `fastloader prepare` on the records, which separates them again."
     )
 
 
@@ -52,13 +57,23 @@ def spelled(record: Mapping[str, Any]) -> Mapping[str, Any]:
 def may_be_mask(name: object) -> bool:
     """Whether a field's name suggests a loss mask, or the edges of packed documents."""
     bare = bare_name(name)
-    return bare != "specialtokensmask" and (may_say_what_to_learn(name) or bool(_OTHER_PACKING.fullmatch(bare)))
+    is_layout = _OTHER_LAYOUTS.fullmatch(bare) or _PROMPT_END.fullmatch(bare)
+    return bare != "specialtokensmask" and bool(is_layout or may_say_what_to_learn(name))
 
 
 @functools.lru_cache(maxsize=1024)
 def near_misses(keys: tuple[str, ...]) -> list[str]:
     """Returns the keys that are not read although they may be masks."""
     return [key for key in keys if key not in (*FIELDS, *PACKING) and may_be_mask(key)]
+
+
+def unread_in(record: Mapping[str, Any]) -> list[str]:
+    """Returns the near misses that hold a list, or a number that may say where the prompt ends."""
+    return [
+        key
+        for key in near_misses(tuple(record))
+        if is_list(record[key]) or (record[key] is not None and _PROMPT_END.fullmatch(bare_name(key)))
+    ]
 
 
 def _mask(name: str, values: Any, n_tokens: int) -> Mask:
@@ -115,7 +130,7 @@ def marked_starts(name: str, values: Any, real: Mask | None) -> Ints:
 
 def packing_field(record: Mapping[str, Any], real: Mask | None) -> str | None:
     """Returns the name of the field that shows the record to be packed, if there is one."""
-    for name in LENGTHS, STARTS, EDGES, ATTENTION, POSITIONS:
+    for name in STARTS, LENGTHS, EDGES, ATTENTION, POSITIONS:
         if (values := record.get(name)) is None or not is_list(values):
             continue
         if name not in (ATTENTION, POSITIONS) or len(marked_starts(name, values, real)):

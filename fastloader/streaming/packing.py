@@ -120,8 +120,8 @@ class _PackIterator(CursorIterator):
     def _check_fields(self, sample: Mapping[str, Any], number: int, real: Mask | None, has_mask: bool) -> None:
         if "packed" not in self._warned and (field := tokenized.packing_field(sample, real)):
             self._warn("packed", number, tokenized.packed_warning(field))
-        for key in tokenized.near_misses(tuple(sample)):
-            if key not in self._warned and tokenized.is_list(sample[key]):
+        for key in tokenized.unread_in(sample):
+            if key not in self._warned:
                 self._warn(key, number, f"there are {tokenized.unread_mask(key)}.")
         self._has_mask.add(has_mask)
         if len(self._has_mask) > 1:

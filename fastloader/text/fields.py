@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastloader.corpus.spelling import Speller
 from fastloader.corpus.tokenized import IDS
 from fastloader.errors import BadTypeError, check_flag
-from fastloader.text.readers.base import PAIRS_REMEDY, Fault, Wanted, has_sides, unknown_schema
+from fastloader.text.readers.base import IDS_REMEDY, PAIRS_REMEDY, Fault, Wanted, has_sides, unknown_schema
 
 _TEXT_FIELDS = ("text", "content")  # the first of these that is not blank is the document
 # Otherwise, the document is these fields joined by blank lines.
@@ -38,6 +40,11 @@ def check_switches(**arguments: Any) -> None:
             check_flag(name, value)
 
 
+def with_outer(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Adds the field "a" for each name "a.b"."""
+    return tuple(dict.fromkeys([*names, *(name.partition(".")[0] for name in names)]))
+
+
 def look_up(record: Any, name: str) -> Any:
     """Returns a field's value, or `MISSING`. "a.b" means `record["a"]["b"]`, unless a field has that whole name."""
     if not isinstance(record, Mapping):
@@ -50,7 +57,8 @@ def look_up(record: Any, name: str) -> Any:
 
 def as_string(value: Any, name: str) -> str:
     if value is not None and not isinstance(value, str):
-        raise Fault("text is not a string", f"{name} is the {type(value).__name__} {value!r:.40}. Make it a string")
+        remedy = "Make it a string" + f". {IDS_REMEDY}" * isinstance(value, list | np.ndarray)
+        raise Fault("text is not a string", f"{name} is the {type(value).__name__} {value!r:.40}. {remedy}")
     return value or ""
 
 
@@ -85,18 +93,17 @@ class TextFields:
 
     def __init__(self, given: tuple[str, ...], keep: tuple[str, ...]) -> None:
         self._given, self._keep = given, keep
-        with_outer = tuple(dict.fromkeys([*given, *(name.partition(".")[0] for name in given)]))
-        self.wanted = Wanted(with_outer or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
+        self.wanted = Wanted(with_outer(given) or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
         self.characters: Counter[str] = Counter()
         self._all, self._joined = (
             Speller((*self.wanted.text, *[IDS] * (not given))),
-            Speller(with_outer or _JOINED_FIELDS),
+            Speller(with_outer(given) or _JOINED_FIELDS),
         )
 
     def spell(self, record: Any) -> Any:
         """Respells the fields of text. `Text` or `Content` does not displace fields that are spelled exactly."""
         if not isinstance(record, RECORD) or (
-            self.wanted.text[0] in record and len(self._given) < 2 and record[self.wanted.text[0]]
+            len(self._given) < 2 and isinstance(first := record.get(self.wanted.text[0]), str) and first
         ):
             return record
         return (self._all if record.keys().isdisjoint(self.wanted.text) else self._joined).spell(record)

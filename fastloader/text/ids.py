@@ -10,7 +10,7 @@ import numpy as np
 
 from fastloader.corpus import tokenized
 from fastloader.corpus.spelling import Names, Speller, is_blank
-from fastloader.corpus.tokenized import FIELDS, IDS, PACKING, Tokens
+from fastloader.corpus.tokenized import FIELDS, IDS, LABELS, MASKS, PACKING, Tokens
 from fastloader.errors import FastloaderError
 from fastloader.text.conversations.masks import common_prefix_length
 from fastloader.text.encoding import Encoder
@@ -57,12 +57,6 @@ def _fragment(document: Tokens, encoder: Encoder) -> Fragment:
     return Fragment("", ids=ids.tobytes(), mask=None if mask is None else mask.tobytes())
 
 
-def _count_unread(record: Mapping[str, Any], used: tuple[str, ...], altered: Counter[str]) -> None:
-    for key in tokenized.near_misses(tuple(record)):
-        if tokenized.is_list(record[key]) and key not in Names(used):
-            altered[tokenized.unread_mask(key)] += 1
-
-
 def read_ids(
     record: Mapping[str, Any], encoder: Encoder, keep: tuple[str, ...], altered: Counter[str]
 ) -> list[Fragment]:
@@ -74,7 +68,9 @@ def read_ids(
             return []
         documents, n_padding = tokenized.documents_in(fields)
     fragments = [_fragment(document, encoder) for document in documents if len(document[0])]
-    _count_unread(record, keep, altered)
+    for key in tokenized.unread_in(record):
+        if key not in Names(keep):
+            altered[tokenized.unread_mask(key)] += 1
     if n_padding:
         altered["tokens removed as padding, since they end a record and their position_ids are 0"] += n_padding
     return fragments
@@ -112,5 +108,8 @@ def read_pair(
     if not all(mask[1:].any() for mask in masks):
         raise Fault("no assistant turn", "one side has no token to learn after the prompt. Remove the record")
     fragments = [_fragment((ids, mask), encoder) for (ids, _), mask in zip(sides, masks, strict=True)]
-    _count_unread(record, (*keep, *PAIR_FIELDS), altered)
+    shared = [name for name in (LABELS, *MASKS) if tokenized.is_list(record.get(name))]
+    for key in *tokenized.unread_in(record), *shared:
+        if key not in Names((*keep, *PAIR_FIELDS)):
+            altered[f"pairs whose {key!r} is not read. Name masks 'chosen_loss_mask' and 'rejected_loss_mask'"] += 1
     return fragments, prompt.tobytes().hex()

@@ -80,3 +80,8 @@ def test_other_containers_are_refused_by_name(tmp_path):
     for path, name in (TFRECORD, "TFRecord"), (DATA / "containers/litdata-arrays/chunk-0-0.bin", "LitData"):
         with refuses(ValueError, path.name, name):
             prepare_bytes(path, tmp_path / name)
+
+
+def test_naming_the_feature_of_the_ids_says_how_to_store_them(tmp_path):
+    with refuses(ValueError, "'text' holds ids", "text_field='input_ids'"):
+        prepare_bytes(write(tmp_path / "a.bin", [IDS_AS_TEXT]), tmp_path / "out", text_field="text")

@@ -10,7 +10,7 @@ import fastloader as fl
 from chat_helpers import CONTROLS, TEMPLATE, call, reply, shown, user, write_tokenizer, written
 from fastloader.cli import main
 from fastloader.corpus.spelling import truth
-from helpers import CHAT_MODEL, refuses, run_python, small_tasks
+from helpers import CHAT_MODEL, DATA, refuses, run_python, small_tasks
 
 KINDS = ["jsonl", "csv", "parquet"]
 QA, QB = "<u>q<end><a>«a<end>»", "<u>q<end><a>«b<end>»"
@@ -320,3 +320,46 @@ def test_templates_and_calls_have_limits_under_a_cap_on_memory_and_time(chat):
     ]
     lines = run_python(LIMITS, chat["tokenizer"], *(str(arg) for case in cases for arg in case[:2])).splitlines()
     assert all(case[2] in line for case, line in zip(cases, lines, strict=True)), lines
+
+
+def test_nemo_starts_shift_the_mask_also_beside_lengths(run):
+    record = {"input_ids": [10, 20, 11, 21], "loss_mask": [1, 0] * 2, "seq_lengths": [2, 2], "seq_start_id": [0, 2]}
+    assert documents(run([record])) == [[-10, 20], [-11, 21]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_layouts_of_ids_are_counted(run, tmp_path, kind):
+    others = {key: [1, 1] for key in ["target_ids", "targets_segmentation", "positions", "sequence_id", "lengths"]}
+    others |= {"prompt_length": 1, "answer_start_idx": 1}
+    run(written(tmp_path, [{"input_ids": [1, 2], **others}], kind))
+    assert [counted(run, f"{name!r} is not read") for name in others] == [1] * len(others)
+
+
+def test_one_mask_for_a_pair_of_ids_is_counted_and_the_advice_works(run):
+    pair = {"chosen_input_ids": [1, 2, 3], "rejected_input_ids": [1, 4, 5]}
+    run([pair | {"loss_mask": [0, 0, 1]}], preferences=True)
+    assert counted(run, "'chosen_loss_mask'") == 1
+    masks = {key: [0, 0, 1] for key in ["chosen_loss_mask", "rejected_loss_mask"]}
+    assert documents(run([pair | masks], preferences=True)) == [[-1, -2, 3], [-1, -4, 5]] and not run.manifest.altered
+
+
+def test_parts_as_json_text_are_counted(run, chat):
+    run(chats(reply(json.dumps([text("a", train=False)])), reply('[{"name": "a"}]')), **chat)
+    assert counted(run, "JSON text of content parts") == 1
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_dotted_name_finds_a_conversation(run, chat, tmp_path, kind):
+    (record,) = chats(reply("a"))
+    nested = documents(run(written(tmp_path, [{"data": record}], kind), text_field="data.messages", **chat))
+    assert nested == documents(run([record], **chat))
+
+
+def test_ids_under_another_name_and_streaming_data_get_their_own_advice(run):
+    for record in {"text": np.arange(3)}, {"text": [1, 2]}, {"tokens": [1, 2]}:
+        with refuses(ValueError, "'input_ids'"):
+            run([record], tokenizer="bytes")
+    folder = DATA / "containers"
+    for path in folder / "mds-int32", folder / "litdata-int64", next(folder.glob("mds-int32/*.mds")):
+        with refuses(ValueError, "fl.open_corpus", "StreamingDataset"):
+            run(path, tokenizer="bytes")

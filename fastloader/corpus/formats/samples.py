@@ -46,7 +46,7 @@ class Column(NamedTuple):
 def unsupported(path: object, format: str, problem: str) -> BadValueError:
     return BadValueError(
         f"{path} is {format} data that cannot be read in place: {problem}. Iterate over it with its own "
-        "StreamingDataset, and pass the ids to fl.write_corpus, or the records to fl.prepare."
+        "StreamingDataset, and pass the ids to fl.write_corpus, or dicts with 'text' or 'input_ids' to fl.prepare."
     )
 
 
@@ -165,7 +165,7 @@ def open_samples(file: AnyFile, format: str, columns: Sequence[Column], hints: H
     if unread := [column.name for column in arrays if column is not given and column.name not in FIELDS]:
         doubt = doubt or (
             f"{file.path} also has the arrays {unread}, which are not read. If they say what to learn or where "
-            "documents start, pass the records of its StreamingDataset to fl.prepare."
+            "documents start, pass the records of its StreamingDataset to fl.prepare, with the ids as 'input_ids'."
         )
     documents = Listed(found["offsets"])
     documents.cache_key, documents.approximate_count = key, documents.count

@@ -50,18 +50,24 @@ def read_flags(fields: Mapping[str, Any], what: str, altered: Counter[str]) -> d
     return found
 
 
-def check_record(record: Mapping[str, Any], keep: tuple[str, ...], altered: Counter[str], *, is_pair: bool) -> None:
-    """Refuses a record whose own flag is false. A kept field is data, and so is the `label` of a preference pair."""
+def check_record(
+    record: Mapping[str, Any], keep: tuple[str, ...] | None, altered: Counter[str], *, is_pair: bool
+) -> None:
+    """Refuses a record whose own flag is false. A kept field is data, and so is the `label` of a preference pair.
+
+    `keep` is None for an object inside a record, whose fields cannot be kept.
+    """
     flags = {}
     for key, is_known in possible_flags(tuple(record)).items():
-        if key not in Names(keep) and not (is_pair and bare_name(key) == "label"):
+        if key not in Names(keep or ()) and not (is_pair and bare_name(key) == "label"):
             flags[key] = record[key]
         elif is_known and says_to_learn(key, record[key]) is False:
             altered[f"records whose replies are learned although {key!r} marks them as bad, since it is data"] += 1
     for key, learned in read_flags(flags, "record", altered).items():
         if not learned:
+            remedy = "rename it" if keep is None else f"pass keep=[{key!r}] (--keep)"
             raise Fault(
                 "labelled false",
                 f"{key!r} is {record[key]!r}, which marks this answer as one not to learn. If it is data, as for a "
-                f"reward model, pass keep=[{key!r}] (--keep). Otherwise remove the record",
+                f"reward model, {remedy}. Otherwise remove the record",
             )

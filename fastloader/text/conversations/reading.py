@@ -1,6 +1,7 @@
 """Turns a fine-tuning record into the texts of its documents, with the ranges to learn."""
 
 import functools
+import re
 from collections import Counter
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +11,7 @@ from fastloader.text.conversations.flags import FLAGS, check_record, possible_fl
 from fastloader.text.conversations.messages import ROLES, Conversation
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, Record
-from fastloader.text.fields import RECORD
+from fastloader.text.fields import MISSING, RECORD, look_up, with_outer
 from fastloader.text.fragments import MAX_UNBROKEN, SURROGATES, Fragment, replace_surrogates
 from fastloader.text.readers.base import Fault, TableRow, Wanted
 from fastloader.tokenizers import Tokenizer
@@ -24,6 +25,9 @@ class Rendered(NamedTuple):
     prompt: str | None  # the common prompt, for a preference pair
     unread: dict[str, Any]
     altered: Counter[str]
+
+
+_LISTED_PARTS = re.compile(r"""\s*\[\s*\{\s*["'](type["']:\s*["']text["']|text["']:.*["']type["']:)""")
 
 
 def _without_nulls(value: Any) -> Any:
@@ -60,7 +64,8 @@ class ConversationReader:
     ) -> None:
         self._tuning, self._named, self._strip = tuning, named, strip
         self._chat = _chat(cast(HuggingFace, tokenizer), tuning) if tuning.chat else None
-        main = (*named, *SIDES) if named and tuning.preferences else named or MAIN_FIELDS
+        self._nested = [name for name in named if "." in name]
+        main = (*with_outer(named), *(SIDES if tuning.preferences else ())) if named else MAIN_FIELDS
         read = Names((*main, *OTHER_FIELDS))
         self.wanted = Wanted(
             main, (*OTHER_FIELDS, *keep, *FLAGS), True, as_json=read, may_be_flag=may_say_what_to_learn
@@ -84,6 +89,8 @@ class ConversationReader:
                 "else 'user' or 'system'."
             )
         for reply in replies:
+            if _LISTED_PARTS.match(reply.content):
+                altered["replies that are JSON text of content parts, and are learned as that text. Give a list"] += 1
             if not (reply.content.strip() or reply.calls or reply.reasoning or reply.extra):
                 self.hints["empty"] = (
                     "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
@@ -100,6 +107,9 @@ class ConversationReader:
         if isinstance(fields, TableRow):
             fields = {name: _without_nulls(value) for name, value in fields.items()}
         fields, prompt = self._speller.spell(fields), None
+        for name in self._nested:
+            if (value := look_up(fields, name)) is not MISSING:
+                fields = {**fields, name: value}
         altered: Counter[str] = Counter()
         if possible_flags(tuple(fields)):
             check_record(fields, self._data, altered, is_pair=self._tuning.preferences)

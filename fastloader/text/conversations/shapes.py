@@ -121,7 +121,7 @@ class Record:
         if name is None or not (fields[name] and is_message(fields[name][0])):
             return value
         if possible_flags(tuple(fields)):
-            check_record(fields, (), self._altered, is_pair=True)
+            check_record(fields, None, self._altered, is_pair=True)
         refuse_media(fields)
         for key, item in fields.items():
             if key != name and not is_blank(item) and self.unread.setdefault(key, item) != item and key in OTHER_FIELDS:

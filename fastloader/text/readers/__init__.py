@@ -7,7 +7,7 @@ from fastloader.corpus.formats import foreign
 from fastloader.text.readers.archives import COMPRESSED_SUFFIXES
 from fastloader.text.readers.array_records import array_records
 from fastloader.text.readers.arrow import arrow_table
-from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted
+from fastloader.text.readers.base import STREAMING_REMEDY, Fault, OpenInput, Records, Wanted
 from fastloader.text.readers.csvs import csv_file
 from fastloader.text.readers.jsons import json_file, json_lines, starts_as_json_lines
 
@@ -46,6 +46,8 @@ def _real_format(opened: OpenInput, given: str | None) -> str:
         return "array_record"
     if kind in foreign.CONTAINERS:
         raise Fault("unsupported format", f"the file is {kind}. {foreign.CONTAINERS[kind].rstrip('.')}")
+    if ".mds" in PurePosixPath(opened.name).suffixes and not given and b"\0" in opened.head[:32]:
+        raise Fault("unsupported format", f"the file is an MDS shard. {STREAMING_REMEDY}")
     if found == "text" and not given:
         if opened.head.startswith(b"PAR1\x15"):
             return "parquet"

@@ -58,9 +58,12 @@ def _record(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
         return Fault("not a tf.Example", detail)
     features = {entry.key.decode(errors="replace"): entry.feature for entry in entries}
     # MaxText keeps ids in its text column. Beside `inputs`, `targets` is only the answer.
-    if (wanted.instead or IDS in wanted.text) and features.keys().isdisjoint((IDS, "inputs")):
-        for name in [name for name in _OTHER_NAMES_OF_IDS if name in features and features[name].HasField("ints")][:1]:
-            features[IDS] = features.pop(name)
+    found = [name for name in _OTHER_NAMES_OF_IDS if name in features and features[name].HasField("ints")]
+    if (found := [name for name in found if name not in wanted.others]) and features.keys().isdisjoint((IDS, "inputs")):
+        if wanted.instead or IDS in wanted.text:
+            features[IDS] = features.pop(found[0])
+        elif wanted.text == (found[0],):
+            return Fault("text is not a string", f"{found[0]!r} holds ids. To store them, pass text_field={IDS!r}")
     record: dict[str, Any] = {}
     for name, feature in features.items():
         if feature.HasField("ints") or feature.HasField("floats"):

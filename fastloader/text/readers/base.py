@@ -21,6 +21,10 @@ MAX_RECORD = 1 << 26  # characters
 MAX_DEPTH = 200
 _SAMPLE_ALL, _SAMPLE_EVERY = 32, 101
 
+IDS_REMEDY = "Token ids must be in a field named 'input_ids'"
+STREAMING_REMEDY = (
+    "Open MDS or LitData tokens with fl.open_corpus. For text, pass the records of its StreamingDataset to fl.prepare"
+)
 PAIRS_REMEDY = (
     "For preference pairs, pass preferences=True (--preferences), and for their text chat=True or mask_prompt=True"
 )
@@ -68,6 +72,10 @@ def unknown_schema(columns: Any, text_fields: Sequence[str]) -> Fault:
         remedy = "For conversations, pass chat=True (--chat). For text, name its column with text_field= (--text-field)"
     elif "input_ids" in Names(names) and "messages" in text_fields:
         remedy = "To store input_ids as they are, remove chat=True or mask_prompt=True"
+    elif {"shards", "version"} <= set(names) or {"chunks", "config"} <= set(names):  # their index.json
+        remedy = STREAMING_REMEDY
+    elif any(name in Names(("ids", "tokens", "token_ids")) for name in names):
+        remedy += f". {IDS_REMEDY}"
     return Fault("unknown schema", f"found the columns {names}, but expected one of {list(text_fields)}. {remedy}")
 
 
