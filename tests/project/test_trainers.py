@@ -40,6 +40,7 @@ def data(tmp_path_factory):
 def environment(monkeypatch, tmp_path_factory):
     """Compiling and spinning threads would cost far more than training. A child shares what it compiles."""
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # first, since its import reads the variable
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     options = {
