@@ -1,5 +1,6 @@
 """Reads ids, masks and the edges of packed documents from records that are already tokenized."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Mapping
@@ -155,6 +156,8 @@ def _starts(name: str, values: Any, real: Mask) -> Ints:
 
 
 def _unpadded(ids: NDArray[np.int32], real: Mask, learned: Mask | None) -> Tokens:
+    if real.all():
+        return ids, learned
     if has_inner_padding(real):
         raise BadValueError(
             f"{ATTENTION} is 0 between real tokens. Padding may only be at either end of a document. "
@@ -176,6 +179,9 @@ def documents_in(record: Mapping[str, Any]) -> tuple[list[Tokens], int]:
     Those are the last tokens whose `position_ids` are all 0. Each would be a document with nothing to predict.
     """
     ids = as_int32(IDS, token_array(IDS, record[IDS]))
+    if isinstance(marks := record.get(ATTENTION), list):
+        with contextlib.suppress(TypeError, ValueError):  # it is read twice, and this is the quickest conversion
+            record = {**record, ATTENTION: np.frombuffer(bytes(marks), np.uint8)}
     real, learned = real_and_learned(record, ids)
     if not len(ids) or (name := packing_field(record, real)) is None:
         return [(ids, learned) if real is None else _unpadded(ids, real, learned)], 0
