@@ -210,6 +210,12 @@ def test_the_remedies_for_lit_gpt_and_nanochat_give_their_tokens(tmp_path):
         assert fl.write_corpus(tmp_path / kind, np.atleast_2d(tokens)).tokens(0, 64).tolist() == rows.ravel().tolist()
 
 
+def test_a_small_chunk_that_is_cut_short_is_still_refused(tmp_path):
+    (tmp_path / "a.bin").write_bytes((SAMPLES / "litdata-int64/chunk-0-0.bin").read_bytes()[:-8])
+    with refuses(ValueError, "LitData"):
+        fl.open_corpus(tmp_path / "a.bin", dtype="uint16")
+
+
 def test_ids_that_start_like_a_chunk_are_still_tokens(tmp_path):
     for ids in [1, 12, 450, 29871], [3, 20, 21, 22, 23, 24], [5, 0, 0, 0], [0, 8, 8, 8]:
         np.array(ids, np.uint32).tofile(tmp_path / "chunk-0-0.bin")

@@ -85,9 +85,12 @@ def leading_offsets(head: bytes) -> tuple[int, list[int]]:
 
 
 def _is_litdata(head: bytes, size: int) -> bool:
-    """Whether the first item follows the offsets. A few ids can look like that, so then the last must end the file."""
+    """Whether the first item follows the offsets. A few ids can look like that, so then the last must reach the end."""
     end, offsets = leading_offsets(head)
-    return offsets[:1] == [end] and (len(offsets) > 8 or offsets[-1] == size or head.startswith(b"ARROW1", end))
+    if offsets[:1] != [end]:
+        return False
+    is_cut = len(offsets) > 3 and offsets[-1] > size
+    return len(offsets) > 8 or offsets[-1] == size or is_cut or head.startswith(b"ARROW1", end)
 
 
 def _is_tfrecord(head: bytes) -> bool:
