@@ -123,7 +123,8 @@ def test_a_file_is_read_by_range(hub, client, name, path):
     assert [(r.method, r.range) for r in hub.requests if "/cdn/" not in r.path] == [("GET", "bytes=2-4")]
     for fault in 429, 500, "drop", "whole":
         hub.fail(fault, path="/cdn/" if path.endswith(".parquet") else "")
-    assert read(6, 100) == b"6789" and len(client.waits) == 3
+    assert read(6, 100) == b"6789"
+    assert len(client.waits) in (2, 3)  # an older huggingface_hub waits out a 429 itself when it asks for the link
     hub.fail(403, path="/cdn/")  # the link expires
     with refuses(PermissionError, file.address, "gated", *LOG_IN):
         client(file.read, 0, 1)
