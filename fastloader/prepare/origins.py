@@ -39,7 +39,9 @@ def _integers(values: Any) -> Any:
 
 
 def integers_of(table: Any, column: str) -> Ints:
-    return np.concatenate([np.from_dlpack(chunk) for chunk in table[column].chunks])
+    """Returns an int64 column. `to_numpy` would import pandas, and DLPack warns with NumPy 2.0 and a new PyArrow."""
+    chunks = table[column].chunks
+    return np.concatenate([np.frombuffer(c.buffers()[1] or b"", np.int64, len(c), 8 * c.offset) for c in chunks])
 
 
 def _paths(paths: Sequence[str | None]) -> Any:
