@@ -20,7 +20,7 @@ _SAMPLES, _SAMPLE_TOKENS = 16, 64
 
 def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
     """Returns `values` as a flat, contiguous, aligned array of native integers. Copies only if necessary."""
-    if type(values) is list and values and type(values[0]) is int:
+    if isinstance(values, list) and values and type(values[0]) is int:
         with contextlib.suppress(struct.error, TypeError):  # three times as fast as NumPy, which first infers a dtype
             struct.pack_into(f"{len(values)}q", (packed := np.empty(len(values), np.int64)).data, 0, *values)
             return packed
