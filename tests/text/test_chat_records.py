@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import fastloader as fl
-from chat_helpers import CONTROLS, TEMPLATE, call, reply, shown, user, write_tokenizer, written
+from chat_helpers import call, reply, shown, user, written
 from fastloader.cli import main
 from fastloader.text import encoding
 from helpers import refuses, small_tasks, splits_in
@@ -79,21 +79,6 @@ PAIRS = [
     {"messages": SIDES["chosen"], **SIDES},
     {"chosen": "\n\nHuman: q\n\nAssistant: a", "rejected": "\n\nHuman: q\n\nAssistant: b"},
 ]
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), CONTROLS, chat_template=TEMPLATE)
-    return {"tokenizer": folder, "chat": True}
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(inputs, **options):
-        run.manifest = fl.prepare(inputs, tmp_path / "out", **{"val": 0, "test": 0, "overwrite": True} | options)
-        return fl.open_corpus(tmp_path / "out" / "train")
-
-    return run
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrow"])

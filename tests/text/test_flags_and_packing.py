@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastloader as fl
-from chat_helpers import CONTROLS, TEMPLATE, call, reply, shown, user, write_tokenizer, written
+from chat_helpers import TEMPLATE, call, reply, shown, user, written
 from fastloader.cli import main
 from fastloader.corpus.spelling import truth
 from helpers import CHAT_MODEL, DATA, refuses, run_python, small_tasks
@@ -15,21 +15,6 @@ from helpers import CHAT_MODEL, DATA, refuses, run_python, small_tasks
 KINDS = ["jsonl", "csv", "parquet"]
 QA, QB = "<u>q<end><a>«a<end>»", "<u>q<end><a>«b<end>»"
 PLAIN = {"prompt": "q", "completion": "a"}
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    folder = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), CONTROLS, chat_template=TEMPLATE)
-    return {"tokenizer": folder, "chat": True}
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(inputs, **options):
-        run.manifest = fl.prepare(inputs, tmp_path / "out", **{"val": 0, "test": 0, "overwrite": True} | options)
-        return fl.open_corpus(tmp_path / "out" / "train")
-
-    return run
 
 
 def text(value, **flags):
