@@ -46,6 +46,12 @@ if TYPE_CHECKING:
 # These need JAX or Grain, which take seconds to import.
 _LAZY = {
     "Loader": "loader.loader",
+    "Columns": "samplers.columns.sampler",
+    "FillInMiddle": "text.fill_in_middle",
+    "Padded": "samplers.padded",
+    "annotate": "loader.annotating",
+    "cap_weights": "samplers.mix.caps",
+    "segment_bounds": "loader.output.segment_bounds",
     "PacketBatches": "streaming.batches",
     "PacketPairs": "streaming.pairs",
     "TextChunks": "streaming.chunks",

@@ -126,7 +126,9 @@ class Preferences(PieceSampler):
         return (
             super()
             .__traits__()
-            ._replace(learns_every_pair=True, disjoint=True, sides=2, irregular_pairs=self.irregular_pairs)
+            ._replace(
+                learns_every_pair=True, disjoint=True, sides=2, one_document=True, irregular_pairs=self.irregular_pairs
+            )
         )
 
     def irregular_pairs(self) -> Ints:

@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     disjoint: bool = False  # no pair appears twice in an epoch
     complete: bool = False  # every pair appears in each epoch, except in pieces that are wholly masked
     sides: int = 1  # 2 if a row is a preference pair: two pieces, one in each half of `[2, seq_len]`
+    one_document: bool = False  # a row, or each side, is one piece, with its document in `flags >> FLAG_BITS`
     irregular_pairs: Callable[[], Ints] | None = None  # lists the pairs that are not one prompt and two whole answers
 
 

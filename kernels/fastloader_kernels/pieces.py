@@ -19,6 +19,7 @@ from fastloader_kernels._compile import array, helper, lean_kernel
 PIECE = np.dtype([(name, np.int64) for name in ("row", "start", "length", "flags", "pad_id")])
 CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
+FLAG_BITS = 8  # where a row holds one document, the bits of `flags` above these are its number
 # A piece fills slots `[slot, end)` of its row, and `[end, limit)` is the padding after it. `limit` is the next piece's
 # slot, or the length of the row. `number` is its segment id; an empty piece has that of the piece before it, or 0.
 SEGMENT = np.dtype(PIECE.descr + [(name, np.int64) for name in ("slot", "end", "limit", "number")])

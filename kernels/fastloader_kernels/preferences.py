@@ -6,7 +6,7 @@ from fastloader_kernels._compile import Ints, kernel
 from fastloader_kernels._machine import array_at
 from fastloader_kernels.order import derive_key, permute_index
 from fastloader_kernels.packing import pairs_of
-from fastloader_kernels.pieces import PiecesOut, Recipes, emit
+from fastloader_kernels.pieces import FLAG_BITS, PiecesOut, Recipes, emit
 
 
 @kernel
@@ -21,5 +21,5 @@ def locate_preferences(recipes: Recipes, sources: Ints, rows: Ints, pieces: Piec
         chosen = 2 * array_at(recipe["order_at"], size, np.int64)[rank]
         for document in range(chosen, chosen + 2):
             length = min(pairs_of(offsets, document, recipe["separator_starts_document"]), recipe["seq_len"])
-            n = emit(pieces, n, recipe, i, offsets[document], length, 0)
+            n = emit(pieces, n, recipe, i, offsets[document], length, document << FLAG_BITS)
     return n
