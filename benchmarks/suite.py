@@ -26,6 +26,14 @@ NAMES = (
     "scaling",
     "conversations",
     "streams",
+    "columns",
+    "annotating",
+    "padding",
+    "lengths",
+    "recipes",
+    "filters",
+    "copying",
+    "containers",
 )
 
 
