@@ -5,12 +5,13 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from fastloader.errors import StorageError
+from fastloader.errors import BadTypeError, StorageError
 from fastloader.prepare.outcomes import Outcome
+from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.tally import Tally
 from fastloader.prepare.tasks import FileTask, RecordTask, Task
 from fastloader.prepare.worker import Job, run_task
@@ -18,7 +19,9 @@ from fastloader.prepare.workspace import FINISHED, RUNNING
 
 _MAX_HELD_CHARACTERS = 1 << 27  # of records that the caller has read, and that wait for a worker
 _STOP_SECONDS = 15
-_MAX_THREADS = 8  # for one task: a thread that reads cannot keep more busy
+_MAX_THREADS = 8  # in a pool, or for one task: parsing holds the GIL, so more would only wait
+_MAX_SUBMITTED = 4096  # tasks submitted to an executor of unknown size
+_MIN_BYTES_FOR_PROCESSES = 1 << 24  # less than this is done before they would have started
 
 
 @contextlib.contextmanager
@@ -32,6 +35,26 @@ def worker_errors() -> Iterator[None]:
             "A worker ended abruptly, perhaps for lack of memory. Run it again, if need be with fewer workers: "
             "finished work is kept."
         ) from error
+
+
+def check_executor(executor: object) -> None:
+    if executor is not None and not hasattr(executor, "submit"):
+        raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
+
+
+@contextlib.contextmanager
+def workers_for(
+    executor: Executor | None, workers: int | None, total_bytes: int | None
+) -> Iterator[tuple[Executor, int | None]]:
+    """Yields the executor to use, and its number of workers if that is known."""
+    if isinstance(executor, ProcessPool) and total_bytes is not None and total_bytes < _MIN_BYTES_FOR_PROCESSES:
+        executor = None
+    with worker_errors():
+        if executor is not None:
+            yield executor, workers
+            return
+        with ThreadPoolExecutor(workers := workers or min(usable_cores(), _MAX_THREADS)) as pool:
+            yield pool, workers
 
 
 @dataclass(eq=False)
@@ -54,12 +77,13 @@ class Runner:
         self,
         job: Job,
         executor: Executor,
-        max_submitted: int,
+        max_submitted: int | None,
         threads: int,
         limit: int | None,
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._job, self._executor, self._max_submitted, self._limit = job, executor, max_submitted, limit
+        self._job, self._executor, self._limit = job, executor, limit
+        self._max_submitted = max_submitted or _MAX_SUBMITTED
         self._threads, self._on_progress = min(threads, _MAX_THREADS), on_progress
         self._finished = (job.run.work / FINISHED).listing()[0].keys()
         self._queue: deque[_Entry] = deque()  # in the order of the input
