@@ -11,7 +11,7 @@ import numpy as np
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
 
-Ramp = int | Mapping[int, int]
+Ramp = int | Mapping[int, int] | Mapping[str, int]
 Ranges = Iterable[tuple[int, int]]
 
 
@@ -21,9 +21,12 @@ def ramp_of(name: str, ramp: Ramp) -> tuple[list[int], list[int]]:
         raise BadTypeError(f"{name} must be an integer, or a dict {{first_step: value}}, but is {ramp!r}.")
     if not isinstance(ramp, Mapping):
         return [0], [check_int(name, ramp)]
-    given = {
-        check_int(f"A step in {name}", step, 0): check_int(f"{name} from step {step}", n) for step, n in ramp.items()
-    }
+    given: dict[int, int] = {}
+    for key, value in ramp.items():
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are strings
+        if (step := check_int(f"A step in {name}", int(key) if is_digits else key, 0)) in given:
+            raise BadValueError(f"{name} gives step {step} twice, in {ramp}. Keep one.")
+        given[step] = check_int(f"{name} from step {step}", value)
     if 0 not in given:
         raise BadValueError(f"{name} must give a value from step 0, but is {ramp}.")
     steps = [0]
