@@ -11,7 +11,7 @@ class Dataset(grain.IterDataset):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name in ("get_state", "set_state", "close"):
+            if name in ("get_state", "set_state", "state_dict", "load_state_dict", "close"):
                 raise AttributeError(
                     f"{name} belongs to an iterator, not to what it iterates over. Call batches = iter(...) first, and "
                     f"then batches.{name}."

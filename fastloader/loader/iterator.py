@@ -6,7 +6,7 @@ import functools
 import json
 import time
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import grain
@@ -24,7 +24,14 @@ from fastloader.loader.resuming import state_at, step_of
 from fastloader.loader.workers import Result, Tasks, Workers, run_steps
 from fastloader.state.compare import Snapshot, State
 
-_STATE_FILE = "state.json"
+_STATE_FILE, _STATE_KEY = "state.json", "fastloader_state"
+
+
+def _parsed(text: str | bytes, origin: object) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError) as error:
+        raise BadValueError(f"{origin} is damaged ({error}). Resume from another checkpoint.") from None
 
 
 @dataclasses.dataclass
@@ -159,6 +166,18 @@ class LoaderIterator(ClosingIterator):
             self._release()
             self._step, self._forked = step, False  # the next step starts threads of this process
 
+    def state_dict(self) -> dict[str, str]:
+        """The state for PyTorch's checkpointers, as one string.
+
+        `torch.distributed.checkpoint` loads only the keys that a new iterator has, and a state's keys vary by step.
+        """
+        return {_STATE_KEY: json.dumps(self.get_state())}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Resumes from the result of `state_dict`, or of `get_state`."""
+        is_text = isinstance(state_dict, Mapping) and _STATE_KEY in state_dict
+        self.set_state(_parsed(state_dict[_STATE_KEY], "The state_dict") if is_text else state_dict)
+
     async def save(self, directory: Any) -> Awaitable[None]:
         """Saves the state for Orbax. Grain writes a file for each process, so cannot restore on another number."""
         text = json.dumps(self.get_state(), indent=2)
@@ -175,10 +194,6 @@ class LoaderIterator(ClosingIterator):
         async def read() -> None:
             with file_errors(path := directory / _STATE_FILE):
                 data = await asyncio.to_thread(path.read_bytes)
-            try:
-                state = json.loads(data)
-            except ValueError as error:
-                raise BadValueError(f"{path} is damaged ({error}). Resume from another checkpoint.") from None
-            self.set_state(state)
+            self.set_state(_parsed(data, path))
 
         return read()

@@ -29,7 +29,7 @@ from fastloader.loader.inspect.usage import Usage, remaining_at, usage_before, w
 from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.order import StepOrder
 from fastloader.loader.output.compact_batch import CompactBatch, CompactOutput
-from fastloader.loader.output.host import HostOutput, Output
+from fastloader.loader.output.host import HostOutput, Output, pinning_device
 from fastloader.loader.output.placement import Placement
 from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
@@ -42,7 +42,7 @@ from fastloader.samplers.fields import allocate
 
 
 def _make_output(
-    sampler: Sampler, output: str, sharding: Any, rank: int | None, world_size: int | None
+    sampler: Sampler, output: str, sharding: Any, rank: int | None, world_size: int | None, pin_for: int | None
 ) -> Placement | HostOutput:
     if check_choice("output", output, ("jax", "numpy", "torch")) == "jax":
         if (rank, world_size) != (None, None):
@@ -55,7 +55,17 @@ def _make_output(
     if output == "torch":
         require("torch", "output='torch'", "torch")
     world_size = check_int("world_size", 1 if world_size is None else world_size)
-    return HostOutput(check_int("rank", rank or 0, 0, world_size - 1), world_size, sampler, torch=output == "torch")
+    rank = check_int("rank", rank or 0, 0, world_size - 1)
+    return HostOutput(rank, world_size, sampler, torch=output == "torch", pin_for=pin_for)
+
+
+def _pin_for(output: str, pin_memory: bool) -> int | None:
+    if not check_flag("pin_memory", pin_memory):
+        return None
+    if output != "torch":
+        raise BadValueError(f"pin_memory=True is for output='torch'. With output={output!r}, leave it out.")
+    require("torch", "output='torch'", "torch")
+    return pinning_device()
 
 
 def _check_compact(output: str, transform: Transform | None) -> None:
@@ -108,6 +118,7 @@ class Loader(Dataset):
         balance: reorder the rows within each step, so that all devices or ranks have about the same attention cost in
             each micro-batch. Divide the loss by the learned tokens of the whole step, and the gradient is unchanged.
         compact: give each batch as one small array, which `fl.expand` turns into the fields inside the jitted step.
+        pin_memory: with output="torch", the workers copy tensors to pinned memory, if PyTorch has an accelerator.
     """
 
     def __init__(
@@ -131,12 +142,13 @@ class Loader(Dataset):
         microbatches: Ramp | None = None,
         balance: bool = False,
         compact: bool = False,
+        pin_memory: bool = False,
     ) -> None:
         super().__init__()
         self.sampler = check_sampler("sampler", sampler)
         self._plan_steps(batch_size, skip_rows, start_step, stop_step, epochs, drop_remainder)
         warn_of_phases_within_steps(sampler, self._schedule)
-        self._plain = plain = _make_output(sampler, output, sharding, rank, world_size)
+        self._plain = plain = _make_output(sampler, output, sharding, rank, world_size, _pin_for(output, pin_memory))
         slots, holders = {size: plain.slots(size) for size in self._schedule.sizes}, plain.holders()
         shapes = Shapes(self._schedule, len(holders), microbatches)
         self._balance, with_valid = check_flag("balance", balance), epochs is not None and not drop_remainder

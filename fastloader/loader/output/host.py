@@ -1,10 +1,12 @@
 """Converts host batches to NumPy or PyTorch output, and defines what the loader needs of any output."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError
 from fastloader.loader.shapes import Shape
@@ -20,11 +22,41 @@ class Output(Protocol):
     def place(self, batches: list[Arrays], shape: Shape) -> list[Any]: ...
 
 
-class HostOutput:
-    """Gives each rank a contiguous share of the batch."""
+def pinning_device() -> int | None:
+    """The index of PyTorch's current accelerator. If memory cannot be pinned, it warns and returns None."""
+    import torch
 
-    def __init__(self, rank: int, world_size: int, sampler: Sampler, *, torch: bool) -> None:
-        self.rank, self.world_size, self.is_torch = rank, world_size, torch
+    if not hasattr(getattr(torch, "accelerator", None), "device_index"):
+        raise BadValueError(f"pin_memory=True needs torch.accelerator.device_index. Upgrade torch {torch.__version__}.")
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device is not None and device.type != "mps":
+        return int(torch.accelerator.current_device_index())
+    logging.getLogger("fastloader").warning(
+        "pin_memory=True has no effect, because PyTorch %s.",
+        "finds no accelerator" if device is None else "cannot pin memory for MPS",
+    )
+    return None
+
+
+def _tensor(torch: Any, name: str, array: NDArray[Any]) -> Any:
+    """Returns a tensor that shares the array's memory."""
+    try:
+        return torch.from_numpy(array)
+    except TypeError:  # ml_dtypes' floats have the same names and bits in PyTorch, but `from_numpy` refuses them
+        if (kind := array.dtype.name).startswith(("bfloat16", "float8")) and hasattr(torch, kind):
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, kind))
+        raise BadValueError(
+            f"Field {name!r} is {array.dtype}, which PyTorch {torch.__version__} cannot hold. Convert it with astype."
+        ) from None
+
+
+class HostOutput:
+    """Gives each rank a contiguous share of the batch. `pin_for` is the accelerator for which tensors are pinned."""
+
+    def __init__(
+        self, rank: int, world_size: int, sampler: Sampler, *, torch: bool, pin_for: int | None = None
+    ) -> None:
+        self.rank, self.world_size, self.is_torch, self._pin_for = rank, world_size, torch, pin_for
         self._fields, self._ignored_values = sampler.fields, dict(sampler.ignored_values)
 
     def slots(self, batch_size: int) -> Ints:
@@ -61,6 +93,10 @@ class HostOutput:
         import torch
 
         dtypes = {name: self._dtype(name, array) for name, array in batches[0].items()}
-        return [
-            {n: torch.from_numpy(np.require(a, dtypes[n], ["C", "W"])) for n, a in batch.items()} for batch in batches
+        tensors = [
+            {n: _tensor(torch, n, np.require(a, dtypes[n], ["C", "W"])) for n, a in batch.items()} for batch in batches
         ]
+        if self._pin_for is None:
+            return tensors
+        with torch.accelerator.device_index(self._pin_for):  # a new thread would otherwise start a context on device 0
+            return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in tensors]
