@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,6 +41,11 @@ class File(abc.ABC):
     def version(self) -> object:
         """A value whose `repr` changes whenever the content may have. None if the name already fixes the content."""
         return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two openings of one file in this process, and for no others."""
+        return self.name, self.size
 
     @abc.abstractmethod
     def read(self, offset: int = 0, size: int | None = None) -> bytes:

@@ -57,7 +57,7 @@ class Folder(abc.ABC):
         """Returns None if there is no such file."""
 
     @abc.abstractmethod
-    def write(self, name: str, data: bytes, *, durable: bool = False) -> None: ...
+    def write(self, name: str, data: bytes | memoryview, *, durable: bool = False) -> None: ...
 
     @abc.abstractmethod
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
@@ -79,6 +79,9 @@ class Folder(abc.ABC):
         """Deletes the folder with everything in it."""
 
     # A bucket has no locks, drafts, write cache or empty folders, so the rest do nothing there.
+
+    def create(self) -> None:  # noqa: B027
+        """Makes the folder writable without `locked`, for writers that share it."""
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Creates the working folder, and refuses if another process is using it."""
@@ -115,7 +118,7 @@ class LocalFolder(Folder):
             return (self.path / name).read_bytes()
         return None
 
-    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+    def write(self, name: str, data: bytes | memoryview, *, durable: bool = False) -> None:
         with file_errors(self.path / name, DISK_REMEDY):
             (draft := self.drafts / uuid.uuid4().hex).write_bytes(data)
         self.move_in(draft, name, durable=durable)
@@ -163,9 +166,12 @@ class LocalFolder(Folder):
             except OSError:
                 pass  # this file system has no locks
             self.discard_drafts()
-            with file_errors(self.drafts, DISK_REMEDY):
-                self.drafts.mkdir(exist_ok=True)
+            self.create()
             yield
+
+    def create(self) -> None:
+        with file_errors(self.drafts, DISK_REMEDY):
+            self.drafts.mkdir(parents=True, exist_ok=True)
 
     def discard_drafts(self) -> None:
         shutil.rmtree(self.drafts, ignore_errors=True)
@@ -230,7 +236,7 @@ class BucketFolder(Folder):
         data: bytes | None = self._ask(name, lambda store, key: bytes(store.get(key).bytes()))
         return data
 
-    def write(self, name: str, data: bytes | Path, *, durable: bool = False) -> None:
+    def write(self, name: str, data: bytes | memoryview | Path, *, durable: bool = False) -> None:
         # Parts of 16 MB, four at a time, bound the memory that an upload takes.
         self._ask(name, lambda s, key: s.put(key, data, chunk_size=1 << 24, max_concurrency=4), may_be_missing=False)
 

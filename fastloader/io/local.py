@@ -11,7 +11,7 @@ import mmap
 import os
 import resource
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -47,6 +47,7 @@ class LocalFile(File):
     # ctime is in cache keys, so a rewrite with a restored mtime is noticed. Reads ignore it: `chmod` changes it.
     change_time: int = field(compare=False)
     is_pipe: bool = field(default=False, compare=False)
+    device: int = field(default=0, compare=False)
     is_remote: ClassVar[Literal[False]] = False
 
     @staticmethod
@@ -59,7 +60,7 @@ class LocalFile(File):
             with file_errors(path, remedy):
                 raise
         stamp, is_pipe = (status.st_ino, status.st_mtime_ns), not stat.S_ISREG(status.st_mode)
-        return LocalFile(path.absolute(), status.st_size, stamp, status.st_ctime_ns, is_pipe)
+        return LocalFile(path.absolute(), status.st_size, stamp, status.st_ctime_ns, is_pipe, status.st_dev)
 
     def __repr__(self) -> str:
         """This is part of the keys of cached indexes."""
@@ -72,6 +73,10 @@ class LocalFile(File):
     @property
     def version(self) -> object:
         return self.stamp[1], self.change_time
+
+    @property
+    def identity(self) -> Hashable:
+        return self.device, self.stamp, self.size  # not the name, which may be a link's
 
     def changed(self) -> StorageError:
         return StorageError(f"{self.path} changed, or could not be read, after it was opened. Open it again.")
