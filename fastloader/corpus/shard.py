@@ -18,6 +18,7 @@ class Hints(NamedTuple):
 
     dtype: np.dtype[Any] | None
     check_tokens: bool
+    field: str | None = None
 
 
 @dataclass(frozen=True)

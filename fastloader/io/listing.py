@@ -4,6 +4,7 @@ These rules hold for every caller. A `Policy` adds what a caller makes of a fold
 
 - Globs have `*`, `?`, `[...]` and `**`, and are case-sensitive. Braces have no special meaning.
 - A file or folder that exists is never a pattern, even if its name has brackets.
+- A glob that ends in a slash matches folders, and means the files of each.
 - Only a pattern that starts with a dot matches a hidden name, which is one that starts with a dot.
 - Files are in natural order, so the order does not depend on the file system.
 """
@@ -51,16 +52,29 @@ class Policy(abc.ABC):
     def matched(self, pattern: AnyPath, files: list[AnyPath]) -> list[AnyPath]:
         """Returns the files to use from a glob's matches, of which there is at least one."""
 
+    def in_folder(self, path: AnyPath) -> list[AnyPath]:
+        """Like `named`, for a path that was written as a folder."""
+        return self.named(path)
+
     def is_literal(self, path: AnyPath) -> bool:
         """Whether a path with wildcards is known not to be a glob. This is asked before any folder is listed."""
         return is_file(path)
 
 
-def list_files(path: AnyPath, policy: Policy) -> list[AnyPath]:
-    """Returns the files that one path, folder or glob means, in natural order."""
-    if has_wildcards(path) and not policy.is_literal(path) and (found := matches(path)):
+def names_folders(given: object) -> bool:
+    """Whether a user's path ends in a slash, which parsing drops. `**/` means every file below, as `**` does."""
+    return isinstance(given, str) and given.endswith("/") and given.rstrip("/").rpartition("/")[2] != "**"
+
+
+def list_files(path: AnyPath, policy: Policy, *, folders: bool = False) -> list[AnyPath]:
+    """Returns the files that one path, folder or glob means, in natural order. `folders` is from `names_folders`."""
+    if not has_wildcards(path) or policy.is_literal(path) or not (found := matches(path, only_folders=folders)):
+        return sorted(policy.in_folder(path) if folders else policy.named(path), key=natural_key)
+    if not folders:
         return policy.matched(path, found)
-    return sorted(policy.named(path), key=natural_key)
+    files = sorted((file for own in map_paths(policy.in_folder, found) for file in own), key=natural_key)
+    policy.matched(path, files)  # for its warnings
+    return files
 
 
 def natural_key(path: object) -> tuple[list[str | int], str]:
@@ -128,7 +142,7 @@ def _split_pattern(pattern: AnyPath) -> tuple[AnyPath, list[str]]:
     return root, rest
 
 
-def matches(pattern: AnyPath) -> list[AnyPath] | None:
+def matches(pattern: AnyPath, *, only_folders: bool = False) -> list[AnyPath] | None:
     """Returns the files that a glob matches, in natural order, or None if the path is not a glob. No match is an error.
 
     `glob.glob` would not serve even for a disk: it takes exponential time where links form loops.
@@ -150,12 +164,16 @@ def matches(pattern: AnyPath) -> list[AnyPath] | None:
             folders = children(part, lambda found: found.folders)
         else:
             folders = [folder / part for folder in folders]
-    if has_wildcards(last) or is_remote(root):  # in a bucket, the listing also says which files lie beside a match
+    if only_folders:
+        files = children(last, lambda found: found.folders)
+    elif has_wildcards(last) or is_remote(root):  # in a bucket, the listing also says which files lie beside a match
         files = children(last, lambda found: found.files)
     else:
         files = [folder / last for folder in folders if is_file(folder / last)]
     if not files:
         also = "" if is_remote(root) else " and the working folder"
+        if only_folders:
+            raise MissingFileError(f"{pattern}/ matches no folder. To match files, leave out the final slash.")
         raise MissingFileError(f"{pattern} matches no file. Check the pattern{also}.")
     return sorted(files, key=natural_key)
 
@@ -179,10 +197,11 @@ def resolve_shards(paths: Paths, *, root: PathLike | None = None) -> list[Path]:
     """
     base = Path() if root is None else as_path(root, "root")
     named, matched = [], []
-    for path in [base / as_path(item, "paths") for item in as_items(paths)]:
+    for item in as_items(paths):
+        path = base / as_path(item, "paths")
         if path.is_file():
             named.append(path)
-        elif found := matches(path):
+        elif not names_folders(item) and (found := matches(path)):
             matched += cast(list[Path], found)
         else:
             raise MissingFileError(f"{path} is not a file. Check the path; for a folder, give a glob.")

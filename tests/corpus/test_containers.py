@@ -218,8 +218,8 @@ def test_a_small_chunk_that_is_cut_short_is_still_refused(tmp_path):
 
 def test_ids_that_start_like_a_chunk_are_still_tokens(tmp_path):
     for ids in [1, 12, 450, 29871], [3, 20, 21, 22, 23, 24], [5, 0, 0, 0], [0, 8, 8, 8]:
-        np.array(ids, np.uint32).tofile(tmp_path / "chunk-0-0.bin")
-        (tmp_path / "index.json").write_text('{"shards": ["chunk-0-0.bin"]}')
+        np.array(ids, np.uint32).tofile(tmp_path / "part-0.bin")
+        (tmp_path / "index.json").write_text('{"shards": ["part-0.bin"]}')
         assert fl.open_corpus(tmp_path, dtype="uint32").tokens(0, len(ids)).tolist() == ids
 
 

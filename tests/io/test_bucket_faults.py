@@ -156,7 +156,7 @@ def test_bad_urls_and_options_are_refused_without_showing_secrets(server):
         ("s3://bucket/a\n", server.options, "line break"),
         ("s3://bucket/a", {**server.options, "endpoint": host}, "http://"),
         ("s3://bucket/a", {**server.options, "access_key_id": "hunter2\n"}, "access_key_id"),
-        ("hf://datasets/a/b", None, "hf://"),
+        ("ftp://127.0.0.1/a", None, "ftp://"),
         ("s3://", server.options, "no bucket"),
         ("s3://bucket/a/../b", server.options, "'..'"),
         (Path("s3://bucket/a"), server.options, "as a str"),

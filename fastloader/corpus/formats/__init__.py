@@ -4,6 +4,9 @@ A format's `probe(file, hints)` returns a `Shard`, or None if the file has anoth
 accompanies a token file, such as its index or mask.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from fastloader.corpus.formats import (
     bare,
     datatrove,
@@ -54,10 +57,13 @@ def _open_file(path: AnyPath, hints: Hints) -> Shard:
     return shard or bare.describe(bare.FORMAT, file, hints)
 
 
-def _open_listed(path: AnyPath, hints: Hints) -> list[Shard] | None:
-    """Returns the shards that the `index.json` of MDS or LitData lists, in order, or None for any other path."""
+def listed_shards(path: AnyPath) -> dict[AnyPath, Callable[[Hints], Shard]]:
+    """Returns the shards that the `index.json` of MDS or LitData lists, in order, each with a function that opens it.
+
+    The result is empty for any other path.
+    """
     if path.name != index_json.NAME or (index := index_json.read_index(path.parent)) is None:
-        return None
+        return {}
     module = mds if "shards" in index else litdata
     with index_json.checked(path):
         entries = {path.parent / name: entry for name, entry in module.listed(path.parent, index).items()}
@@ -65,7 +71,12 @@ def _open_listed(path: AnyPath, hints: Hints) -> list[Shard] | None:
         raise BadValueError(
             f"{path.parent} is empty: its {path.name} lists no samples. Leave it out, or write it again."
         )
-    return map_paths(lambda own: module.open_listed(own, entries[own], hints), list(entries), _REMOTE_SCANS)
+    return {own: partial(module.open_listed, own, entry) for own, entry in entries.items()}
+
+
+def _open_listed(path: AnyPath, hints: Hints) -> list[Shard]:
+    listed = listed_shards(path)
+    return map_paths(lambda own: listed[own](hints), list(listed), _REMOTE_SCANS)
 
 
 def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
@@ -74,4 +85,9 @@ def open_shards(path: AnyPath, hints: Hints) -> list[Shard]:
     shards, dtype = shards or [_open_file(path, hints)], hints.dtype
     if dtype is not None and dtype != shards[0].dtype and shards[0].n_tokens:
         raise BadValueError(f"{path} is stored as {shards[0].dtype}, but dtype={dtype} was given. Leave dtype out.")
+    if hints.field is not None and shards[0].format not in (mds.FORMAT, litdata.FORMAT):
+        raise BadValueError(
+            f"field={hints.field!r} chooses a column of MDS or LitData samples, but {path} has the {shards[0].format} "
+            "format. Leave field out."
+        )
     return shards

@@ -7,7 +7,7 @@ import numpy as np
 from fastloader.corpus.formats import foreign
 from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
-from fastloader.io.paths import AnyFile
+from fastloader.io.paths import AnyFile, AnyPath
 
 FORMAT = "bare"
 
@@ -17,11 +17,20 @@ _BEYOND_VOCABULARIES = 1 << 21
 _OVERRIDE = "If it really is tokens of this dtype, pass check_tokens=False."
 
 
+def check_name(path: AnyPath, hints: Hints) -> None:
+    if hints.check_tokens and hints.dtype is None and path.suffix.lower() in _NOT_TOKENS:
+        raise BadValueError(f"{path} is not a token file. Turn text into tokens with `fastloader prepare`.")
+
+
 def _check_kind(file: AnyFile, head: bytes, dtype: np.dtype[Any] | None) -> str | None:
     """Refuses what is not tokens. A byte-level corpus may hold anything, so for that it returns a warning."""
     kind = foreign.identify(head, file.size)
-    if kind is None and dtype is None and file.path.suffix.lower() in _NOT_TOKENS:
-        raise BadValueError(f"{file.path} is not a token file. Turn text into tokens with `fastloader prepare`.")
+    # As 32-bit ids, a small file may start like a small chunk that was cut short. Then only its name can tell.
+    may_be_ids = dtype is not None and dtype.itemsize == 4 and not foreign.CHUNK_NAME.fullmatch(file.path.name)
+    if kind is None and file.size < foreign.promised_size(head) >= _BEYOND_VOCABULARIES * may_be_ids:
+        kind = foreign.LITDATA
+    if kind is None:
+        check_name(file.path, Hints(dtype, check_tokens=True))
     bytewise = dtype is not None and dtype.itemsize == 1
     if kind is None or (kind == foreign.TEXT and bytewise):
         return None

@@ -11,6 +11,7 @@ HEAD_BYTES = 1024
 POINTER, TEXT, ARROW = "a Git LFS or git-annex pointer", "text", "an Arrow file"
 
 LITDATA, _TFRECORD = "a LitData chunk", "a TFRecord file"
+CHUNK_NAME = re.compile(r"chunk-\d+-\d+\.(.*\.)?bin")  # of LitData
 ARRAY_RECORD, _LIT_GPT, _NANOCHAT = "an ArrayRecord file", "a lit-gpt packed file", "a nanochat shard"
 # Other loaders' files, which hold tokens among other data, and what to do with each.
 CONTAINERS = {
@@ -82,6 +83,12 @@ def leading_offsets(head: bytes) -> tuple[int, list[int]]:
     n, *offsets = struct.unpack_from(f"<{max(1, len(head) // 4)}I", head.ljust(4, b"\0"))
     offsets = offsets[: n + 1]
     return 4 * (n + 2), offsets if len(offsets) > 1 and offsets == sorted(offsets) else []
+
+
+def promised_size(head: bytes) -> int:
+    """Returns the last offset that `head` holds if it starts as a LitData chunk does, and otherwise 0."""
+    end, offsets = leading_offsets(head)
+    return offsets[-1] if offsets[:1] == [end] else 0
 
 
 def _is_litdata(head: bytes, size: int) -> bool:

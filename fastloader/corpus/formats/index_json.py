@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastloader.corpus.formats.samples import damaged
+from fastloader.corpus.shard import Shard
 from fastloader.errors import BadValueError, FastloaderError, MissingFileError, file_errors
 from fastloader.io.paths import AnyFile, AnyPath, file_at, is_file
 
@@ -45,3 +46,10 @@ def listed_file(path: AnyPath, size: int, format: str) -> AnyFile:
     if (file := file_at(path)).size != size:
         raise damaged(path, format, f"it has {file.size} bytes, but {NAME} promises {size}")
     return file
+
+
+def counted(shard: Shard, n_samples: int) -> Shard:
+    """Refuses a shard that has the right size but belongs to another index."""
+    if shard.documents and (n := shard.documents.count) != n_samples:
+        raise damaged(shard.file.path, shard.format, f"it has {n} samples, but {NAME} promises {n_samples}")
+    return shard

@@ -19,19 +19,19 @@ _NO_HEADER = "it does not start with its samples' offsets and its settings"
 _COMPRESSED = re.compile(r"\.mds\.(zstd|gz|bz2|br|snappy)$")
 
 
-def listed(folder: AnyPath, index: dict[str, Any]) -> dict[str, int]:
-    """Returns the size of each shard, by name. A compressed shard must have been unpacked beside itself."""
+def listed(folder: AnyPath, index: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """Returns each shard's bytes and samples, by name. A compressed shard must have been unpacked beside itself."""
     for shard in index["shards"]:
         if shard["format"] != "mds":
             raise unsupported(folder, "Mosaic Streaming", f"its format is {shard['format']!r}, not 'mds'")
         if shard.get("zip_data") and not (path := folder / shard["raw_data"]["basename"]).is_file():
             raise _compressed(folder / shard["zip_data"]["basename"], path.name)
-    return {shard["raw_data"]["basename"]: shard["raw_data"]["bytes"] for shard in index["shards"] if shard["samples"]}
+    return {s["raw_data"]["basename"]: (s["raw_data"]["bytes"], s["samples"]) for s in index["shards"] if s["samples"]}
 
 
-def open_listed(path: AnyPath, size: int, hints: Hints) -> Shard:
-    if shard := probe(index_json.listed_file(path, size, FORMAT), hints):
-        return shard
+def open_listed(path: AnyPath, sizes: tuple[int, int], hints: Hints) -> Shard:
+    if shard := probe(index_json.listed_file(path, sizes[0], FORMAT), hints):
+        return index_json.counted(shard, sizes[1])
     raise damaged(path, FORMAT, _NO_HEADER)
 
 

@@ -105,9 +105,8 @@ def _arrays(file: AnyFile, data: NDArray[np.uint8] | None, column: Column, start
     return np.asarray(firsts)
 
 
-def _scan(file: AnyFile, format: str, columns: Sequence[Column], ids: Column) -> Arrays:
+def _scan(file: AnyFile, format: str, columns: Sequence[Column], ids: Column, masks: Sequence[Column]) -> Arrays:
     """Returns the documents' `offsets`, the `starts` of their tokens in bytes, and a `mask` by position in the file."""
-    masks = [column for column in columns if column.name in FIELDS and column is not ids]
     sizes, itemsize = [column.size for column in columns], np.dtype(ids.dtype).itemsize
     data = file.map() if masks or sizes.count(None) > 1 or not file.is_remote else None
     if (bounds := column_bounds(data, sample_offsets(file, format), sizes)) is None:
@@ -137,35 +136,52 @@ def _scan(file: AnyFile, format: str, columns: Sequence[Column], ids: Column) ->
     return {"offsets": np.append(0, counts.cumsum()), "starts": starts, "mask": mask}
 
 
+def _arrays_among(columns: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if column.dtype or column.encoding == "bytes"]
+
+
+def token_column(file: AnyFile, format: str, columns: Sequence[Column], hints: Hints) -> Column:
+    """Returns the column that `field` names, or else the one with a usual name for tokens, or else the only array."""
+    arrays, names = _arrays_among(columns), _TOKEN_COLUMNS if hints.field is None else [hints.field]
+    usable = [column.name for column in arrays if column.dtype is None or column.dtype.kind in "iu"]
+    named = [column for name in names for column in columns if column.name == name][:1]
+    if len(named := named or arrays * (hints.field is None)) == 1 and named[0].name in usable:
+        return named[0]
+    listed = {column.name: column.encoding for column in columns}
+    problem = f"it has no flat array of integers named {hints.field or f'{IDS} or tokens'}, but {listed}"
+    if usable:
+        raise BadValueError(f"{file.path} is {format} data, and {problem}. Pass one of {usable} as field= (--field).")
+    raise unsupported(file.path, format, problem)
+
+
 def open_samples(file: AnyFile, format: str, columns: Sequence[Column], hints: Hints) -> Shard:
-    """The tokens are the column with a usual name for them, or else the only array."""
-    arrays = [column for column in columns if column.dtype or column.encoding == "bytes"]
-    named = [column for name in _TOKEN_COLUMNS for column in columns if column.name == name][:1] or arrays
-    if len(named) != 1 or named[0] not in arrays or (named[0].dtype and named[0].dtype.kind not in "iu"):
-        listed = {column.name: column.encoding for column in columns}
-        raise unsupported(file.path, format, f"it has no flat array of integers named {IDS} or tokens, but {listed}")
-    given, dtype = named[0], named[0].dtype or hints.dtype
-    if dtype is None:
+    given = token_column(file, format, columns, hints)
+    if (dtype := given.dtype or hints.dtype) is None:
         raise BadValueError(
             f"{file.path} is {format} data that stores {given.name} as bytes, which do not record their width. Pass "
             "dtype=, which is 'int64' for LLM Foundry."
         )
     ids = given._replace(dtype=dtype)
     columns = [ids if column is given else column for column in columns]
-    key = CacheKey([file], (format, columns))
+    masks = [column for column in columns if column.name in FIELDS and column is not ids]
+    if any(column.name == IDS for column in masks):  # the masks describe that column, and `field` names another
+        masks = []
+    key = CacheKey([file], (format, columns) if hints.field is None else (format, columns, hints.field))
 
     def scan() -> Arrays:
-        return _scan(file, format, columns, ids)
+        return _scan(file, format, columns, ids, masks)
 
     found = cached("samples", key, scan) if file.size > _CACHE_BYTES else scan()
     starts, counts, doubt = found["starts"], np.diff(found["offsets"]), None
     if given.dtype is None and hints.check_tokens:
         size = int(counts[0]) * dtype.itemsize
         doubt = bare.check_given_width(file, file.read(int(starts[0]), min(size, HEAD_BYTES)), size, dtype)
-    if unread := [column.name for column in arrays if column is not given and column.name not in FIELDS]:
+    unread = [column.name for column in _arrays_among(columns) if column is not ids and column.name not in FIELDS]
+    if unread and hints.field is None:
         doubt = doubt or (
             f"{file.path} also has the arrays {unread}, which are not read. If they say what to learn or where "
-            "documents start, pass the records of its StreamingDataset to fl.prepare, with the ids as 'input_ids'."
+            "documents start, pass the records of its StreamingDataset to fl.prepare, with the ids as 'input_ids'. "
+            f"Otherwise name the tokens, as with field={given.name!r}."
         )
     documents = Listed(found["offsets"])
     documents.cache_key, documents.approximate_count = key, documents.count

@@ -37,6 +37,11 @@ class OpenOptions:
     read: str
     tokenizer: str | None
     check_tokens: bool = True
+    field: str | None = None
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.dtype, self.check_tokens, self.field)
 
 
 def _equal_lengths(shard: Shard) -> Documents:
@@ -52,8 +57,7 @@ class FileContents(Contents):
 
     def __init__(self, paths: Sequence[AnyPath], options: OpenOptions) -> None:
         self.paths, self.options = paths, options
-        hints = Hints(options.dtype, options.check_tokens)
-        opened = map_paths(lambda path: open_shards(path, hints), paths)
+        opened = map_paths(lambda path: open_shards(path, options.hints), paths)
         found = [shard for own in opened for shard in own]
         self.shards = shards = without_empty(found)
         given = (options.eos_id, options.bos_id, options.doc_len) != (None, None, None)
@@ -145,7 +149,8 @@ class FileContents(Contents):
     def cache_key(self) -> CacheKey:
         files = [file for shard in self.shards for file in (shard.file, shard.index, shard.mask) if file]
         parts = [(i, shard.part) for i, shard in enumerate(self.shards) if shard.part]
-        return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len, *parts))
+        field = [] if self.options.field is None else [self.options.field]
+        return CacheKey(files, (self.dtype.str, self.eos_id, self.bos_id, self.doc_len, *parts, *field))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.paths, self.options, self.identity)

@@ -10,22 +10,27 @@ from fastloader.corpus.formats import SIDECAR_SUFFIXES, TOKEN_SUFFIXES, huggingf
 from fastloader.corpus.formats.native import sharded_splits
 from fastloader.corpus.formats.saved_dataset import saved_splits
 from fastloader.corpus.open.names import missing_shards, refuse_strays, unused_sidecar
-from fastloader.errors import BadValueError, MissingFileError, file_errors
+from fastloader.errors import AccessError, BadValueError, MissingFileError, file_errors
 from fastloader.io.held_out import held_out_among
 from fastloader.io.listing import Policy, has_wildcards, list_files, natural_key, readable_entries, without_repeats
-from fastloader.io.paths import AnyPath, appended, entries, is_file, is_link, is_remote, look_up, map_paths
+from fastloader.io.paths import AnyPath, appended, entries, is_file, is_link, is_remote, look_up
+from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
 
 # A folder with no token files gives these, so that they are opened or refused for what they are.
 _CONTAINER = re.compile(r"\.(mds|array_?record|tfrecords?)\b", re.IGNORECASE)
 _USUAL_SPLITS = ("train", "val", "valid", "validation", "dev", "eval", "test")
 
 
-def find_token_files(given: list[AnyPath]) -> tuple[list[AnyPath], list[str]]:
-    """Returns the files in natural order, each once however it is spelled, and any warnings about their names."""
+def find_token_files(given: list[AnyPath], folders: list[bool]) -> tuple[list[AnyPath], list[str]]:
+    """Returns the files in natural order, each once however it is spelled, and any warnings about their names.
+
+    `folders` says which of the paths were written with a final slash.
+    """
     if len(urls := list(filter(is_remote, given))) == 1:
         _look_around(urls[0])
     policy = _TokenFiles()
-    listed = map_paths(lambda path: list_files(path, policy), given)
+    jobs, threads = list(zip(given, folders, strict=True)), MAX_THREADS if urls else 1
+    listed = in_parallel(lambda job: list_files(job[0], policy, folders=job[1]), jobs, threads)
     files = without_repeats(_without_masks([file.absolute() for files in listed for file in files]), set())
     return [_with_sidecars(file) if is_link(file) else file for file in sorted(files, key=natural_key)], policy.doubts
 
@@ -49,6 +54,13 @@ class _TokenFiles(Policy):
             )
         return files
 
+    def in_folder(self, path: AnyPath) -> list[AnyPath]:
+        """`data/train/` is that folder if it holds token files, and otherwise means what `data/train` does."""
+        with contextlib.suppress(AccessError, MissingFileError), file_errors(path):  # it may refuse to be listed
+            if path.is_dir() and (files := self._in_folder(path, path)):
+                return files
+        return self.named(path)
+
     def named(self, path: AnyPath) -> list[AnyPath]:
         if _names_a_split(path) and (split := path.with_suffix(prepared.TOKENS)) in sharded_splits(path.parent):
             return [split]
@@ -60,7 +72,7 @@ class _TokenFiles(Policy):
                 if not is_remote(path) and any(name.endswith(TOKEN_SUFFIXES) for name in readable_entries(path).files):
                     self.doubts.append(
                         f"{path} is also a folder of token files, but {whole.name} beside it was opened. Name that "
-                        f"file, or the folder's files with a glob such as {path / '*.bin'}."
+                        f"file, or the folder as {path}/, or its files with a glob such as {path / '*.bin'}."
                     )
                 return [whole]
         folder = path if path.is_dir() else path.parent

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastloader.corpus.base import BuiltInCorpus, Corpus
+from fastloader.corpus.open.downloading import downloaded
 from fastloader.corpus.open.files import FileContents, OpenOptions
 from fastloader.corpus.open.listing import find_token_files
-from fastloader.errors import BadValueError, check_choice, check_optional_int
+from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
+from fastloader.io.hub.repositories import parse_hub_path
+from fastloader.io.listing import names_folders
 from fastloader.io.paths import PathLike, Paths, as_items, parse_path
 from fastloader.io.remote.client import check_options
 from fastloader.io.remote.urls import Bucket
@@ -28,12 +31,14 @@ def open_corpus(
     tokenizer: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
     check_tokens: bool = True,
+    field: str | None = None,
 ) -> Corpus:
     """Opens token files in place, as one sequence, in natural order.
 
     Args:
         paths: a file, a prefix such as `data/train`, a folder, a glob, or a list of them. Each is a local
             path, or an `s3://`, `gs://`, `az://` or `https://` URL. A folder may be one that `save_to_disk` wrote.
+            Files at `hf://datasets/NAME@revision/GLOB` are downloaded to Hugging Face's cache, and read there.
         dtype: for files that do not record their width. The default is uint16.
         eos_id: the token that ends a document, for files with no index of documents.
         bos_id: the token that starts one.
@@ -43,6 +48,7 @@ def open_corpus(
         storage_options: for URLs, the keywords of obstore's store, such as `endpoint` and `access_key_id`, or an AWS
             `profile`. They may be grouped by scheme or bucket, as in `{"s3": {...}}`.
         check_tokens: False takes files as tokens of `dtype` even if their content looks like something else.
+        field: the column that holds the tokens, where the samples of MDS or LitData have several.
     """
     try:
         stored = None if dtype is None else np.dtype(dtype)
@@ -50,6 +56,8 @@ def open_corpus(
             raise TypeError
     except TypeError:
         raise BadValueError(f"dtype must be a little-endian integer type like 'uint16', but is {dtype!r}.") from None
+    if not isinstance(field, str | None):
+        raise BadTypeError(f"field must be the name of one column, as a str, but is {field!r}.")
     options = OpenOptions(
         dtype=stored,
         eos_id=eos_id,
@@ -58,12 +66,14 @@ def open_corpus(
         read=check_choice("read", read, ("mmap", "pread")),
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
         check_tokens=bool(check_tokens),
+        field=field,
     )
     buckets: dict[str, Bucket] = {}
     storage_options = check_options(storage_options)
-    given = [parse_path(path, "paths", storage_options, buckets) for path in as_items(paths)]
-    files, doubts = find_token_files(given)
-    contents = FileContents(files, options)
+    items = as_items(paths)
+    given = [parse_hub_path(item, buckets) or parse_path(item, "paths", storage_options, buckets) for item in items]
+    files, doubts = find_token_files(given, [names_folders(item) for item in items])
+    contents = FileContents(downloaded(files, options.hints), options)
     for doubt in sorted(doubts)[:1] + contents.doubts:
         logging.getLogger("fastloader").warning("%s", doubt)
     for bucket in buckets.values():

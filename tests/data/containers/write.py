@@ -1,6 +1,6 @@
 """Writes the samples in this folder with each format's own writer: `python write.py FOLDER`.
 
-They were written by mosaicml-streaming 0.13.0, litdata 0.2.78 and tfrecord 1.14.6.
+They were written by mosaicml-streaming 0.13.0, litdata 0.2.78 (0.2.76 for litdata-fields) and tfrecord 1.14.6.
 """
 
 import sys
@@ -52,6 +52,8 @@ def write_mds(root):
     write("labels", dict.fromkeys(samples[0], "ndarray"), samples)
     samples = [{"input_ids": ids, "weights": np.ones(len(ids), "f2")} for ids in arrays("u2")[:3]]
     write("weights", dict.fromkeys(samples[0], "ndarray"), samples)
+    samples = [{"chosen": ids, "rejected": ids[::-1].astype("i4"), **tuning_record(ids)} for ids in arrays("u2")[:3]]
+    write("fields", dict.fromkeys(samples[0], "ndarray"), samples)
     write("text", {"text": "str"}, [{"text": "Some words."}])
 
 
@@ -73,6 +75,7 @@ def write_litdata(root):
     write("arrays", arrays("u2"))
     write("columns", [{"id": "d" * (i + 1), "input_ids": ids, "n": i} for i, ids in enumerate(arrays("u2"))])
     write("labels", map(tuning_record, DOCUMENTS[:3]))
+    write("fields", [{"a": {"ids": ids}, "b": {"ids": ids[::-1].copy()}} for ids in arrays("u2")[:3]])
     write("lists", [{"input_ids": document} for document in DOCUMENTS[:3]])
 
 
