@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask, as_int32, mask_array, token_array
 from fastloader.corpus.spelling import Speller, bare_name, may_say_what_to_learn, truth
-from fastloader.errors import BadValueError
+from fastloader.errors import BadValueError, FastloaderError
 
 IDS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # in these, 1 marks a token to learn
@@ -77,10 +77,18 @@ def unread_in(record: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _converted(values: Any) -> Any:
+    """Converts a list of integers, which `token_array` does quickest. Anything else is left for its reader to check."""
+    if isinstance(values, list) and values and type(values[0]) is int:
+        with contextlib.suppress(FastloaderError):
+            return token_array("", values)
+    return values
+
+
 def _mask(name: str, values: Any, n_tokens: int) -> Mask:
     if isinstance(values, list) and values and isinstance(values[0], str):
         values = [truth(value) for value in values]
-    return mask_array(name, values, n_tokens)
+    return mask_array(name, _converted(values), n_tokens)
 
 
 def _real(values: Any, n_tokens: int) -> Mask:
@@ -115,15 +123,18 @@ def has_inner_padding(real: Mask) -> bool:
     return bool(len(indices) and indices[-1] - indices[0] >= len(indices))
 
 
+def _marks(values: Any) -> NDArray[Any]:
+    """Returns a flat list of numbers as an array, and an empty array for anything else."""
+    with contextlib.suppress(ValueError):
+        if (marks := np.asarray(_converted(values))).ndim == 1 and marks.dtype.kind in "iuf":
+            return marks
+    return np.empty(0, np.int64)
+
+
 def marked_starts(name: str, values: Any, real: Mask | None) -> Ints:
     """Returns the real tokens, after the first, at which `position_ids` restarts or `attention_mask` changes."""
-    none = np.empty(0, np.int64)
-    try:
-        marks = np.asarray(values)
-    except ValueError:
-        return none
-    if marks.ndim != 1 or marks.dtype.kind not in "iuf" or marks.max(initial=0) <= (name == ATTENTION):
-        return none
+    if (marks := _marks(values)).max(initial=0) <= (name == ATTENTION):
+        return np.empty(0, np.int64)
     at = np.flatnonzero(real) if real is not None and len(real) == len(marks) else np.arange(len(marks))
     before, after = marks[at[:-1]], marks[at[1:]]
     return at[1 + np.flatnonzero((after < before) | (after == 0) if name == POSITIONS else after != before)]
@@ -173,23 +184,35 @@ def tokens_and_mask(record: Mapping[str, Any]) -> Tokens:
     return (ids, learned) if real is None else _unpadded(ids, real, learned)
 
 
-def documents_in(record: Mapping[str, Any]) -> tuple[list[Tokens], int]:
-    """Returns a record's documents, which are several if it is packed, and a count of further tokens taken as padding.
+def _real_by_position(ids: NDArray[np.int32], positions: NDArray[Any], learned: Mask | None) -> Mask:
+    """Finds padding that no `attention_mask` marks: a run of one id at either end, cut off where positions do not rise.
 
-    Those are the last tokens whose `position_ids` are all 0. Each would be a document with nothing to predict.
+    That covers padding whose positions are 0 or 1, repeat the last or restart. A single learned token is a document.
     """
+    n, real = len(ids), np.ones(len(ids), bool)
+    if len(positions) != n or not len(cuts := 1 + np.flatnonzero(positions[1:] <= positions[:-1])):
+        return real
+    if not len(changes := 1 + np.flatnonzero(ids[1:] != ids[:-1])):
+        return ~real
+    if len(cuts) < n - 1:  # positions that never rise are placeholders, and say nothing
+        for run in slice(cuts[cuts <= changes[0]].max(initial=0)), slice(cuts[cuts >= changes[-1]].min(initial=n), n):
+            real[run] = learned is not None and learned[run].tolist() == [True]
+    return real
+
+
+def documents_in(record: Mapping[str, Any]) -> tuple[list[Tokens], int]:
+    """Returns a record's documents, which are several if it is packed, and how much padding `position_ids` showed."""
     ids = as_int32(IDS, token_array(IDS, record[IDS]))
-    if isinstance(marks := record.get(ATTENTION), list):
-        with contextlib.suppress(TypeError, ValueError):  # it is read twice, and this is the quickest conversion
-            record = {**record, ATTENTION: np.frombuffer(bytes(marks), np.uint8)}
+    record = {**record, ATTENTION: _converted(record.get(ATTENTION))}  # once, since it is read twice
     real, learned = real_and_learned(record, ids)
-    if not len(ids) or (name := packing_field(record, real)) is None:
-        return [(ids, learned) if real is None else _unpadded(ids, real, learned)], 0
-    real, n_padding = np.ones(len(ids), bool) if real is None else real, 0
+    name, n_padding = packing_field(record, real), 0
+    if name in (None, POSITIONS) and POSITIONS in record and (real is None or real.all()):
+        real = _real_by_position(ids, _marks(record[POSITIONS]), learned)
+        n_padding = len(ids) - int(real.sum())
+    if not len(ids) or name is None:
+        return [(ids, learned) if real is None else _unpadded(ids, real, learned)], n_padding
+    real = np.ones(len(ids), bool) if real is None else real
     edges = np.unique([0, *_starts(name, record[name], real), len(ids)])
-    if name == POSITIONS:
-        padding = real & (np.arange(len(ids)) > np.flatnonzero(record[name])[-1])
-        real, n_padding = real & ~padding, int(padding.sum())
     if name == STARTS and record.get("loss_mask") is not None:  # NeMo marks the token before each one to learn
         aligned = np.roll(_mask("loss_mask", record["loss_mask"], len(ids)), 1)
         aligned[edges[:-1]] = False

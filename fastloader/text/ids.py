@@ -72,7 +72,9 @@ def read_ids(
         if key not in Names(keep):
             altered[tokenized.unread_mask(key)] += 1
     if n_padding:
-        altered["tokens removed as padding, since they end a record and their position_ids are 0"] += n_padding
+        altered["tokens removed as padding, as position_ids shows them to be. If they are not, give seq_lengths"] += (
+            n_padding
+        )
     return fragments
 
 
