@@ -21,7 +21,7 @@ CHARACTERS = 24_000_000
 QUESTION, ANSWER = 200, 800  # characters, on average
 
 
-def _write(path, text, turns, n_characters):
+def write_conversations(path, text, turns, n_characters):
     """Consecutive stretches of `text` become the messages. A turn is a question and its answer."""
     rng, at = np.random.default_rng(0), 0
     with path.open("w", encoding="utf-8") as file:
@@ -80,8 +80,8 @@ def run(data):
         text = "\n\n".join(json.loads(line)["text"] for line in lines)
     (folder := data.folder / "conversations").mkdir(exist_ok=True)
     shutil.rmtree(out := folder / "out", ignore_errors=True)
-    source = _write(folder / "chats.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS)
-    sample = _write(folder / "sample.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS // 4)
+    source = write_conversations(folder / "chats.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS)
+    sample = write_conversations(folder / "sample.jsonl", text, (1, 2, 3, 4, 5), CHARACTERS // 4)
     environment, size = data.transformers_env, source.stat().st_size
 
     def peer_on(path, setting):
@@ -110,7 +110,7 @@ def run(data):
     yield at_least("conversations, against datasets.map", 3, theirs.median / mine.median)
 
     def preparing(n):
-        path = _write(folder / f"turns-{n}.jsonl", text, [n], len(text) // 4)
+        path = write_conversations(folder / f"turns-{n}.jsonl", text, [n], len(text) // 4)
         records = [json.loads(line) for line in path.read_bytes().splitlines()[:40]]
         return lambda: fl.prepare(records, out, tokenizer=MODEL, chat=True, val=0, test=0, workers=1, overwrite=True)
 
