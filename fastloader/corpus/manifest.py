@@ -18,6 +18,7 @@ SPLITS = ("train", "val", "test")
 TOKENS, OFFSETS, MASK, ORIGINS = ".bin", ".offsets.npy", ".mask", ".origins.parquet"  # suffixes of a split's files
 SHARDS = "shards"  # the folder of a sharded corpus's files
 SHARD_TOKENS = ".tokens"  # not .bin, so that a folder of shards is not mistaken for a corpus of bare tokens
+COLUMN = ".column"  # a file in SHARDS with part of an attached column, in either layout
 OFFSETS_HEADER_BYTES = 128
 WORK = ".unfinished"  # the working folder of an unfinished run
 REPLACING = "replacing"  # a marker in WORK, present while the finished files are being moved into place
@@ -25,7 +26,7 @@ _SUFFIXES = OFFSETS, MASK, ORIGINS
 SPLIT_FILES = [split + suffix for split in SPLITS for suffix in (TOKENS, *_SUFFIXES)]
 OWN_FOLDER = re.compile(rf"{SHARDS}|tokenizer-[0-9a-f]{{16}}")
 NAMED_BY_CONTENT = re.compile(
-    rf"{SHARDS}/[0-9a-f]{{32}}({'|'.join(map(re.escape, (SHARD_TOKENS, *_SUFFIXES)))})"
+    rf"{SHARDS}/[0-9a-f]{{32}}({'|'.join(map(re.escape, (SHARD_TOKENS, COLUMN, *_SUFFIXES)))})"
     r"|tokenizer-[0-9a-f]{16}/[^/]+"
 )
 
@@ -182,6 +183,6 @@ def read_manifest(folder: AnyPath) -> Manifest | None:
 
 def unfinished(folder: AnyPath) -> BadValueError:
     return BadValueError(
-        f"{folder} is an unfinished corpus: it has no {MANIFEST}. Run the same prepare command again to finish it or, "
-        "if this is a copy, copy that file too."
+        f"{folder} is an unfinished corpus: it has no {MANIFEST}. Run the same prepare command or write_corpus call "
+        "again to finish it or, if this is a copy, copy that file too."
     )

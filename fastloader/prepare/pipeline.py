@@ -1,12 +1,11 @@
 """`prepare`: workers turn stretches of the input into shards, which are then divided into splits."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,8 @@ from fastloader.io.folders import LocalFolder, folder_at
 from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.prepare.joining import join
-from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.repeats import CALL, call_digest, finished_manifest
-from fastloader.prepare.runner import Runner, worker_errors
+from fastloader.prepare.runner import Runner, check_executor, workers_for
 from fastloader.prepare.splits import Fractions, check_fractions, make_splits
 from fastloader.prepare.tally import Tally
 from fastloader.prepare.tasks import Planner
@@ -35,9 +33,6 @@ from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
 
-_MAX_THREADS = 8  # parsing holds the GIL, so more threads would only wait
-_MAX_SUBMITTED = 4096  # tasks submitted to an executor of unknown size
-_MIN_BYTES_FOR_PROCESSES = 1 << 24  # less than this is done before they would have started
 _log = logging.getLogger("fastloader")
 
 
@@ -74,21 +69,6 @@ def _token_fields(encoder: Encoder, tally: Tally, sharded: bool) -> dict[str, An
         "vocabulary": loaded.vocabulary,
         "tokenizer_files": dict(encoder.tokenizer.files),
     }
-
-
-@contextlib.contextmanager
-def _workers(
-    executor: Executor | None, workers: int | None, total_bytes: int | None
-) -> Iterator[tuple[Executor, int | None]]:
-    """Yields the executor to use, and its number of workers if that is known."""
-    if isinstance(executor, ProcessPool) and total_bytes is not None and total_bytes < _MIN_BYTES_FOR_PROCESSES:
-        executor = None
-    with worker_errors():
-        if executor is not None:
-            yield executor, workers
-            return
-        with ThreadPoolExecutor(workers := workers or min(usable_cores(), _MAX_THREADS)) as pool:
-            yield pool, workers
 
 
 def _warn(manifest: Manifest, tally: Tally, out: object) -> None:
@@ -172,8 +152,7 @@ def prepare(
     """
     storage_options, fractions = check_options(storage_options), check_fractions(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
-    if executor is not None and not hasattr(executor, "submit"):
-        raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
+    check_executor(executor)
     if progress is not None and not callable(progress):
         raise BadTypeError(
             f"progress must be a function of (bytes_read, total_bytes, documents_done), not {progress!r}."
@@ -225,7 +204,7 @@ def prepare(
     recorded, total_bytes = encoder.tokenizer, listed.total_bytes
     stored_files, tally = recorded.contents(), Tally(options.keep)
 
-    with workspace.opened(stored_files) as run, _workers(executor, workers, total_bytes) as (pool, n_workers):
+    with workspace.opened(stored_files) as run, workers_for(executor, workers, total_bytes) as (pool, n_workers):
         # Workers load the tokenizer from the working folder, so they need no copy of their own.
         encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path))
         tasks = iter(Planner(listed, options, encoder, limit, lambda: tally.n_documents))
@@ -233,7 +212,7 @@ def prepare(
         runner = Runner(
             Job(run, options, encoder, hash_limits),
             pool,
-            max_submitted=_MAX_SUBMITTED if n_workers is None else n_workers + 1,
+            max_submitted=n_workers and n_workers + 1,
             threads=max(1, (n_workers or 1) // len(first)) if first else 1,  # if tasks are few, they use the idle cores
             limit=limit,
             on_progress=progress and (lambda n_bytes, n: progress(n_bytes, total_bytes, n * per_record)),

@@ -402,8 +402,8 @@ def test_a_fork_server_that_is_killed_as_it_starts_gives_one_line(tmp_path):
     code = """
         import multiprocessing.forkserver, sys
         from fastloader.cli import main
-        from fastloader.prepare import pipeline
-        pipeline._MIN_BYTES_FOR_PROCESSES, preload = 0, multiprocessing.forkserver.set_forkserver_preload
+        from fastloader.prepare import runner
+        runner._MIN_BYTES_FOR_PROCESSES, preload = 0, multiprocessing.forkserver.set_forkserver_preload
         multiprocessing.forkserver.set_forkserver_preload = lambda names: preload(["dying"])
         sys.exit(main(["prepare", sys.argv[1], "--out", "out", "--tokenizer", "bytes"]))
     """

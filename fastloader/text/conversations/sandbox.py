@@ -41,7 +41,7 @@ def _joined(strings: Iterable[str]) -> str:
     return "".join(taken)
 
 
-def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _limited(name: str, function: Any) -> Callable[..., Any]:
     """Applies the limit on sizes to a filter or a test."""
     growth, at = GROWTH.get(name), int(hasattr(function, "jinja_pass_arg"))  # Jinja's own argument comes first
 
@@ -112,7 +112,7 @@ def compile_template(text: str, filters: dict[str, Any], functions: dict[str, An
             check(GROWTH[operator](left, right))
             return super().call_binop(context, operator, left, right)
 
-        def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             name = getattr(function, "__name__", "")
             if name in ("format", "format_map"):
                 values = (args, kwargs) if name == "format" else ((), *args)

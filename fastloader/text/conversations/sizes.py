@@ -5,7 +5,7 @@ Most operations return at most a few times what they are given, so their result 
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sized, ValuesView
 from typing import Any
 
 from fastloader.text.fragments import MAX_UNBROKEN
@@ -13,7 +13,7 @@ from fastloader.text.readers.base import Fault
 
 _ITEM = 8  # an item of a list or dict counts as this many characters, besides its own
 _BIT = MAX_UNBROKEN >> 16  # what a bit of a product or a power counts as, since large integers are slow
-_TEXT, _LISTS = (str, bytes), (list, tuple, set, MappingView)
+_TEXT, _LISTS = (str, bytes), (list, tuple, set, KeysView, ValuesView, ItemsView)
 _WIDTHS = re.compile(r"[%)][-+ #_^]*(\d*)\.?(\d*)")
 
 
@@ -80,7 +80,7 @@ def _formatted(text: Any, /, *values: Any, **named: Any) -> int:
         return 0
     text, values = str(text), values[0] if values and isinstance(values[0], tuple) else (*values, named)
     widths = sum(int(digits or 0) for match in _WIDTHS.finditer(text) for digits in match.groups())
-    return widths + (1 + text.count("%(")) * (_weight(*values) if "*" in text else size_of(values))
+    return int(widths + (1 + text.count("%(")) * (_weight(*values) if "*" in text else size_of(values)))
 
 
 def _replaced(text: Any, old: Any, new: Any, count: Any = None) -> int:
