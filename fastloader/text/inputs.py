@@ -9,7 +9,7 @@ from typing import Any
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.io.file import File
 from fastloader.io.hub.files import PREFIX
-from fastloader.io.listing import list_files, without_repeats
+from fastloader.io.listing import list_files, names_folders, without_repeats
 from fastloader.io.paths import AnyPath, file_at, parse_path
 from fastloader.io.remote.urls import Bucket
 from fastloader.text.hub_datasets import StreamedDataset, open_dataset
@@ -98,7 +98,7 @@ class Inputs:
                 has_dataset = True
                 continue
             path = parse_path(item, "inputs", storage_options or {}, buckets)
-            listed = list_files(path, policy)
+            listed = list_files(path, policy, folders=names_folders(item))
             files = [file_at(file) for file in without_repeats(listed, seen)]
             self.items += files
             self.skipped += Counter({"file named twice": len(listed) - len(files)})
