@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 from fastloader.arrays import Ints, Mask, token_array
 from fastloader.corpus import views
 from fastloader.corpus.assignments import assign
+from fastloader.corpus.attaching import attach, names_of_columns
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.in_memory import ArrayContents
 from fastloader.corpus.records import LINE, PATH, Origin
 from fastloader.corpus.subclasses import SETTINGS, SubclassContents, takes_ranges
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, OutOfRangeError, check_int
+from fastloader.io.paths import PathLike
 
 Member = TypeVar("Member")
 
@@ -143,11 +145,46 @@ class Corpus:
 
     @_overridable
     def column(self, name: str) -> NDArray[Any]:
-        """A column that `prepare` kept, with one value for each document. Null is NaN among numbers, else None."""
+        """A kept or attached column with one value for each document. Null is NaN among numbers, else None."""
         if not isinstance(name, str):
             raise BadTypeError(f"column() takes the name of one column, but got {name!r:.80}.")
         documents = (contents := _contents_of(self)).require_documents("column()")
-        return contents.records.take(name, np.arange(documents.count))
+        if fault := contents.column_faults.get(name):
+            raise BadValueError(fault)
+        if (column := contents.columns.get(name)) is None:
+            if contents.columns and name not in (known := names_of_columns(contents)) and not name.startswith("_"):
+                raise BadValueError(f"{contents.name} has no column {name!r}. Its columns are {known}.")
+            return contents.records.take(name, np.arange(documents.count))
+        if column.kind.per != "document":
+            raise BadValueError(f"Column {name!r} has an entry for each token. Read it in rows, with fl.Columns.")
+        return column.read(np.array([0]), np.array([documents.count]))
+
+    @_overridable  # type: ignore[prop-decorator]
+    @property
+    def columns(self) -> list[str]:
+        """The names of the kept and the attached columns."""
+        return names_of_columns(_contents_of(self))
+
+    @_overridable
+    def attach(
+        self,
+        columns: Mapping[str, Any] | PathLike,
+        *,
+        per: str | None = None,
+        fill: Any = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Corpus":
+        """A view with more columns, which `fl.Columns` puts in batches. Arrays are not copied, so leave them unchanged.
+
+        Args:
+            columns: `{name: values}`, each an array or the path or URL of a `.npy` file; or a folder that
+                `annotate` wrote.
+            per: "document" for `[n_documents, ...]` values. For `[n_tokens, ...]` values, "input" or "target" says
+                whose entry a slot gets.
+            fill: what padding and excluded tokens get. The default is 0.
+            storage_options: for URLs, as in `open_corpus`.
+        """
+        return BuiltInCorpus(attach(_contents_of(self), columns, per, fill, storage_options))
 
     @_overridable  # type: ignore[prop-decorator]
     @property

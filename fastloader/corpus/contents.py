@@ -5,6 +5,7 @@ It is kept apart from `Corpus` because users subclass that, and any name added t
 """
 
 import abc
+import types
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask, digest_of, sample_ranges
+from fastloader.corpus.columns import Column
 from fastloader.corpus.documents import Documents, EqualLengths, Separated
 from fastloader.corpus.evidence import gather_evidence
 from fastloader.corpus.extents import Extents
@@ -31,6 +33,8 @@ class Contents(abc.ABC):
 
     Attributes:
         name: for messages.
+        columns: the attached columns. Kept ones are in `records`.
+        column_faults: for a column that a view could not carry over, the message that says why.
         selection: a digest of all the choices that made this view, or None if samples of the content identify it.
     """
 
@@ -41,6 +45,8 @@ class Contents(abc.ABC):
     eos_id: int | None = None
     bos_id: int | None = None
     doc_len: int | None = None
+    columns: Mapping[str, Column] = types.MappingProxyType({})
+    column_faults: Mapping[str, str] = types.MappingProxyType({})
     in_use = False  # true once a sampler may rely on `n_tokens` and `has_loss_mask`
     how_to_give_documents = (
         "Open it with eos_id= (the token that ends a document), bos_id= (the one that starts it) or doc_len=."

@@ -56,7 +56,7 @@ class Extents:
         table[FIRST, -1] = first
         return Extents(list(numbers), table)
 
-    def _runs(self, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    def runs(self, starts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Ranges cut at the extents' ends. For each run: its range, store, offset in that store and length."""
         if len(self) == 1 and counts.all():  # one file, so there is nothing to cut
             return (
@@ -79,7 +79,7 @@ class Extents:
 
         def chunks() -> Iterator[tuple[Ints, Ints, Ints]]:
             for starts, counts in ranges():
-                _, stores, offsets, lengths = self._runs(starts, counts)
+                _, stores, offsets, lengths = self.runs(starts, counts)
                 opens = np.ones(len(stores), bool)  # false where a run continues the one before
                 opens[1:] = (stores[1:] != stores[:-1]) | (offsets[1:] != (offsets + lengths)[:-1])
                 if len(stores):
@@ -130,7 +130,7 @@ class Extents:
         return Watch([array.file for array in self._arrays if array.file and not array.file.is_remote])
 
     @cached_property
-    def _maps_files(self) -> bool:
+    def maps_files(self) -> bool:
         return any(array.file and array.address for array in self._arrays)
 
     def check_unchanged(self) -> None:
@@ -139,13 +139,13 @@ class Extents:
 
     def check_if_due(self) -> None:
         """To be called before reading a map. It is `check_unchanged` about twice a second, and otherwise free."""
-        if self._maps_files:
+        if self.maps_files:
             self._watch.check_if_due()
 
     def _read(self, name: str, starts: Ints, counts: Ints, dtype: np.dtype[Any], fill: Any) -> NDArray[Any]:
         """Concatenates ranges of one array, with one call for each kind of array. Stores without it give `fill`."""
         self.check_if_due()
-        _, numbers, offsets, lengths = self._runs(starts, counts)
+        _, numbers, offsets, lengths = self.runs(starts, counts)
         kinds: dict[Hashable, dict[int, StoredArray]] = defaultdict(dict)
         used = (np.unique(numbers) if len(self.stores) > 1 else numbers[:1]).tolist()
         for number in used:
@@ -175,14 +175,14 @@ class Extents:
 
     def prefetch(self, starts: Ints, counts: Ints) -> None:
         """Starts reading these ranges from disk, without waiting."""
-        _, numbers, offsets, lengths = self._runs(starts, counts)
+        _, numbers, offsets, lengths = self.runs(starts, counts)
         for number in np.unique(numbers).tolist():
             for array in self.stores[number].arrays.values():
                 array.prefetch(offsets[numbers == number], lengths[numbers == number])
 
     def remote_ranges(self, starts: Ints, counts: Ints, needs: Ints) -> Wanted:
         """The bytes of object stores that reading these ranges of every array needs. `needs` has an entry a range."""
-        ranges, numbers, offsets, lengths = self._runs(starts, counts)
+        ranges, numbers, offsets, lengths = self.runs(starts, counts)
         used, which = np.unique(numbers, return_inverse=True)
         files, stores = [], [self.stores[number] for number in used.tolist()]
         depth = max((len(store.arrays) for store in stores), default=0)

@@ -49,9 +49,11 @@ class Records:
     """Gives columns with a value for each document. This base class serves a corpus that stores none.
 
     `columns` names the kept columns that all the documents have, or is None unless they all have origins.
+    `partial` names those that only some have.
     """
 
     columns: Sequence[str] | None = None
+    partial: frozenset[str] = frozenset()
 
     def __init__(self, corpus_name: str) -> None:
         self._corpus_name = corpus_name
@@ -134,7 +136,8 @@ class SelectedRecords(Records):
     """The records `ids` of another corpus. `cut` means that the view cuts a document, so sizes are unknown."""
 
     def __init__(self, whole: Records, ids: range | NDArray[Any], *, cut: bool = False) -> None:
-        self._whole, self._ids, self._cut, self.columns = whole, ids, cut, whole.columns
+        self._whole, self._ids, self._cut = whole, ids, cut
+        self.columns, self.partial = whole.columns, whole.partial
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         if column == BYTES and self._cut:
@@ -154,6 +157,7 @@ class JoinedRecords(Records):
         self._parts, self._counts = parts, counts
         if all(part.columns is not None for part in parts):
             self.columns = [name for name in parts[0].columns or () if all(name in (p.columns or ()) for p in parts)]
+        self.partial = frozenset(n for p in parts for n in (*(p.columns or ()), *p.partial)) - {*(self.columns or ())}
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         firsts, order = np.cumsum([0, *self._counts()]), np.argsort(ids, kind="stable")

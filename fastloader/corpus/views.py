@@ -7,15 +7,16 @@ import abc
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, digest_of, sample_ranges
+from fastloader.corpus.columns import Column, JoinedColumn, PartOfColumn, Ranges
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
 from fastloader.corpus.extents import Extents
@@ -29,12 +30,41 @@ from fastloader.io.cache import CacheKey
 _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
 
 
+def _one_range(start: int, count: int) -> list[tuple[Ints, Ints]]:
+    return [(np.array([start]), np.array([count]))]
+
+
+def _ranges_at(starts: Ints, offsets: Ints) -> Iterator[tuple[Ints, Ints]]:
+    """Yields ranges with these starts, whose lengths are the differences of `offsets`, a chunk at a time."""
+    for at in range(0, len(starts), _CHUNK):
+        yield starts[at : at + _CHUNK], np.diff(offsets[at : at + _CHUNK + 1])
+
+
+def _ranges_of(whole: Contents | None, ids: range | NDArray[Any]) -> Iterator[tuple[Ints, Ints]]:
+    """Yields the ranges of tokens that some documents cover or, without a corpus, of the documents themselves."""
+    if isinstance(ids, range):
+        edges = (ids.start, ids.stop)
+        start, stop = [whole.require_documents("").entries(i, i + 1)[0] for i in edges] if whole else edges
+        yield from _one_range(start, stop - start)
+        return
+    offsets = whole.require_documents("select()").offsets if whole else None
+    for at in range(0, len(ids), _CHUNK):
+        own = ids[at : at + _CHUNK].astype(np.int64)
+        yield (own, np.ones_like(own)) if offsets is None else ((starts := offsets[own]), offsets[own + 1] - starts)
+
+
+def _carried(whole: Contents, tokens: Ranges, ids: range | NDArray[Any]) -> dict[str, Column]:
+    """The columns of a view that has these tokens and documents of `whole`."""
+    documents = partial(_ranges_of, None, ids)
+    return {n: PartOfColumn(c, documents if c.kind.per == "document" else tokens) for n, c in whole.columns.items()}
+
+
 class _PartOf(Contents):
     """A view of one corpus, `whole`, whose dtype, separators and tokenizer it keeps."""
 
     def __init__(self, whole: Contents) -> None:
         self._whole, self.dtype, self.has_loss_mask = whole, whole.dtype, whole.has_loss_mask
-        self.eos_id, self.bos_id = whole.eos_id, whole.bos_id
+        self.eos_id, self.bos_id, self.column_faults = whole.eos_id, whole.bos_id, dict(whole.column_faults)
         self.doc_len = whole.doc_len if whole.doc_len and whole.n_tokens % whole.doc_len == 0 else None
 
     @property
@@ -60,6 +90,7 @@ class _Range(_PartOf):
         super().__init__(whole)
         self._start, self._range, self._selected = start, documents, selected
         self.name, self.n_tokens = f"{whole.name}[{start}:{stop}]", stop - start
+        self.columns = _carried(whole, partial(_one_range, start, stop - start), documents or range(1))
         if not selected:
             self.doc_len = whole.doc_len if whole.doc_len != whole.n_tokens else None
 
@@ -75,7 +106,7 @@ class _Range(_PartOf):
 
     @cached_property
     def extents(self) -> Extents:
-        return self._whole.extents.take(lambda: [(np.array([self._start]), np.array([self.n_tokens]))])
+        return self._whole.extents.take(partial(_one_range, self._start, self.n_tokens))
 
     @cached_property
     def documents(self) -> Documents | None:
@@ -120,10 +151,7 @@ class _Selection(_Gathered):
         self.n_tokens = sum(int(counts.sum()) for _, counts in self._ranges())
 
     def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
-        offsets = self._whole.require_documents("select()").offsets
-        for at in range(0, len(self._ids), _CHUNK):
-            ids = self._ids[at : at + _CHUNK].astype(np.int64)
-            yield (starts := offsets[ids]), offsets[ids + 1] - starts
+        return _ranges_of(self._whole, self._ids)
 
     @cached_property
     def selection(self) -> str | None:
@@ -149,23 +177,32 @@ class _Selection(_Gathered):
 class Stretches(_Gathered):
     """Ranges of tokens, each a document of its own. `ids` has the document in which each starts.
 
-    `cut` says that some ranges are only part of their document, or run past its end.
+    `cut` says that some ranges are only part of their document, or run past its end. `joins` says that they may
+    hold pairs that `Packed` would leave out, from one document's last token to the next one's first.
     """
 
-    def __init__(self, whole: Contents, starts: Ints, counts: Ints, ids: NDArray[Any], *, cut: bool) -> None:
+    def __init__(
+        self, whole: Contents, starts: Ints, counts: Ints, ids: NDArray[Any], *, cut: bool, joins: bool = False
+    ) -> None:
         super().__init__(whole)
         self._starts, self._offsets, self._ids, self._cut = starts, np.zeros(len(counts) + 1, np.int64), ids, cut
         np.cumsum(counts, out=self._offsets[1:])
         self.name, self.n_tokens = f"the remainder of {whole.name}", int(self._offsets[-1])
         self.bos_id = self.doc_len = None
+        columns = _carried(whole, partial(_ranges_at, starts, self._offsets), ids)
+        self.columns = {name: column for name, column in columns.items() if not (joins and column.kind.annotated)}
+        self.column_faults = dict(whole.column_faults) | {
+            name: f"{self.name} has pairs that join two documents, for which column {name!r} holds no result. Take "
+            "remaining() of rows with segments, or annotate the remainder."
+            for name in columns.keys() - self.columns
+        }
 
     @property
     def separator_starts_document(self) -> bool:
         return False
 
     def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
-        for at in range(0, len(self._starts), _CHUNK):
-            yield self._starts[at : at + _CHUNK], np.diff(self._offsets[at : at + _CHUNK + 1])
+        return _ranges_at(self._starts, self._offsets)
 
     @cached_property
     def selection(self) -> str | None:
@@ -181,12 +218,18 @@ class Stretches(_Gathered):
         return SelectedRecords(self._whole.records, self._ids, cut=self._cut)
 
 
-class Unmasked(_PartOf):
-    """All of a corpus, without its loss mask."""
+class Attached(_PartOf):
+    """All of a corpus, with other columns. Saved states and caches cannot tell the two apart."""
 
-    def __init__(self, whole: Contents) -> None:
-        super().__init__(whole)
-        self.name, self.n_tokens, self.has_loss_mask = whole.name, whole.n_tokens, False
+    def __init__(self, whole: Contents, columns: Mapping[str, Column], faults: Mapping[str, str]) -> None:
+        super().__init__(_bare(whole))
+        self.name, self.n_tokens, self.doc_len = whole.name, whole.n_tokens, whole.doc_len
+        self.columns, self.column_faults = dict(columns), dict(faults)
+        self.how_to_give_documents = whole.how_to_give_documents
+
+    @property
+    def cache_key(self) -> CacheKey | None:
+        return self._whole.cache_key
 
     @cached_property
     def selection(self) -> str | None:
@@ -194,8 +237,7 @@ class Unmasked(_PartOf):
 
     @cached_property
     def extents(self) -> Extents:
-        whole = self._whole.extents
-        return Extents([store.without(LOSS_MASK) for store in whole.stores], whole.table)
+        return self._whole.extents
 
     @cached_property
     def documents(self) -> Documents | None:
@@ -208,6 +250,27 @@ class Unmasked(_PartOf):
     @cached_property
     def preference_numbers(self) -> Ints | None:
         return self._whole.preference_numbers
+
+
+class Unmasked(Attached):
+    """All of a corpus, without its loss mask."""
+
+    def __init__(self, whole: Contents) -> None:
+        super().__init__(whole, whole.columns, whole.column_faults)
+        self.has_loss_mask = False
+
+    @property
+    def cache_key(self) -> None:
+        return None
+
+    @cached_property
+    def extents(self) -> Extents:
+        whole = self._whole.extents
+        return Extents([store.without(LOSS_MASK) for store in whole.stores], whole.table)
+
+
+def _bare(contents: Contents) -> Contents:
+    return contents._whole if type(contents) is Attached else contents
 
 
 def are_pairs(chosen: Any, rejected: Any) -> Any:
@@ -287,6 +350,14 @@ def select(whole: Contents, given: Any) -> Contents:
     name, ids = whole.name, checked_ids(whole, given, whole.require_documents("select()").count, "select()")
     if len(ids[:1]) == 0:
         raise BadValueError(f"The selection from {name} is empty. Choose at least one document.")
+    if not (whole.columns or whole.column_faults):
+        return _select(whole, ids)
+    ids = ids if isinstance(ids, range) else ids.astype(np.int64)
+    return Attached(_select(_bare(whole), ids), _carried(whole, partial(_ranges_of, whole, ids), ids), whole.column_faults)
+
+
+def _select(whole: Contents, ids: range | NDArray[Any]) -> Contents:
+    name = whole.name
     if isinstance(whole, _Selection):
         ids = whole._ids[slice(ids.start, ids.stop) if isinstance(ids, range) else ids]
         whole = whole._whole
@@ -309,7 +380,8 @@ def select(whole: Contents, given: Any) -> Contents:
 class Concatenation(Contents):
     def __init__(self, given: Sequence[Contents]) -> None:
         # Flattened, so that adding one part at a time does not nest without limit.
-        parts: list[Contents] = [p for own in given for p in (own._parts if isinstance(own, Concatenation) else [own])]
+        parts = [p for own in map(_bare, given) for p in (own._parts if isinstance(own, Concatenation) else [own])]
+        self._join_columns(given)
         self._parts: list[Contents] = parts
         self.name = f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
         names = {part: f"part {i} ({part.name})" for i, part in enumerate(parts)}
@@ -331,6 +403,19 @@ class Concatenation(Contents):
                 f"A separator starts each document in {names[kinds[True]]}, but not in {names[kinds[False]]}, so they "
                 "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
             )
+
+    def _join_columns(self, given: Sequence[Contents]) -> None:
+        columns, faults = {}, {name: fault for part in given for name, fault in part.column_faults.items()}
+        for name in dict.fromkeys(name for part in given for name in part.columns):
+            kinds = [str(part.columns[name].kind) if name in part.columns else "not attached" for part in given]
+            if other := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), None):
+                faults[name] = (
+                    f"In a concatenation, column {name!r} is {kinds[0]} in {given[0].name}, but {kinds[other]} in "
+                    f"{given[other].name}. Attach it to every part alike, or give each a sampler and Mix those."
+                )
+            else:
+                columns[name] = JoinedColumn([part.columns[name] for part in given])
+        self.columns, self.column_faults = columns, faults
 
     @property
     def separator_starts_document(self) -> bool:

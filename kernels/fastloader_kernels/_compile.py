@@ -37,6 +37,7 @@ BytesOut = Annotated[NDArray[np.uint8], array(np.uint8, writable=True)]
 Rows = Annotated[NDArray[np.int32], array(np.int32, 2)]
 RowsOut = Annotated[NDArray[np.int32], array(np.int32, 2, writable=True)]
 MasksOut = Annotated[NDArray[np.bool_], array(np.bool_, 2, writable=True)]
+ByteRows = Annotated[NDArray[np.uint8], array(np.uint8, 2)]
 ByteRowsOut = Annotated[NDArray[np.uint8], array(np.uint8, 2, writable=True)]
 # These accept any integer dtype. A kernel is compiled once for each combination.
 AnyInts = Annotated[NDArray[Any], array]

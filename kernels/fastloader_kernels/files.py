@@ -14,7 +14,7 @@ _int, _long = numba.types.int32, numba.types.int64
 _madvise = numba.types.ExternalFunction("madvise", _int(_long, _long, _int))
 _pread = numba.types.ExternalFunction("pread", _long(_int, _long, _long, _long))
 _stat = numba.types.ExternalFunction("stat", _int(_long, _long))
-_PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
+_PAGE, _WILLNEED, _ADVICE = mmap.PAGESIZE, mmap.MADV_WILLNEED, 1 << 17
 
 
 @helper
@@ -35,6 +35,14 @@ def prefetch_segments(extents: Table, addresses: Ints, widths: Ints, segments: S
             if addresses[store]:
                 _will_need(addresses[store] + offset * widths[store], n * widths[store])
             extent, start = extent + 1, start + n
+
+
+@lean_kernel
+def prefetch_ranges(addresses: Ints, sizes: Ints) -> None:
+    """Asks the system to start reading ranges of mapped files, in parts no larger than its smallest read-ahead."""
+    for i in range(len(sizes)):
+        for at in range(0, sizes[i], _ADVICE):
+            _will_need(addresses[i] + at, sizes[i] - at if sizes[i] - at < _ADVICE else _ADVICE)
 
 
 @kernel

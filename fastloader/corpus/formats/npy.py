@@ -13,8 +13,11 @@ from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyFile
 
 
-def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
-    """The shape and dtype of an integer array, and where its data starts."""
+MAGIC = b"\x93NUMPY"
+
+
+def parse_header(file: AnyFile) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The array's shape, whether it is in Fortran order, its dtype, and where its data starts."""
     head = file.read(0, 1024)  # enough, unless the writer padded the header far more than NumPy does
     stream = io.BytesIO(head if b"\n" in head[12:] else file.read(0, 1 << 14))
     try:
@@ -25,17 +28,23 @@ def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
         raise BadValueError(f"{file.path} has a damaged NumPy header ({error}). Copy it again.") from None
     if min(shape, default=0) < 0:
         raise BadValueError(f"{file.path} has a damaged NumPy header (its shape is {shape}). Copy it again.")
-    aligned = stream.tell() % max(1, dtype.itemsize) == 0
+    return shape, fortran, dtype, stream.tell()
+
+
+def read_header(file: AnyFile) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The shape and dtype of an integer array, and where its data starts."""
+    shape, fortran, dtype, start = parse_header(file)
+    aligned = start % max(1, dtype.itemsize) == 0
     if dtype.kind not in "iu" or not dtype.isnative or len(shape) not in (1, 2) or fortran or not aligned:
         raise BadValueError(
             f"{file.path} holds {dtype.str} of shape {shape}{' in Fortran order' if fortran else ''}. Save "
             "little-endian integers in C order, with one or two dimensions."
         )
-    return shape, dtype, stream.tell()
+    return shape, dtype, start
 
 
 def probe(file: AnyFile, hints: Hints) -> Shard | None:
-    if file.read(0, 6) != b"\x93NUMPY":
+    if file.read(0, 6) != MAGIC:
         return None
     shape, stored, start = read_header(file)
     doc_len = shape[1] if len(shape) == 2 else None

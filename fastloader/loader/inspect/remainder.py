@@ -82,4 +82,6 @@ def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, parti
             f"No {'pair' if partial else 'whole document'} of {corpus.name} remains in this epoch. "
             f"Use the corpus itself{'' if partial else ', or pass partial=True'}."
         )
-    return select(corpus, ids) if traits.sides == 2 else Stretches(corpus, starts, counts, ids, cut=n_cut > 0)
+    if traits.sides == 2:
+        return select(corpus, ids)
+    return Stretches(corpus, starts, counts, ids, cut=n_cut > 0, joins=not (gap or corpus.separator_starts_document))

@@ -1,0 +1,58 @@
+"""Copies the entries of columns into rows. An entry is any number of bytes, so one kernel serves every dtype.
+
+`out` is `[slots, width]` bytes: all slots of all rows, end to end. Run `i` is the `counts[i]` slots from `slots[i]`.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fastloader_kernels._compile import ByteRows, ByteRowsOut, Ints, helper, lean_kernel
+from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
+from fastloader_kernels.rows import STREAM_BYTES, set_all
+
+
+@helper
+def _copy(source: Any, out: Any, stream: bool) -> None:
+    n = len(source)
+    out_at: Any = np.int64(out.ctypes.data)
+    head = -out_at % LINE if n >= LINE else n
+    tail = n - (n - head) % LINE
+    for j in range(head):
+        out[j] = source[j]
+    if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
+        for j in range(head, tail, LINE):
+            stream_line(out, j, source, j)
+    else:
+        for j in range(head, tail, LINE):
+            copy_line(out, j, source, j)
+    for j in range(np.uint64(tail), np.uint64(n)):
+        out[j] = source[j]
+
+
+@lean_kernel
+def copy_entries_into(addresses: Ints, slots: Ints, counts: Ints, out: ByteRowsOut) -> None:
+    """Fills run `i` with consecutive entries from the memory at `addresses[i]`."""
+    width, stream = out.shape[1], out.nbytes >= STREAM_BYTES
+    for i in range(len(counts)):
+        prefetch(addresses[i + 1 if i + 1 < len(counts) else i])
+        size, target = counts[i] * width, np.int64(out.ctypes.data) + slots[i] * width
+        _copy(array_at(addresses[i], size, np.uint8), array_at(target, size, np.uint8), stream)
+    fence()
+
+
+@lean_kernel
+def repeat_entries_into(entries: ByteRows, slots: Ints, counts: Ints, out: ByteRowsOut) -> None:
+    """Fills every slot of run `i` with `entries[i]`, or with `entries[0]` if there is only one entry."""
+    width = out.shape[1]
+    for i in range(len(counts)):
+        source = np.int64(entries.ctypes.data) + (i if len(entries) > 1 else 0) * width
+        size, target = counts[i] * width, np.int64(out.ctypes.data) + slots[i] * width
+        if width == 4 and (source | target) % 4 == 0:  # the usual case, which vectorises
+            set_all(array_at(target, counts[i], np.uint32), array_at(source, 1, np.uint32)[0])
+            continue
+        done, n = 0, width
+        while done < size:  # after the first entry, it doubles what it has written
+            _copy(array_at(source, n, np.uint8), array_at(target + done, n, np.uint8), False)
+            source, done = target, done + n
+            n = done if done < size - done else size - done
