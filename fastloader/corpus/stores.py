@@ -56,8 +56,9 @@ class StoredArray(abc.ABC):
 class MemoryArray(StoredArray):
     """An array in memory, or a map of `file`. A map stays readable after its file is replaced."""
 
-    def __init__(self, values: NDArray[Any], file: AnyFile | None = None) -> None:
-        self._values, self.dtype, self.address, self.file = values, values.dtype, values.ctypes.data, file
+    def __init__(self, values: NDArray[Any], file: AnyFile | None = None, first_byte: int = 0) -> None:
+        self._values, self.dtype, self.address = values, values.dtype, values.ctypes.data
+        self.file, self.first_byte = file, first_byte
 
     @classmethod
     def read(cls, arrays: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:
@@ -82,7 +83,7 @@ class FileArray(StoredArray):
     def mapped(self, n: int) -> MemoryArray:
         """Maps `n` entries, which must be aligned."""
         data = self.file.map(random=True)[self.first_byte :]
-        return MemoryArray(data[: n * self.dtype.itemsize].view(self.dtype), self.file)
+        return MemoryArray(data[: n * self.dtype.itemsize].view(self.dtype), self.file, self.first_byte)
 
     @classmethod
     def read(cls, arrays: Sequence[Self], which: Ints, offsets: Ints, counts: Ints) -> NDArray[Any]:

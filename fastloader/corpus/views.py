@@ -59,13 +59,17 @@ def _carried(whole: Contents, tokens: Ranges, ids: range | NDArray[Any]) -> dict
     return {n: PartOfColumn(c, documents if c.kind.per == "document" else tokens) for n, c in whole.columns.items()}
 
 
+def _whole_doc_len(contents: Contents) -> int | None:
+    return contents.doc_len if contents.doc_len and contents.n_tokens % contents.doc_len == 0 else None
+
+
 class _PartOf(Contents):
     """A view of one corpus, `whole`, whose dtype, separators and tokenizer it keeps."""
 
     def __init__(self, whole: Contents) -> None:
         self._whole, self.dtype, self.has_loss_mask = whole, whole.dtype, whole.has_loss_mask
         self.eos_id, self.bos_id, self.column_faults = whole.eos_id, whole.bos_id, dict(whole.column_faults)
-        self.doc_len = whole.doc_len if whole.doc_len and whole.n_tokens % whole.doc_len == 0 else None
+        self.doc_len = _whole_doc_len(whole)
 
     @property
     def separator_starts_document(self) -> bool:
@@ -257,7 +261,7 @@ class Unmasked(Attached):
 
     def __init__(self, whole: Contents) -> None:
         super().__init__(whole, whole.columns, whole.column_faults)
-        self.has_loss_mask = False
+        self.has_loss_mask, self.doc_len = False, _whole_doc_len(whole)
 
     @property
     def cache_key(self) -> None:
@@ -353,7 +357,9 @@ def select(whole: Contents, given: Any) -> Contents:
     if not (whole.columns or whole.column_faults):
         return _select(whole, ids)
     ids = ids if isinstance(ids, range) else ids.astype(np.int64)
-    return Attached(_select(_bare(whole), ids), _carried(whole, partial(_ranges_of, whole, ids), ids), whole.column_faults)
+    return Attached(
+        _select(_bare(whole), ids), _carried(whole, partial(_ranges_of, whole, ids), ids), whole.column_faults
+    )
 
 
 def _select(whole: Contents, ids: range | NDArray[Any]) -> Contents:

@@ -47,6 +47,8 @@ def _fingerprint(sampler: Sampler, loader_settings: dict[str, Any]) -> Fingerpri
         settings.setdefault(f"{prefix}classes", []).append(type(inner).__name__)
         for key, value in inner.__traits__().settings_to_come.items():
             to_come[prefix + key].append(value)
+        if (data := inner.__traits__().data) is not None:
+            evidence |= {prefix + key: value for key, value in data(0).items()}
     # Several wrappers of one source may have the same setting, and their order does not matter.
     settings |= {key: " and ".join(sorted(values)) for key, values in to_come.items()}
     for name, source, _ in sources_of(sampler, 0):

@@ -37,7 +37,7 @@ from fastloader.loader.shapes import Shape, Shapes
 from fastloader.loader.workers import Workers
 from fastloader.samplers.base import Ints, Sampler, Span, check_sampler
 from fastloader.samplers.compact.row_format import RowFormat
-from fastloader.samplers.compact.writer import FIELD, CompactRows
+from fastloader.samplers.compact.writer import CompactRows
 from fastloader.samplers.fields import allocate
 
 
@@ -90,7 +90,7 @@ def _warn_of_a_moved_spec(n_shares: int, n_chunks: int) -> None:
 def _host_batch(builder: Builder, form: RowFormat | None, start: int, index: int) -> Any:
     shape = builder.shapes.at(start + index)[0]
     batch = {name: shape.stacked(array) for name, array in builder.build(start + index, 1)[0].items()}
-    return batch if form is None else CompactBatch(batch[FIELD], form)
+    return batch if form is None else CompactBatch.of(batch, form)
 
 
 @fixed()

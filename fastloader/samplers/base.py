@@ -43,6 +43,7 @@ class Route(NamedTuple):
         indices: for each row, the index of its source in the outermost mixture, if there is one.
         outer_row: maps `n` to the last outer row that is one of the inner sampler's rows up to `n`.
         members: if the reader of `sampler` serves several token samplers at once, the one that each row is from.
+        columns: the `ColumnWriter` of each `Columns` on the way.
     """
 
     sampler: "Sampler"
@@ -52,6 +53,7 @@ class Route(NamedTuple):
     indices: Ints | None = None
     outer_row: Callable[[int], int] = int
     members: Ints | None = None
+    columns: tuple[Any, ...] = ()
 
 
 class _RunsUserCode:

@@ -56,6 +56,7 @@ class Role(enum.Flag):
     INDEX = enum.auto()  # is int64 in PyTorch, whose losses and embeddings need that
     WHOLE_ROW = enum.auto()  # describes the row as a whole, so is never split along the sequence
     STANDARD = enum.auto()  # is a field of token rows, which a `Layout` replaces with the trainer's keys
+    COLUMN = enum.auto()  # holds a column's entries, which travel beside compact rows
 
 
 _IMPLIED = {

@@ -118,6 +118,12 @@ class Layout(Wrapper):
             self._layout = "dpo"
             _check_fields(sampler, trainer, ("inputs", "targets", "loss_mask"), (2, shape[1]))
             _check_prompts(sampler)
+            for name, field in given.items():
+                if Role.COLUMN in role_of(name, given) and "sequence" in (field.axes or ()):
+                    raise BadValueError(
+                        f"Tunix's DPO layout moves tokens, so the token column {name!r} would no longer match them. "
+                        "Store it per document, or train on the fields of Preferences."
+                    )
         else:
             _check_shift(sampler, trainer, shift=trainer == "maxtext")
             _check_fields(sampler, trainer, (*_RENAMED[trainer].values(), "loss_mask"), shape[-1:])
@@ -133,7 +139,8 @@ class Layout(Wrapper):
                 self.fields[name] = with_role(name, self.fields[name], role | Role.INDEX)
 
     def __traits__(self) -> Traits:
-        return Traits(wraps=True, trainer=None if self._layout == "dpo" else self.trainer)
+        renames = self._layout != "dpo"
+        return Traits(wraps=True, keeps_slots=renames, trainer=self.trainer if renames else None)
 
     @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:

@@ -11,7 +11,7 @@ from fastloader.fixed import fixed
 from fastloader.samplers.base import Arrays, Ints, Sampler, check_fill
 from fastloader.samplers.fields import Field
 from fastloader.samplers.settings import same_shapes
-from fastloader.samplers.traits import built_in
+from fastloader.samplers.traits import Traits, built_in
 from fastloader.samplers.wrappers import Wrapper, same_kind_of_rows
 from fastloader_kernels.patterns import match_pattern_into
 
@@ -51,6 +51,9 @@ class MarkPattern(Wrapper):
         if "segment_ids" not in out and (own := self.sampler.lengths(numbers)) is not None:
             np.clip(own, 0, lengths, out=lengths)
         match_pattern_into(inputs, self.pattern, out.get("segment_ids", inputs[:0]), lengths, marks)
+
+    def __traits__(self) -> Traits:
+        return Traits(wraps=True, keeps_slots=True)
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         return {**super().identity(n_rows), "pattern": self.pattern.tolist()}

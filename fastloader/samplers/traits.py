@@ -25,9 +25,11 @@ class Traits(NamedTuple):
     runs_user_code: bool = False  # even with a built-in `fill`, as over a user's subclass of `Corpus`
     name: str | None = None  # what the user called it, for messages
     settings_to_come: Mapping[str, str] = types.MappingProxyType({})  # that only later rows use; hosts must agree
+    data: Callable[[int], Mapping[str, Any]] | None = None  # the evidence of any data that it reads besides tokens
 
     # Of a sampler with children:
     wraps: bool = False  # it has one child, and makes row `n` from that child's row `n`
+    keeps_slots: bool = False  # its built-in `fill` leaves every token in its slot
     varies_by_epoch: bool = False  # it has one child at a time, which is another in each epoch
     trainer: str | None = None  # it only puts its child's fields under this trainer's keys
 
@@ -49,11 +51,15 @@ class Footprint(NamedTuple):
         remote_bytes: the size of the data that it may read from object stores.
         group_fraction: under `BlockShuffle`, the fraction of the corpus that is in use at once. Otherwise 0.
         rows_valid: for how many rows the sampler is used, if `PerEpoch` replaces it. Otherwise None.
+        width_bytes: under `BlockShuffle`, the remote bytes that are in use at once for each of its `block_tokens`.
+        is_column: it is of one of the sampler's columns, not of its tokens.
     """
 
     remote_bytes: int
     group_fraction: float
     rows_valid: int | None = None
+    width_bytes: float = 0
+    is_column: bool = False
 
 
 def built_in(method: Method) -> Method:

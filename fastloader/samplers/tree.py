@@ -101,6 +101,7 @@ def routes(sampler: Sampler, row_numbers: Ints, *, enter: Test | None = None, fi
                 source=within(outer.source, inner.source),
                 indices=inner.indices if outer.indices is None else outer.indices[inner.where],
                 outer_row=_chained(inner.outer_row, outer.outer_row),
+                columns=outer.columns + inner.columns,
             )
 
 

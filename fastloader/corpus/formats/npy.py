@@ -12,7 +12,6 @@ from fastloader.corpus.shard import Hints, Shard
 from fastloader.errors import BadValueError
 from fastloader.io.paths import AnyFile
 
-
 MAGIC = b"\x93NUMPY"
 
 

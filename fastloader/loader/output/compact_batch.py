@@ -16,16 +16,23 @@ from fastloader.samplers.compact.row_format import RowFormat
 from fastloader.samplers.compact.writer import FIELD
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["data"], meta_fields=["form"])
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["data", "columns"], meta_fields=["form"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CompactBatch:
-    """A pytree of one array, whose last axis is opaque. Pass it to `fl.expand`."""
+    """A pytree of one array, whose last axis is opaque, and any columns. Pass it to `fl.expand`."""
 
     data: Any
     form: RowFormat
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(batch: Mapping[str, Any], form: RowFormat) -> "CompactBatch":
+        """From the fields of `CompactRows`."""
+        return CompactBatch(batch[FIELD], form, {name: array for name, array in batch.items() if name != FIELD})
 
     def __repr__(self) -> str:
-        return f"CompactBatch({', '.join(self.form.names)} in {self.form.dtype}{list(getattr(self.data, 'shape', ()))})"
+        data = f"{', '.join(self.form.names)} in {self.form.dtype}{list(getattr(self.data, 'shape', ()))}"
+        return f"CompactBatch({'; '.join([data, *self.columns])})"
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise BadTypeError(
@@ -37,16 +44,16 @@ class CompactBatch:
 
 
 class CompactOutput(NamedTuple):
-    """An output that wraps the one array from another output in a `CompactBatch`."""
+    """An output that wraps the arrays from another output in a `CompactBatch`."""
 
     output: Output
     form: RowFormat
 
     def spec(self, batch: Mapping[str, Any], shape: Shape) -> CompactBatch:
-        return CompactBatch(self.output.spec(batch, shape)[FIELD], self.form)
+        return CompactBatch.of(self.output.spec(batch, shape), self.form)
 
     def place(self, batches: list[Arrays], shape: Shape) -> list[CompactBatch]:
-        return [CompactBatch(batch[FIELD], self.form) for batch in self.output.place(batches, shape)]
+        return [CompactBatch.of(batch, self.form) for batch in self.output.place(batches, shape)]
 
 
 @jax.jit
@@ -73,5 +80,6 @@ def expand(batch: Any) -> dict[str, Any]:
             f"{chunk * form.n_chunks}]. Keep its dtype and its last axis, which the in_specs of a shard_map may split "
             "only as the loader's sharding splits the sequence."
         )
-    fields = jax.eval_shape(_expand, batch) if isinstance(batch.data, jax.ShapeDtypeStruct) else _expand(batch)
-    return {name: fields[name] for name in form.names}
+    rows = CompactBatch(batch.data, form)
+    fields = jax.eval_shape(_expand, rows) if isinstance(batch.data, jax.ShapeDtypeStruct) else _expand(rows)
+    return {name: fields[name] for name in form.names} | batch.columns

@@ -16,6 +16,7 @@ from fastloader.loader.output import device_pickles
 from fastloader.loader.output.transfer import Put, direct_put, public_put, wants_direct_route
 from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays, Ints
+from fastloader.samplers.compact.writer import FIELD
 from fastloader.samplers.fields import Field, Role, role_of
 
 
@@ -113,6 +114,8 @@ class Placement:
             for name, field in self._fields.items()
             if field.axes is not None and field.shape == shapes.get(name)
         }
+        if (rows := batch.get(FIELD)) is not None and rows.ndim == 2 and FIELD not in self._fields and axes:
+            axes[FIELD] = ("sequence",)  # beside columns, whose length it does not have
         roles = {name: role_of(name.rpartition("/")[2], self._fields) for name in batch}
         flat = {n: s for n, s in shapes.items() if n not in axes and len(s) == 1 and Role.WHOLE_ROW not in roles[n]}
         declared = {field.shape for field in self._fields.values() if field.axes == ("sequence",)}
@@ -193,11 +196,15 @@ class Placement:
 
 
 def _narrowed(name: str, array: NDArray[Any], dtype: Any) -> NDArray[Any]:
-    """Converts to JAX's dtype, and refuses 64-bit integers that JAX would silently cut short."""
-    narrow = array.astype(dtype, copy=False)
-    if narrow is not array and array.dtype.kind in "iu" and not np.array_equal(narrow, array):
+    """Converts to JAX's dtype. Floats are rounded, but a 64-bit value that JAX would silently lose is refused."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    lost = narrow != array if array.dtype.kind in "iu" else np.isinf(narrow)
+    if lost.any() and len(values := array[lost & np.isfinite(array)]):
         raise BadValueError(
-            f"Field {name!r} holds {array[narrow != array].flat[0]}, which does not fit JAX's {narrow.dtype}. "
+            f"Field {name!r} holds {values[0]}, which does not fit JAX's {narrow.dtype}. "
             "Give it smaller values, or turn on jax_enable_x64 before making the loader."
         )
     return narrow

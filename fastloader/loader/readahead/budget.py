@@ -17,6 +17,9 @@ class Budget:
             client's buffers and for fragmentation of the heap.
         is_remote: whether any source lies in an object store.
         resident_bytes: sources up to this size are fetched once and kept.
+        columns_by_block: whether columns are fetched in the blocks of `BlockShuffle`. If those do not fit, they are
+            fetched piece by piece.
+        has_columns: whether any column lies in an object store.
         rows_ahead: how far ahead rows may be listed, or None for any distance.
     """
 
@@ -32,18 +35,29 @@ class Budget:
         room = n_bytes if sum(sizes) <= n_bytes else (n_bytes - self._block_bytes(remote)) // 2
         totals = dict(zip(sizes, itertools.accumulate(sizes), strict=True))
         self.resident_bytes = max((size for size, total in totals.items() if total <= room), default=0)
-        self._reads_pieces = any(not own.group_fraction and not self.keeps(own) for own in remote)
-        needed = self._block_bytes([own for own in remote if not self.keeps(own)])
+        by_block = [own for own in remote if not self.keeps(own)]
+        self.has_columns = any(own.is_column for own in remote)
+        self.columns_by_block = self._block_bytes(by_block) <= n_bytes
+        self._reads_pieces = any(not own.group_fraction for own in by_block)
+        if not self.columns_by_block:
+            self._warn_of_blocks(by_block, n_bytes)
+        needed = self._block_bytes([own for own in by_block if self.columns_by_block or not own.is_column])
         in_use = needed + totals.get(self.resident_bytes, 0)
         self.n_bytes = min(n_bytes, max(n_bytes * 3 // 4, in_use + (needed // 4 if hosts > 1 else 0) + n_bytes // 16))
-        if needed > n_bytes:
-            logging.getLogger("fastloader").warning(
-                "BlockShuffle needs %s bytes in this process for the blocks in use, but read_ahead_bytes is %s. The "
-                "rows are the same, but many will cost requests of their own. Raise read_ahead_bytes, or lower "
-                "BlockShuffle's width or block_tokens, which changes the order.",
-                f"{needed:,}",
-                f"{n_bytes:,}",
-            )
+
+    def _warn_of_blocks(self, footprints: list[Footprint], n_bytes: int) -> None:
+        # Half of the budget, since small corpora may be kept in the other half.
+        fitting = int(n_bytes / 2 * self._hosts / sum(own.width_bytes for own in footprints))
+        logging.getLogger("fastloader").warning(
+            "BlockShuffle needs %s bytes in this process for the blocks in use, but read_ahead_bytes is %s. The rows "
+            "are the same, but many will cost requests of their own. Raise read_ahead_bytes, or %s, which changes the "
+            "order.",
+            f"{self._block_bytes(footprints):,}",
+            f"{n_bytes:,}",
+            f"pass block_tokens={1 << fitting.bit_length() - 1} to BlockShuffle"
+            if fitting >= 1024
+            else "lower its width",
+        )
 
     def _block_bytes(self, footprints: list[Footprint]) -> int:
         return round(sum(own.remote_bytes * own.group_fraction for own in footprints) / self._hosts)

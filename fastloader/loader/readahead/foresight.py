@@ -7,9 +7,13 @@ order tells in advance.
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from fastloader.corpus.documents import Documents
+from fastloader.corpus.extents import Extents
 from fastloader.errors import MAX_COUNT
 from fastloader.io.remote.fetching import Wanted, bounds, make_requests
 from fastloader.io.remote.requests import Request
@@ -20,7 +24,7 @@ from fastloader.samplers.base import Ints, Route
 from fastloader.samplers.rows.blocks import BlockOrder, Ranges
 from fastloader.samplers.rows.piece_sampler import PieceSampler, token_routes
 
-_CHUNK_TOKENS = 1 << 20  # a corpus that is kept whole is fetched in chunks of at most this
+_CHUNK_TOKENS, _CHUNK_BYTES = 1 << 20, 16 << 20  # what is kept whole is fetched in chunks of at most this
 _SMALL_BYTES = 8 << 20  # one this small arrives about as quickly as the pieces of one batch
 _FOR_EVER = 1 << 50  # a row past this is as good as never reached
 # How many unwanted bytes may be fetched, for each wanted one, to merge requests. Blocks have gaps only in a selection.
@@ -83,6 +87,24 @@ class Needs:
         return dataclasses.replace(self, pieces=self.pieces[:n], lasting=self.lasting[: max(0, n - len(self.pieces))])
 
 
+class _Data(NamedTuple):
+    """A sampler's tokens, or one of its columns. A column with an entry for each document has `documents`."""
+
+    extents: Extents
+    is_column: bool = False
+    documents: Documents | None = None
+
+    def entries(self, tokens: Ranges) -> Ranges:
+        if self.documents is None:
+            return tokens
+        ends = np.stack([tokens.starts, tokens.starts + tokens.counts - 1])
+        first, last = np.minimum(np.searchsorted(self.documents.offsets, ends, "right"), self.documents.count) - 1
+        return Ranges(tokens.rows, first, last - first + 1)
+
+    def bytes_of(self, route: Route, entries: Ranges) -> Wanted:
+        return self.extents.remote_ranges(entries.starts, entries.counts, route.where[entries.rows])
+
+
 class Foresight:
     """Lists needs window by window, and remembers the lasting requests. For use on one thread."""
 
@@ -109,25 +131,29 @@ class Foresight:
         """Lists what steps `[step, stop)` read. To start quickly, the `first` window fetches as little as it can."""
         needs, pieces, lasting = Needs(), [], defaultdict(list)
         rows = self._builder.own_rows(step, stop)
-        for sampler, route in token_routes(self._builder.sampler, rows, lambda footprint: footprint.remote_bytes > 0):
-            blocks, (footprint,) = sampler.blocks, sampler.__footprints__()
+        for sampler, route, data in self._remote_data(rows):
+            blocks, footprint = sampler.blocks, sampler.footprint_of(data.extents)
             resident = self._budget.keeps(footprint)
             small = resident and footprint.remote_bytes <= _SMALL_BYTES
-            if first and not small and not (blocks and blocks.reads_blocks_to_locate):
+            locates = blocks is not None and blocks.reads_blocks_to_locate
+            if first and not small and (data.is_column or not locates):
                 continue  # the worker requests its own pieces
-            if blocks is not None:
+            if blocks is not None and (resident or self._budget.columns_by_block or not data.is_column):
                 ranges, last_rows = blocks.ranges(route.numbers)
-                needs.to_prepare += [] if blocks.reads_blocks_to_locate else [(blocks, route.numbers[ranges.rows])]
+                needs.to_prepare += [] if locates else [(blocks, route.numbers[ranges.rows])]
+                ranges = data.entries(ranges)
+            elif data.is_column and locates and sampler.contents.extents.remote_bytes:
+                continue  # its pieces are not known until the tokens have arrived
             elif resident:
-                ranges = _chunks_of(sampler, route.numbers)
+                ranges = _chunks_of(data.extents, data.entries(sampler.piece_ranges(route.numbers)))
             else:
-                pieces.append(_bytes_of(sampler, route, sampler.piece_ranges(route.numbers)))
+                pieces.append(data.bytes_of(route, data.entries(sampler.piece_ranges(route.numbers))))
                 continue
             if resident:
-                lasting[self._last_step(route, MAX_COUNT)].append(_bytes_of(sampler, route, ranges))
+                lasting[self._last_step(route, MAX_COUNT)].append(data.bytes_of(route, ranges))
             for last in () if resident else np.unique(last_rows).tolist():
                 own = Ranges(*(array[last_rows == last] for array in ranges))
-                lasting[self._last_step(route, last)].append(_bytes_of(sampler, route, own))
+                lasting[self._last_step(route, last)].append(data.bytes_of(route, own))
 
         order: list[int] = []
         for last, parts in lasting.items():
@@ -140,19 +166,27 @@ class Foresight:
             needs.pieces = make_requests(Wanted.join(pieces), _PIECE_WASTE)[0]
         return needs
 
+    def _remote_data(self, rows: Ints) -> Iterator[tuple[PieceSampler, Route, _Data]]:
+        """Follows rows to the tokens and columns that they read from object stores."""
+        has_columns = self._budget.has_columns
+        for sampler, route in token_routes(
+            self._builder.sampler, rows, lambda own: has_columns or own.remote_bytes > 0
+        ):
+            found = [_Data(sampler.contents.extents)]
+            for column in (c for writer in route.columns for c in writer.columns_of(sampler, route.source).values()):
+                documents = sampler.known_documents if column.kind.per == "document" else None
+                found.append(_Data(column.extents, is_column=True, documents=documents))
+            yield from ((sampler, route, data) for data in found if data.extents.remote_bytes)
+
     def _last_step(self, route: Route, last_row: int) -> int:
         row = route.outer_row(last_row)
         return self._builder.schedule.step_of_row(row) if row < _FOR_EVER else MAX_COUNT
 
 
-def _bytes_of(sampler: PieceSampler, route: Route, ranges: Ranges) -> Wanted:
-    return sampler.contents.extents.remote_ranges(ranges.starts, ranges.counts, route.where[ranges.rows])
-
-
-def _chunks_of(sampler: PieceSampler, row_numbers: Ints) -> Ranges:
-    """The chunks that hold the rows' pieces. In a scattered selection a chunk is about one extent, so one request."""
-    pieces, extents = sampler.piece_ranges(row_numbers), sampler.contents.extents
-    size = min(_CHUNK_TOKENS, -(-extents.n_tokens // len(extents)))
+def _chunks_of(extents: Extents, pieces: Ranges) -> Ranges:
+    """The chunks that hold some pieces. In a scattered selection a chunk is about one extent, so one request."""
+    most = min(_CHUNK_TOKENS, max(1, _CHUNK_BYTES * extents.n_tokens // extents.remote_bytes))
+    size = min(most, -(-extents.n_tokens // len(extents)))
     first = pieces.starts // size
     owners, nth = expand((pieces.starts + pieces.counts - 1) // size - first + 1)
     chunks, earliest = np.unique(first[owners] + nth, return_index=True)

@@ -135,7 +135,8 @@ def format_of(sampler: Sampler, *, with_valid: bool) -> tuple[RowFormat, Sampler
     inner = unwrapped(sampler, is_transparent)
     if trainer := _trainer_of(inner):
         inner = unwrapped(wrapped_by(inner) or inner, is_transparent)
-    names, samplers = (*sampler.fields, *("valid",) * with_valid), []
+    fields = {n: field for n, field in sampler.fields.items() if Role.COLUMN not in role_of(n, sampler.fields)}
+    names, samplers = (*fields, *("valid",) * with_valid), []
     parts = {"source", "valid"}.intersection(names).union(*(_PARTS_OF_FIELDS.get(name, ()) for name in inner.fields))
     for source, node, _ in walk(inner, build=True):
         if not is_transparent(node):
@@ -145,9 +146,7 @@ def format_of(sampler: Sampler, *, with_valid: bool) -> tuple[RowFormat, Sampler
             parts |= parts_needed(node)
         elif not is_lasting(node):
             parts |= node.fields.keys() & {"loss_mask"}  # a later epoch may have a mask, or exclusions
-    whole = [
-        n for n, field in sampler.fields.items() if not field.shape or Role.WHOLE_ROW in role_of(n, sampler.fields)
-    ]
+    whole = [name for name, field in fields.items() if not field.shape or Role.WHOLE_ROW in role_of(name, fields)]
     form = RowFormat(
         names=names,
         whole_row_names=(*whole, *("valid",) * with_valid),

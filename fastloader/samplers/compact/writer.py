@@ -18,13 +18,14 @@ FIELD = "compact"
 
 
 class CompactRows(Wrapper):
-    """The rows of `sampler` as the one field `FIELD`. A row of zeros stands for a zero row, with `valid` false."""
+    """The rows of `sampler` as the field `FIELD`, and any columns. A row of zeros is a zero row, with `valid` false."""
 
     def __init__(self, sampler: Sampler, *, with_valid: bool, n_chunks: int) -> None:
         super().__init__(sampler)
         self._whole, self._inner = format_of(sampler, with_valid=with_valid)
         self.format = form = self._whole.in_chunks(n_chunks)
-        self.fields = {FIELD: Field((n_chunks * form.sides * form.width,), form.dtype)}
+        self.fields = {name: field for name, field in sampler.fields.items() if name not in form.names}
+        self.fields[FIELD] = Field((n_chunks * form.sides * form.width,), form.dtype, axes=("sequence",))
 
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
@@ -50,6 +51,9 @@ class CompactRows(Wrapper):
             raw[:, at[name] : at[name] + bits.shape[1]] = bits
         if is_cut:
             cut_into_chunks(whole, form, out[FIELD], self.format)
+        for route in routes(self.sampler, numbers) if len(out) > 1 else ():
+            for columns in route.columns:
+                columns.write(route, out)
 
 
 def _checked(route: Route, form: RowFormat) -> PieceSampler:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fastloader.errors import MAX_COUNT
+from fastloader.ranges import Overlaps, overlaps
 from fastloader.samplers.base import Arrays, Ints
 from fastloader.samplers.rows.assembler import Narrow
 from fastloader_kernels.excluding import FROM_ROW, START, STOP, blank_narrow, blank_segments
@@ -39,6 +40,16 @@ class Exclusions:
             return
         ids = (out["inputs"], out["targets"]) if shift else (out["tokens"], out["tokens"])
         blank_segments(*common, int(shift), *ids, out["loss_mask"])
+
+    @cached_property
+    def _by_column(self) -> Ints:
+        return np.ascontiguousarray(self.ranges.T)
+
+    def within(self, starts: Ints, stops: Ints, numbers: Ints) -> Overlaps:
+        """The blanked parts of some ranges of tokens. `numbers[i]` is the row number of range `i`."""
+        parts = overlaps(self._by_column[START], self._by_column[STOP], starts, stops)
+        is_due = self._by_column[FROM_ROW, parts.intervals] <= numbers[parts.ranges]
+        return Overlaps(*(array[is_due] for array in parts))
 
     def covers(self, position: int, row_number: int) -> bool:
         i = int(np.searchsorted(self.ranges[:, STOP], position, "right"))

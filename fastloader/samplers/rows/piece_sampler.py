@@ -9,6 +9,7 @@ import numpy as np
 from fastloader.corpus import Contents, Corpus, contents_of
 from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.evidence import INDEX_CHECKSUMS
+from fastloader.corpus.extents import Extents
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_int, check_seed
 from fastloader.pickling import without_cached
 from fastloader.samplers.base import (
@@ -161,7 +162,14 @@ class PieceSampler(Sampler):
         return {"rows_per_epoch": self.rows_per_epoch, **under("corpus", corpus)}
 
     def __footprints__(self) -> list[Footprint]:
-        return [Footprint(self.contents.extents.remote_bytes, self.blocks.group_fraction if self.blocks else 0)]
+        return [self.footprint_of(self.contents.extents)]
+
+    def footprint_of(self, extents: Extents) -> Footprint:
+        """What these rows ask of the storage of their tokens, or of a column."""
+        if (blocks := self.blocks) is None:
+            return Footprint(extents.remote_bytes, 0)
+        width_bytes = blocks.width * extents.remote_bytes / self.contents.n_tokens
+        return Footprint(extents.remote_bytes, blocks.group_fraction, width_bytes=width_bytes)
 
     def pairs_in(self, row_numbers: Iterable[Ints]) -> tuple[Ints, Ints]:
         """Returns the starts and stops of the ranges of pairs that these rows of one epoch hold, in any order."""
@@ -181,6 +189,10 @@ class PieceSampler(Sampler):
     def _documents(self) -> Documents:
         """The documents that `spans` and `find` refer to. A corpus with none known is document 0."""
         return self.contents.documents or Listed(np.array([0, self.contents.n_tokens]))
+
+    @property
+    def known_documents(self) -> Documents:
+        return self._documents
 
     def _document_settings(self) -> dict[str, Any]:
         """Tells a kernel where documents start."""

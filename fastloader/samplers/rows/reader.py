@@ -42,13 +42,13 @@ class PieceReader:
     def assembler(self) -> Assembler:
         return Assembler(self._corpora, self._shift)
 
-    def _segments(self, numbers: Ints, members: Ints | None) -> Segments:
+    def segments(self, numbers: Ints, members: Ints | None = None) -> Segments:
         pieces = self.locator.locate(np.zeros(len(numbers), np.int64) if members is None else members, numbers)
         return segments_of(pieces, self._seq_len, int(not self._shift), self._sides)
 
     def prefetch(self, numbers: Ints, members: Ints | None = None) -> None:
         """Starts reading the rows' tokens from disk, without waiting."""
-        self.assembler.prefetch(self._segments(numbers, members))
+        self.assembler.prefetch(self.segments(numbers, members))
 
     def fill(
         self,
@@ -62,7 +62,7 @@ class PieceReader:
 
         With `narrow`, the tokens go there instead. To the kernels, each side of a preference pair is a row.
         """
-        segments, sides = self._segments(numbers, members), self._sides
+        segments, sides = self.segments(numbers, members), self._sides
         row_numbers = numbers if self._exclusions is None else numbers[segments["row"] // sides]
         if where is not None and len(where) and where[-1] >= len(where):
             segments["row"] = (where[:, None] * sides + np.arange(sides)).reshape(-1)[segments["row"]]

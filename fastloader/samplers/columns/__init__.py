@@ -1,0 +1,1 @@
+"""`Columns`: adds the entries of a corpus's columns to rows."""
