@@ -7,7 +7,7 @@ read-ahead treat it as they treat tokens, and its files need not match the corpu
 import abc
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -169,3 +169,18 @@ class JoinedColumn(Column):
     @cached_property
     def extents(self) -> Extents:
         return Extents.join([part.extents for part in self._parts])
+
+
+def join_columns(parts: Sequence[tuple[str, Mapping[str, Column]]]) -> tuple[dict[str, Column], dict[str, str]]:
+    """Joins the columns of named corpora. Returns those that all have alike, and for each other one the reason."""
+    columns, faults = dict[str, Column](), {}
+    for name in dict.fromkeys(name for _, own in parts for name in own):
+        kinds = [str(own[name].kind) if name in own else "not attached" for _, own in parts]
+        if other := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), None):
+            faults[name] = (
+                f"In a concatenation, column {name!r} is {kinds[0]} in {parts[0][0]}, but {kinds[other]} in "
+                f"{parts[other][0]}. Attach it to every part alike, or give each a sampler and Mix those."
+            )
+        else:
+            columns[name] = JoinedColumn([own[name] for _, own in parts])
+    return columns, faults

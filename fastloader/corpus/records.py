@@ -3,9 +3,10 @@
 `prepare` stores these in Parquet, a row for each document. Nothing is read until it is asked for.
 """
 
+import contextlib
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -45,6 +46,16 @@ class Origin(NamedTuple):
     line: int
 
 
+class Located(NamedTuple):
+    """Some `rows` of one Parquet file, or documents that have none, and their `places` among the ids asked for."""
+
+    file: AnyFile | None
+    rows: Ints
+    places: Ints
+    lines_before: int = 0
+    has_sizes: bool = False
+
+
 class Records:
     """Gives columns with a value for each document. This base class serves a corpus that stores none.
 
@@ -67,6 +78,14 @@ class Records:
             "on, so prepare it again."
         )
 
+    def locate(self, ids: Ints) -> list[Located]:
+        """Says where the records of these documents lie, without reading them."""
+        return [Located(None, ids, np.arange(len(ids)))]
+
+    def stored_types(self) -> list[Mapping[str, str]]:
+        """The types of the kept columns, for each file of records."""
+        return []
+
     @cached_property
     def n_bytes(self) -> int | None:
         return None
@@ -82,6 +101,51 @@ def _to_numpy(values: Any, kind: str) -> NDArray[Any]:
     if kind == "large integer" and values.null_count:
         return np.array(values.to_pylist(), object)
     return np.asarray(values.to_numpy())
+
+
+@contextlib.contextmanager
+def _damage(file: AnyFile) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except FastloaderError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, LookupError) as error:
+        raise BadValueError(f"{file.path} is damaged ({error}). Copy it again.") from None
+
+
+def rows_at(table: Any, rows: Ints) -> Any:
+    """`table.take(rows)`, which would import pandas to convert `rows`."""
+    import pyarrow
+
+    buffer = pyarrow.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return table.take(pyarrow.Array.from_buffers(pyarrow.int64(), len(rows), [None, buffer]))
+
+
+def in_order(table: Any, places: Ints) -> Any:
+    """Moves row `i` of an Arrow table to `places[i]`."""
+    return rows_at(table, np.argsort(places)) if (np.diff(places) < 0).any() else table
+
+
+def read_rows(file: AnyFile, rows: Ints, columns: Sequence[str]) -> Any:
+    """Returns an Arrow table of at least one row. It holds one row group at a time besides."""
+    import pyarrow
+    import pyarrow.parquet
+
+    with _damage(file):
+        stream = io.BufferedReader(RangedFile(file.read, file.size))
+        table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+        firsts = np.cumsum([0, *(table.metadata.row_group(i).num_rows for i in range(table.num_row_groups))])
+        order = np.argsort(rows, kind="stable")
+        ends = np.searchsorted(rows := rows[order], firsts)
+        if ends[-1] < len(rows):
+            raise IndexError(f"it has only {firsts[-1]} rows")
+        parts = [
+            rows_at(table.read_row_group(i, list(columns), use_threads=False), rows[ends[i] : ends[i + 1]] - firsts[i])
+            for i in np.flatnonzero(np.diff(ends)).tolist()
+        ]
+        return in_order(pyarrow.concat_tables(parts), order)
 
 
 class StoredRecords(Records):
@@ -101,9 +165,6 @@ class StoredRecords(Records):
         self._n_bytes, self._cut, self._lines_before, self.columns = n_bytes, cut, lines_before, list(columns)
 
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
-        import pyarrow
-        import pyarrow.parquet
-
         if column == BYTES and self._cut:
             return super().take(column, ids)
         file, rows = self._open_file(), ids + self._rows.start
@@ -112,20 +173,16 @@ class StoredRecords(Records):
                 f"{file.path} has no column {column!r}. The kept columns are {list(self._columns)}. To add one, "
                 "prepare the corpus again with keep= (--keep)."
             )
-        try:
-            stream = io.BufferedReader(RangedFile(file.read, file.size))
-            table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
-            sizes = np.array([table.metadata.row_group(i).num_rows for i in range(table.num_row_groups)])
-            groups = np.searchsorted(np.cumsum(sizes), rows, "right")
-            needed = np.bincount(groups, minlength=len(sizes)) > 0
-            values = table.read_row_groups(np.flatnonzero(needed).tolist(), [column], use_threads=False)[column]
-            values = values.take(rows - np.cumsum(sizes * ~needed)[groups]).cast(ARROW_TYPES[kind])
-            found = _to_numpy(values, kind)
-        except FastloaderError:
-            raise
-        except (pyarrow.ArrowException, OSError, ValueError, LookupError) as error:
-            raise BadValueError(f"{file.path} is damaged ({error}). Copy it again.") from None
+        with _damage(file):
+            found = _to_numpy(read_rows(file, rows, [column])[column].cast(ARROW_TYPES[kind]), kind)
         return found + self._lines_before if column == LINE else found
+
+    def locate(self, ids: Ints) -> list[Located]:
+        rows, places = ids + self._rows.start, np.arange(len(ids))
+        return [Located(self._open_file(), rows, places, self._lines_before, not self._cut)]
+
+    def stored_types(self) -> list[Mapping[str, str]]:
+        return [self._columns]
 
     @cached_property
     def n_bytes(self) -> int | None:
@@ -142,8 +199,17 @@ class SelectedRecords(Records):
     def take(self, column: str, ids: Ints) -> NDArray[Any]:
         if column == BYTES and self._cut:
             return super().take(column, ids)
-        own = self._ids
-        return self._whole.take(column, ids + own.start if isinstance(own, range) else own[ids].astype(np.int64))
+        return self._whole.take(column, self._in_whole(ids))
+
+    def _in_whole(self, ids: Ints) -> Ints:
+        return ids + self._ids.start if isinstance(self._ids, range) else self._ids[ids].astype(np.int64)
+
+    def locate(self, ids: Ints) -> list[Located]:
+        found = self._whole.locate(self._in_whole(ids))
+        return [located._replace(has_sizes=False) for located in found] if self._cut else found
+
+    def stored_types(self) -> list[Mapping[str, str]]:
+        return self._whole.stored_types()
 
     @cached_property
     def n_bytes(self) -> int | None:
@@ -159,17 +225,28 @@ class JoinedRecords(Records):
             self.columns = [name for name in parts[0].columns or () if all(name in (p.columns or ()) for p in parts)]
         self.partial = frozenset(n for p in parts for n in (*(p.columns or ()), *p.partial)) - {*(self.columns or ())}
 
-    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+    def _divided(self, ids: Ints) -> list[tuple[Records, Ints, Ints]]:
+        """For each part that has any of the documents: the part, their ids in it, and their places in `ids`."""
         firsts, order = np.cumsum([0, *self._counts()]), np.argsort(ids, kind="stable")
-        ends = np.searchsorted(ids := ids[order], firsts)
+        ends = np.searchsorted(ids[order], firsts)
+        places = {i: order[ends[i] : ends[i + 1]] for i in np.flatnonzero(np.diff(ends)).tolist()}
+        return [(self._parts[i], ids[own] - firsts[i], own) for i, own in places.items()]
 
-        def take_from(i: int) -> NDArray[Any]:
-            return self._parts[i].take(column, ids[ends[i] : ends[i + 1]] - firsts[i])
-
-        found = in_parallel(take_from, np.flatnonzero(np.diff(ends)).tolist(), 16)
+    def take(self, column: str, ids: Ints) -> NDArray[Any]:
+        found = in_parallel(lambda part: part[0].take(column, part[1]), divided := self._divided(ids), 16)
         values = np.empty_like(joined := np.concatenate(found))
-        values[order] = joined
+        values[np.concatenate([places for _, _, places in divided])] = joined
         return values
+
+    def locate(self, ids: Ints) -> list[Located]:
+        return [
+            located._replace(places=places[located.places])
+            for part, own, places in self._divided(ids)
+            for located in part.locate(own)
+        ]
+
+    def stored_types(self) -> list[Mapping[str, str]]:
+        return [types for part in self._parts for types in part.stored_types()]
 
     @cached_property
     def n_bytes(self) -> int | None:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, digest_of, sample_ranges
-from fastloader.corpus.columns import Column, JoinedColumn, PartOfColumn, Ranges
+from fastloader.corpus.columns import Column, PartOfColumn, Ranges, join_columns
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
 from fastloader.corpus.extents import Extents
@@ -387,7 +387,8 @@ class Concatenation(Contents):
     def __init__(self, given: Sequence[Contents]) -> None:
         # Flattened, so that adding one part at a time does not nest without limit.
         parts = [p for own in map(_bare, given) for p in (own._parts if isinstance(own, Concatenation) else [own])]
-        self._join_columns(given)
+        self.columns, faults = join_columns([(part.name, part.columns) for part in given])
+        self.column_faults = {name: fault for part in given for name, fault in part.column_faults.items()} | faults
         self._parts: list[Contents] = parts
         self.name = f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
         names = {part: f"part {i} ({part.name})" for i, part in enumerate(parts)}
@@ -409,19 +410,6 @@ class Concatenation(Contents):
                 f"A separator starts each document in {names[kinds[True]]}, but not in {names[kinds[False]]}, so they "
                 "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
             )
-
-    def _join_columns(self, given: Sequence[Contents]) -> None:
-        columns, faults = {}, {name: fault for part in given for name, fault in part.column_faults.items()}
-        for name in dict.fromkeys(name for part in given for name in part.columns):
-            kinds = [str(part.columns[name].kind) if name in part.columns else "not attached" for part in given]
-            if other := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), None):
-                faults[name] = (
-                    f"In a concatenation, column {name!r} is {kinds[0]} in {given[0].name}, but {kinds[other]} in "
-                    f"{given[other].name}. Attach it to every part alike, or give each a sampler and Mix those."
-                )
-            else:
-                columns[name] = JoinedColumn([part.columns[name] for part in given])
-        self.columns, self.column_faults = columns, faults
 
     @property
     def separator_starts_document(self) -> bool:

@@ -50,13 +50,11 @@ class Budget:
         fitting = int(n_bytes / 2 * self._hosts / sum(own.width_bytes for own in footprints))
         logging.getLogger("fastloader").warning(
             "BlockShuffle needs %s bytes in this process for the blocks in use, but read_ahead_bytes is %s. The rows "
-            "are the same, but many will cost requests of their own. Raise read_ahead_bytes, or %s, which changes the "
-            "order.",
+            "are the same, but many will cost requests of their own. Raise read_ahead_bytes, or change the order: "
+            "lower the width of BlockShuffle%s.",
             f"{self._block_bytes(footprints):,}",
             f"{n_bytes:,}",
-            f"pass block_tokens={1 << fitting.bit_length() - 1} to BlockShuffle"
-            if fitting >= 1024
-            else "lower its width",
+            f", or give it block_tokens={1 << fitting.bit_length() - 1}" if fitting >= 1024 else "",
         )
 
     def _block_bytes(self, footprints: list[Footprint]) -> int:
