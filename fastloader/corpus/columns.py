@@ -22,7 +22,7 @@ from fastloader.io.paths import AnyFile
 from fastloader.pickling import without_cached
 from fastloader.ranges import packed_starts
 from fastloader.state.fingerprint import Digest
-from fastloader_kernels.columns import copy_entries_into
+from fastloader_kernels.columns import as_bytes, copy_entries_into
 from fastloader_kernels.files import prefetch_ranges
 
 Ranges = Callable[[], Iterable[tuple[Ints, Ints]]]  # as `Extents.take` takes them
@@ -47,11 +47,6 @@ class Kind(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape) or ''} per {self.per}, fill {self.fill}" + ", annotated" * self.annotated
-
-
-def as_bytes(array: NDArray[Any], width: int) -> NDArray[np.uint8]:
-    """Views a contiguous array as `[entries, width]` bytes."""
-    return array.reshape(-1).view(np.uint8).reshape(-1, width)
 
 
 class Column(abc.ABC):
@@ -94,7 +89,7 @@ class Column(abc.ABC):
         return out
 
     def _hash(self, starts: Ints, counts: Ints) -> str:
-        return hashlib.sha256(as_bytes(self.read(starts, counts), self.kind.width)).hexdigest()[:16]
+        return hashlib.sha256(as_bytes(self.read(starts, counts), self.kind.width).data).hexdigest()[:16]
 
     @cached_property
     def evidence(self) -> dict[str, Digest]:

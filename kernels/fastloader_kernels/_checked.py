@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
+from fastloader_kernels.columns import as_bytes, copy_entries_into, repeat_entries_into
 from fastloader_kernels.order import MAX_SIZE, derive_key, permute_into
 from fastloader_kernels.packing import OVERFLOWS, Plan, build_index, locate_packed
 from fastloader_kernels.patterns import match_pattern_into
-from fastloader_kernels.pieces import locate
+from fastloader_kernels.pieces import locate, segments_of
 from fastloader_kernels.rows import fill_rows, gather_windows_into, packed_fields
 
 _INT32 = -(2**31), 2**31 - 1
@@ -95,22 +96,49 @@ def plan_packing(
     return Plan(edges, seq_len, overflow, False, max_segments, **index)
 
 
+def _packed_pieces(name: str, size: int, plan: Plan, row_numbers: ArrayLike, seed: int, pad_id: int) -> tuple[int, Any]:
+    """The number of rows, and their pieces in an array of `size` entries."""
+    if size < plan.offsets[-1]:
+        raise ValueError(f"{name} holds {size} entries, but the plan's documents end at {plan.offsets[-1]}.")
+    if plan.n_rows == 0:
+        raise ValueError("The plan has no rows: no document that it keeps has two tokens or more.")
+    rows = _within("row_numbers", row_numbers, 0, MAX_SIZE, 1)
+    recipe = plan.recipe(_number("seed", seed, 0, 2**64 - 1), _number("pad_id", pad_id, *_INT32))
+    return len(rows), locate(locate_packed, recipe, np.zeros_like(rows), rows, 8 * len(rows))
+
+
 def pack_rows(
     tokens: ArrayLike, plan: Plan, row_numbers: ArrayLike, *, seed: int = 0, pad_id: int = 0
 ) -> dict[str, NDArray[Any]]:
     """Builds the given rows of a plan, with the fields of `fastloader.Packed`. An epoch has `plan.n_rows` rows."""
     source = _integers("tokens", tokens, 1)
-    if len(source) < plan.offsets[-1]:
-        raise ValueError(f"tokens holds {len(source)} ids, but the plan's documents end at {plan.offsets[-1]}.")
-    if plan.n_rows == 0:
-        raise ValueError("The plan has no rows: no document that it keeps has two tokens or more.")
-    rows = _within("row_numbers", row_numbers, 0, MAX_SIZE, 1)
-    recipe = plan.recipe(_number("seed", seed, 0, 2**64 - 1), _number("pad_id", pad_id, *_INT32))
-    pieces = locate(locate_packed, recipe, np.zeros_like(rows), rows, 8 * len(rows))
+    n_rows, pieces = _packed_pieces("tokens", len(source), plan, row_numbers, seed, pad_id)
     fields = packed_fields(plan.seq_len, plan.max_segments)
-    out = {name: np.empty((len(rows), *shape), dtype) for name, (shape, dtype) in fields.items()}
+    out = {name: np.empty((n_rows, *shape), dtype) for name, (shape, dtype) in fields.items()}
     if (failed := fill_rows(source, None, pieces, out)) >= 0:
         raise ValueError(f"The piece of tokens at {pieces[failed]['start']} holds an id beyond int32.")
+    return out
+
+
+def pack_column(
+    values: ArrayLike, plan: Plan, row_numbers: ArrayLike, *, per: str = "input", seed: int = 0, fill: Any = 0
+) -> NDArray[Any]:
+    """Lays out `[n_tokens, ...]` values as `pack_rows` does tokens, in `[rows, seq_len, ...]`.
+
+    A slot gets the entry of its "input" or its "target", and padding gets `fill`.
+    """
+    source = np.ascontiguousarray(values)
+    if source.dtype.hasobject or source.size == 0:
+        raise TypeError(f"values must hold numbers, not {source.dtype}{list(source.shape)}.")
+    if per not in ("input", "target"):
+        raise ValueError(f"per must be 'input' or 'target', not {per!r}.")
+    n_rows, pieces = _packed_pieces("values", len(source), plan, row_numbers, seed, 0)
+    out, padding = np.empty((n_rows, plan.seq_len, *source.shape[1:]), source.dtype), np.empty_like(source[:1])
+    padding[:], width, segments = fill, padding.nbytes, segments_of(pieces, plan.seq_len)
+    firsts, slots = segments["row"] * plan.seq_len, as_bytes(out, width)
+    addresses = source.ctypes.data + (segments["start"] + (per == "target")) * width
+    copy_entries_into(addresses, firsts + segments["slot"], segments["length"].copy(), slots)
+    repeat_entries_into(as_bytes(padding, width), firsts + segments["end"], segments["limit"] - segments["end"], slots)
     return out
 
 

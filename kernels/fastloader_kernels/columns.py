@@ -6,10 +6,16 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastloader_kernels._compile import ByteRows, ByteRowsOut, Ints, helper, lean_kernel
 from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
 from fastloader_kernels.rows import STREAM_BYTES, set_all
+
+
+def as_bytes(array: NDArray[Any], width: int) -> NDArray[np.uint8]:
+    """Views a contiguous array as `[entries, width]` bytes."""
+    return array.reshape(-1).view(np.uint8).reshape(-1, width)
 
 
 @helper

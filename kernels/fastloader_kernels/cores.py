@@ -10,6 +10,7 @@ import numpy as np
 
 from fastloader_kernels._compile import AnyInts, MasksOut, RowsOut, kernel
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
+from fastloader_kernels.columns import copy_entries_into, repeat_entries_into
 from fastloader_kernels.extents import FIRST
 from fastloader_kernels.order import derive_key, draw_below, permute_index, unpermute_index
 from fastloader_kernels.packing import locate_packed
@@ -19,6 +20,7 @@ from fastloader_kernels.rows import copy_segments, describe_segments, gather_win
 
 __all__ = [
     "PIECE",
+    "copy_entries_into",
     "derive_key",
     "draw_below",
     "frame_boundaries_into",
@@ -28,6 +30,7 @@ __all__ = [
     "pack_rows_into",
     "permute_index",
     "pool_matrix_into",
+    "repeat_entries_into",
     "unpermute_index",
 ]
 

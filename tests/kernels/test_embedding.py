@@ -179,3 +179,15 @@ def test_c_calls_the_kernels_from_its_own_threads_without_the_gil(tmp_path):
     # PyDLL keeps the GIL through the call, so a kernel that wanted it would never return.
     run = ctypes.PyDLL(str(tmp_path / "caller.so")).run
     assert run(*(ctypes.c_void_p(capi.address(name)) for name in ("gather_windows", "pack_rows", "pool_matrix"))) == 0
+
+
+@pytest.mark.parametrize("per", ["input", "target"])
+@pytest.mark.parametrize("width", [1, 3, 40, 1200])  # the widest is written with streaming stores
+def test_a_column_is_packed_like_the_tokens(per, width):
+    plan = kernels.plan_packing([0, 3, 700, 701, 1000], 512)
+    values = np.random.default_rng(0).random((1000, width), np.float32)
+    rows = kernels.pack_rows(np.arange(1000), plan, range(4), seed=2)
+    expected = np.where(rows["loss_mask"][..., None], values[rows[f"{per}s"]], -1)
+    np.testing.assert_array_equal(kernels.pack_column(values, plan, range(4), per=per, seed=2, fill=-1), expected)
+    with pytest.raises(ValueError, match="999 entries"):
+        kernels.pack_column(values[1:], plan, [0])

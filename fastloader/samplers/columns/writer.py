@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastloader.corpus import Contents
 from fastloader.corpus.attaching import checked_value, find_column, names_of_columns
-from fastloader.corpus.columns import Column, Kind, as_bytes
+from fastloader.corpus.columns import Column, Kind
 from fastloader.errors import INT32_MAX, BadValueError
 from fastloader.pickling import without_cached
 from fastloader.samplers.base import Arrays, Route, Sampler
@@ -18,7 +18,7 @@ from fastloader.samplers.columns.places import Places, Runs
 from fastloader.samplers.fields import Field, Role, with_role
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader.samplers.traits import is_built_in, is_transparent
-from fastloader_kernels.columns import repeat_entries_into
+from fastloader_kernels.columns import as_bytes, repeat_entries_into
 
 DOCUMENT = "_document"
 
