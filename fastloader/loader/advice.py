@@ -32,13 +32,13 @@ _ADVICE = {
     ),
     **dict.fromkeys(("seq_len", "lanes", "stream_len", "shift"), _REMAINDER),
     "corpus": _NEW_DATA,
-    **dict.fromkeys(("name", "pattern", "trainer", "pad_id", "segments"), _NO_STATE),
+    **dict.fromkeys(("name", "pattern", "trainer", "pad_id", "segments", "side"), _NO_STATE),
     "n_documents": _NEW_DATA,
     "excluded": "Keep any earlier exclusions as they were, and give a new one in this place from_row={own_row}.",
     "weights": "Keep the earlier phases of these weights, and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
     "batch_size": "To change it from here on, pass a ramp: {{0: ..., {step}: new_size}}.",
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
-    **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad"), _REMAINDER),
+    **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad", "align"), _REMAINDER),
 }
 _NO_ORDER = (
     "{kind} has no order to keep, so pass start_step={step} in place of the state, and another seed if it has one."

@@ -30,12 +30,14 @@ _RENAMED = {
         "segment_ids": "segment_ids",
     },
     "huggingface": {"input_ids": "tokens", "position_ids": "positions"},
+    "padded": {"input_ids": "tokens", "position_ids": "positions"},  # Hugging Face's, for one document a row
     "dpo": {},
 }
 _COMPUTED = {
     "maxtext": ("targets_position", "targets_segmentation"),
     "tunix": (),
     "huggingface": ("labels",),
+    "padded": ("labels", "attention_mask"),
     "dpo": ("prompt_ids", "prompt_mask", "chosen_ids", "chosen_mask", "rejected_ids", "rejected_mask"),
 }
 _HUGGING_FACE_ROLES = {"input_ids": Role.INPUT | Role.LENGTH, "position_ids": Role.NONE, "labels": Role.NONE}
@@ -51,6 +53,8 @@ def _computed(trainer: str, rows: Mapping[str, Any]) -> dict[str, Any]:
         return {"targets_position": rows["positions"], "targets_segmentation": rows["segment_ids"] * rows["loss_mask"]}
     if trainer == "huggingface":
         return {"labels": rows["tokens"].__array_namespace__().where(rows["loss_mask"], rows["tokens"], IGNORED_LABEL)}
+    if trainer == "padded":
+        return _computed("huggingface", rows) | {"attention_mask": rows["segment_ids"] != 0}
     return {}
 
 
@@ -105,6 +109,7 @@ class Layout(Wrapper):
     Args:
         trainer: "maxtext", for rows with `inputs`, `targets` and segments; or "tunix" or "huggingface", for
             `Packed(shift=False)`. "tunix" also takes `Preferences`, and then gives the keys of its DPO trainer.
+            `Padded` serves wherever `Packed` does, and "huggingface" then adds `attention_mask`.
     """
 
     def __init__(self, sampler: Sampler, trainer: str) -> None:
@@ -127,6 +132,8 @@ class Layout(Wrapper):
         else:
             _check_shift(sampler, trainer, shift=trainer == "maxtext")
             _check_fields(sampler, trainer, (*_RENAMED[trainer].values(), "loss_mask"), shape[-1:])
+            if trainer == "huggingface" and "segment_ids" in given and Role.STANDARD in role_of("length", given):
+                self._layout = "padded"
         names = *_RENAMED[self._layout], *_COMPUTED[self._layout]
         self._passed = [name for name in given if Role.STANDARD not in role_of(name, given)]
         if clash := next((name for name in self._passed if name in names), None):
@@ -140,7 +147,7 @@ class Layout(Wrapper):
 
     def __traits__(self) -> Traits:
         renames = self._layout != "dpo"
-        return Traits(wraps=True, keeps_slots=renames, trainer=self.trainer if renames else None)
+        return Traits(wraps=True, keeps_slots=renames, trainer=self._layout if renames else None)
 
     @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:

@@ -10,6 +10,7 @@ from fastloader.errors import BadValueError
 from fastloader.fixed import fixed
 from fastloader.samplers.base import Arrays, Ints, Sampler, check_fill
 from fastloader.samplers.fields import Field
+from fastloader.samplers.rows.piece_sampler import token_samplers
 from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.traits import Traits, built_in
 from fastloader.samplers.wrappers import Wrapper, same_kind_of_rows
@@ -39,6 +40,11 @@ class MarkPattern(Wrapper):
             )
         if sampler.fields.get("segment_ids", inputs) != inputs:
             raise BadValueError(f"segment_ids must be {inputs} like inputs, but is {sampler.fields['segment_ids']}.")
+        if "segment_ids" not in sampler.fields and any(own.__traits__().has_gaps for _, own in token_samplers(sampler)):
+            raise BadValueError(
+                "With side='left' or align=, MarkPattern needs segment_ids to tell where the padding is, but a wrapper "
+                "drops them. Keep that field, or put MarkPattern inside the wrapper."
+            )
         self.pattern = _checked_pattern(self, pattern)
         self.fields["event_mask"] = Field(inputs.shape, bool, axes=inputs.axes)
 

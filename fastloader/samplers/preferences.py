@@ -1,6 +1,6 @@
 """Preference pairs, one to a row. The two sides of a pair are always kept or left out together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,16 +9,14 @@ import numpy as np
 from fastloader.arrays import digest_of
 from fastloader.corpus import Contents, Corpus
 from fastloader.corpus.views import are_pairs
-from fastloader.errors import BadValueError, check_choice
-from fastloader.samplers.base import Arrays, Ints, Span
+from fastloader.errors import BadValueError, check_choice, check_flag
+from fastloader.samplers.base import Arrays, Ints
 from fastloader.samplers.fields import Field
 from fastloader.samplers.packed.planning import cached_if_large, cuts, masks_in_turn
-from fastloader.samplers.rows.locators import Locator
+from fastloader.samplers.rows.example_sampler import ExampleSampler
 from fastloader.samplers.rows.piece_sampler import PieceSampler
-from fastloader.samplers.settings import fixed_preferences
+from fastloader.samplers.settings import fixed_examples
 from fastloader.samplers.traits import Traits
-from fastloader_kernels import unpermute
-from fastloader_kernels.preferences import locate_preferences
 
 _POLICIES = ("error", "drop", "truncate")
 _DTYPES = {"inputs": np.int32, "targets": np.int32, "loss_mask": np.bool_}
@@ -33,6 +31,7 @@ class PreferenceStats:
     dropped: int  # because a side is longer than a row
     masked: int  # left out because a side has nothing to learn within a row
     truncated: int  # of those kept, with a side that is cut short
+    fill: float = field(default=0.0, compare=False)  # the fraction of slots, on both sides, that are not padding
 
 
 def _check_pairs(corpus: Contents) -> None:
@@ -72,24 +71,36 @@ def _scan_sides(corpus: Contents, seq_len: int) -> Arrays:
     return {"pairs": pairs, "learned": learned, "first": firsts, "gaps": gaps}
 
 
-@fixed_preferences
-class Preferences(PieceSampler):
+@fixed_examples
+class Preferences(ExampleSampler):
     """Each row is a preference pair: documents `2i`, the chosen side, and `2i + 1`. Each appears once an epoch.
 
     `inputs`, `targets` and `loss_mask` are `[2, seq_len]`, chosen first, and padded at the end. A pair is left out, and
     counted in `stats`, if either side has nothing to learn.
 
     Args:
+        shuffle: False gives the pairs that are kept in corpus order.
         overflow: what becomes of a pair with a side longer than a row: "error", "drop" (both sides) or "truncate".
     """
 
     fill = PieceSampler.fill  # saved states name the classes that define `fill`, and have always named this one
+    shuffle = True
 
     def __init__(
-        self, corpus: Corpus, seq_len: int, *, seed: int = 0, overflow: str = "error", pad_id: int = 0
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        *,
+        seed: int = 0,
+        overflow: str = "error",
+        pad_id: int = 0,
+        shuffle: bool = True,
     ) -> None:
         super().__init__(corpus, seq_len, seed, pad_id)
         self.overflow, name = check_choice("overflow", overflow, _POLICIES), self.contents.name
+        self.__arrange__(sides=2, shuffle=check_flag("shuffle", shuffle))
+        if not shuffle:  # otherwise a subclass may have its own use for the name
+            self.shuffle = False
         _check_pairs(self.contents)
         self.fields = {key: Field((2, self.seq_len), dtype, axes=(None, "sequence")) for key, dtype in _DTYPES.items()}
         sizes = self._sides["pairs"] + 1
@@ -102,7 +113,9 @@ class Preferences(PieceSampler):
                 f"{sizes.max() - 1}, or pass overflow='drop' or 'truncate'."
             )
         kept, dropped = len(self._kept), int(long.sum()) if self.overflow == "drop" else 0
-        self.stats = PreferenceStats(len(long), kept, dropped, len(long) - kept - dropped, int(long[self._kept].sum()))
+        masked, truncated = len(long) - kept - dropped, int(long[self._kept].sum())
+        fill = int(np.minimum(sizes[self._kept] - 1, self.seq_len).sum()) / max(1, 2 * kept * self.seq_len)
+        self.stats = PreferenceStats(len(long), kept, dropped, masked, truncated, fill)
         if kept == 0:
             raise BadValueError(
                 f"{name} has no preference pair to learn from: {dropped} are longer than seq_len={self.seq_len}, and "
@@ -123,13 +136,7 @@ class Preferences(PieceSampler):
         return np.flatnonzero((fits & (self._sides["learned"] > 0)).all(1))
 
     def __traits__(self) -> Traits:
-        return (
-            super()
-            .__traits__()
-            ._replace(
-                learns_every_pair=True, disjoint=True, sides=2, one_document=True, irregular_pairs=self.irregular_pairs
-            )
-        )
+        return super().__traits__()._replace(irregular_pairs=self.irregular_pairs)
 
     def irregular_pairs(self) -> Ints:
         """The kept pairs whose prompts differ in length, or that have a masked token within an answer."""
@@ -143,31 +150,11 @@ class Preferences(PieceSampler):
     def _learned(self) -> int:
         return int(self._sides["learned"][self._kept].sum())
 
-    def _make_locator(self) -> Locator:
-        leading, offsets = self.contents.separator_starts_document, self._documents.offsets
-        return self._kernel_locator(
-            locate_preferences, offsets=offsets, order=self._kept, separator_starts_document=leading
-        )
-
-    def lengths(self, row_numbers: Ints) -> Ints:
-        """A pair is as long as its longer side."""
-        return np.asarray(self._pieces(row_numbers)["length"].reshape(-1, 2).max(1))
-
     @cached_property
     def _kept_digest(self) -> str:
         return digest_of(self._kept)
 
     def _settings(self) -> dict[str, Any]:
         own = {"truncate": self.overflow == "truncate", "pad_id": self.pad_id, "kept": self._kept_digest}
-        return {"sampler": "Preferences", **own, **self.contents.document_identity()}
-
-    def spans(self, row_number: int) -> list[Span]:
-        """The chosen side, then the rejected."""
-        pieces = self._pieces([row_number])[["start", "length"]].tolist()
-        return [self._span(start, start + length + 1) for start, length in pieces]
-
-    def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
-        _, _, epoch = self._to_find(document, epoch, source)
-        ranks = np.arange(*np.searchsorted(self._kept, [document // 2, document // 2 + 1]))
-        places = unpermute(ranks, self.rows_per_epoch, seed=self.seed, epoch=epoch)
-        return [epoch * self.rows_per_epoch + place for place in places.tolist()]
+        unshuffled = {"shuffle": False} if (examples := self.__traits__().examples) and examples.seed is None else {}
+        return {"sampler": "Preferences", **own, **self.contents.document_identity(), **unshuffled}

@@ -52,5 +52,5 @@ fixed_random_windows = fixed(
     rows_per_epoch=until_held(_until_used(lambda sampler, value: check_int("rows_per_epoch", value))),
 )
 fixed_packed = fixed("rows_per_epoch", **_TOKEN_RULES)
-fixed_preferences = fixed("rows_per_epoch", "stats", **_TOKEN_RULES)
+fixed_examples = fixed("rows_per_epoch", "stats", **_TOKEN_RULES)
 fixed_streams = fixed("rows_per_epoch", **_TOKEN_RULES, shuffle=_flag, reset_at_documents=_flag)

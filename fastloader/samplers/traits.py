@@ -18,6 +18,14 @@ _BUILT_IN: set[Any] = set()
 _TRANSPARENT: set[Any] = set()
 
 
+class Examples(NamedTuple):
+    """What `Loader(lengths=)` needs of a sampler with one example a row. Examples are ranked in corpus order."""
+
+    seed: int | None  # index `i` of epoch `e` has rank `permute(i, rows_per_epoch, derive(seed, e))`; with None, `i`
+    slots: Callable[[Ints], Ints]  # how many the examples of these ranks fill, whatever is excluded
+    shortened: Callable[[int, dict[str, Any]], Any]  # a copy with this `seq_len` and these fields, and the same rows
+
+
 class Traits(NamedTuple):
     """What `Sampler.__traits__` returns."""
 
@@ -41,7 +49,20 @@ class Traits(NamedTuple):
     complete: bool = False  # every pair appears in each epoch, except in pieces that are wholly masked
     sides: int = 1  # 2 if a row is a preference pair: two pieces, one in each half of `[2, seq_len]`
     one_document: bool = False  # a row, or each side, is one piece, with its document in `flags >> FLAG_BITS`
+    examples: Examples | None = None  # given with `one_document`, if rows may be made shorter
+    pads_left: bool = False  # a row's only piece ends with the row
+    align: int = 1  # each piece starts at a multiple of this many slots
     irregular_pairs: Callable[[], Ints] | None = None  # lists the pairs that are not one prompt and two whole answers
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether a row may have padding before a segment."""
+        return self.pads_left or self.align > 1
+
+    @property
+    def counts_slots(self) -> bool:
+        """Whether rows have the field `length`."""
+        return self.one_document and self.sides == 1
 
 
 class Footprint(NamedTuple):

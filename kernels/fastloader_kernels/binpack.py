@@ -5,6 +5,8 @@ groups form a tree: each node has its parent's contents plus `COUNT` pieces of `
 
 The result has one *pattern* for each group that still has rows. A pattern is a list of *runs*, and a run is `COUNT`
 pieces of one `LENGTH`.
+
+A piece takes the room of its `size`: its length rounded up to a multiple of `align`, which divides the row's length.
 """
 
 import functools
@@ -35,20 +37,20 @@ def _start(nodes: TableOut, rows: int, seq_len: int) -> None:
 
 
 @helper
-def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, count: int) -> None:
+def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, size: int, count: int) -> None:
     """Adds `count` pieces of `length` to each of `rows` rows of `parent`, and moves those rows to group `new`."""
     nodes[parent, _ROWS] -= rows
     nodes[new, _PARENT] = parent
     nodes[new, _LENGTH] = length
     nodes[new, _COUNT] = count
     nodes[new, _ROWS] = rows
-    nodes[new, _FREE] = nodes[parent, _FREE] - length * count
+    nodes[new, _FREE] = nodes[parent, _FREE] - size * count
     nodes[new, _SEGMENTS] = nodes[parent, _SEGMENTS] + count
     nodes[new, _LONGEST] = max(length, nodes[parent, _LONGEST])
 
 
 @kernel
-def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: TableOut) -> int:
+def _best_fit(histogram: Ints, max_segments: int, align: int, waiting: IntsOut, nodes: TableOut) -> int:
     """Best-fit-decreasing. Returns the number of nodes, or `_NO_ROOM`.
 
     Groups with space for the current length are on a stack, with the least free space on top. The other groups are in
@@ -64,13 +66,13 @@ def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: Table
             waiting[length] = nodes[group, _NEXT]
             nodes[group, _NEXT] = top
             top = group
-        left = histogram[length]
+        left, size = histogram[length], length + -length % align
         while left:
             if n == len(nodes):
                 return _NO_ROOM
-            count = min(nodes[top, _FREE] // length, max_segments - nodes[top, _SEGMENTS], left)
+            count = min(nodes[top, _FREE] // size, max_segments - nodes[top, _SEGMENTS], left)
             rows = min(nodes[top, _ROWS], left // count)
-            _branch(nodes, n, top, rows, length, count)
+            _branch(nodes, n, top, rows, length, size, count)
             left -= rows * count
             if nodes[top, _ROWS] == 0:
                 top = nodes[top, _NEXT]
@@ -88,7 +90,7 @@ def _best_fit(histogram: Ints, max_segments: int, waiting: IntsOut, nodes: Table
 
 
 @kernel
-def _worst_fit(histogram: Ints, max_segments: int, n_rows: int, nodes: TableOut) -> int:
+def _worst_fit(histogram: Ints, max_segments: int, align: int, n_rows: int, nodes: TableOut) -> int:
     """Worst-fit-decreasing into `n_rows` rows. Returns the number of nodes, `_NO_ROOM` or `_NO_FIT`."""
     seq_len = len(histogram) - 1
     _start(nodes, n_rows, seq_len)
@@ -103,7 +105,7 @@ def _worst_fit(histogram: Ints, max_segments: int, n_rows: int, nodes: TableOut)
                 return _NO_ROOM
             group = emptiest[0][1]
             rows = min(nodes[group, _ROWS], left)
-            _branch(nodes, n, group, rows, length, 1)
+            _branch(nodes, n, group, rows, length, length + -length % align, 1)
             left -= rows
             if nodes[group, _ROWS] == 0:
                 heapq.heappop(emptiest)
@@ -158,7 +160,7 @@ def _table(nodes: Table, seq_len: int) -> tuple[Table, Table]:
     return patterns, runs
 
 
-def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
+def _spread(nodes: Table, seq_len: int, cap: int, align: int, longest: int) -> Table:
     """Uses worst fit to repack the rows whose pieces are all at most `longest`, if that takes fewer rows."""
     chosen, rest = nodes.copy(), nodes.copy()
     chosen[nodes[:, _LONGEST] > longest, _ROWS] = 0
@@ -168,11 +170,12 @@ def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
     histogram = np.zeros(seq_len + 1, np.int64)
     np.add.at(histogram, runs[:, LENGTH], rows_of_run * runs[:, COUNT])
 
-    low = max(-(-int(histogram @ np.arange(seq_len + 1)) // seq_len), -(-int(histogram.sum()) // cap))
+    sizes = -(-np.arange(seq_len + 1) // align) * align
+    low = max(-(-int(histogram @ sizes) // seq_len), -(-int(histogram.sum()) // cap))
     high = int(patterns[-1, FIRST_ROW])
     middle = high - 1  # usually no row can be saved, and trying one fewer first shows that at once
     while low < high:
-        fitted = _grow(functools.partial(_worst_fit, histogram, cap, middle), histogram)
+        fitted = _grow(functools.partial(_worst_fit, histogram, cap, align, middle), histogram)
         if fitted is None:
             low = middle + 1
         else:
@@ -182,7 +185,7 @@ def _spread(nodes: Table, seq_len: int, cap: int, longest: int) -> Table:
     return nodes
 
 
-def pack_histogram(histogram: Ints, max_segments: int | None) -> tuple[Table, Table]:
+def pack_histogram(histogram: Ints, max_segments: int | None, align: int) -> tuple[Table, Table]:
     """Packs `histogram[n]` pieces of each length `n` into rows, and returns the patterns and runs.
 
     Rows are `len(histogram) - 1` long. A piece's rank is its index among the pieces of the same length. For each run of
@@ -190,13 +193,13 @@ def pack_histogram(histogram: Ints, max_segments: int | None) -> tuple[Table, Ta
     """
     seq_len = len(histogram) - 1
     cap = min(max_segments or seq_len, seq_len)
-    best = _grow(lambda out: _best_fit(histogram, cap, np.full(seq_len + 1, -1), out), histogram)
+    best = _grow(lambda out: _best_fit(histogram, cap, align, np.full(seq_len + 1, -1), out), histogram)
     assert best is not None
     # Best fit leaves the shortest pieces for the last rows, which then reach `max_segments` while half empty. With a
     # small `max_segments` it is best to repack all rows, and with a large one only the rows of short pieces, so try
     # both.
     if np.any((best[:, _SEGMENTS] == cap) & (best[:, _FREE] > 0)):
         limits = sorted({seq_len, min(seq_len, 2 * seq_len // cap)})
-        plans = [_spread(best, seq_len, cap, longest) for longest in limits]
+        plans = [_spread(best, seq_len, cap, align, longest) for longest in limits]
         best = min(plans, key=lambda nodes: int(nodes[:, _ROWS].sum()))
     return _table(best, seq_len)

@@ -95,3 +95,20 @@ def describe_compact(segments: Segments, starts_at: int, length_at: int, pad_at:
             row[starts_at + (slot >> 3)] |= np.uint8(1 << (slot & 7))
         for byte in range(4):  # the row's last segment writes last
             row[length_at + byte], row[pad_at + byte] = end >> 8 * byte, segment["pad_id"] >> 8 * byte
+
+
+@lean_kernel
+def mark_filled(segments: Segments, align: int, filled_at: int, length_at: int, out: ByteRowsOut) -> None:
+    """Runs after `describe_compact`. Sets the bit of each filled slot, and rounds each length up to `align`."""
+    for i in range(len(segments)):
+        segment = segments[i]
+        row, slot, end = out[segment["row"]], segment["slot"], segment["end"]
+        bits = row[filled_at:]
+        if end > slot:
+            first, last = slot >> 3, (end - 1) >> 3
+            head, tail = 255 << (slot & 7), 255 >> (-end & 7)
+            set_all(bits[first + 1 : last], 255)
+            bits[first] |= np.uint8(head & tail if first == last else head)
+            bits[last] |= np.uint8(head & tail if first == last else tail)
+        for byte in range(4):
+            row[length_at + byte] = (end + -end % align) >> 8 * byte

@@ -12,7 +12,8 @@ Where all documents but the last have one length, `doc_len`, arithmetic replaces
 then describes just two documents, an ordinary one and the last.
 
 All lengths, including `seq_len`, count pairs. Without `shift`, a row holds tokens instead, so a piece or row of length
-`n` has `n + 1` slots. In this module, `shift` affects only which pieces go into a row together.
+`n` has `n + 1` slots. With `align`, a piece's slots are rounded up to a multiple of it. In this module, `shift` and
+`align` affect only which pieces go into a row together.
 """
 
 from dataclasses import dataclass
@@ -115,7 +116,7 @@ def _sort(
             cursors[remainder] += 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     """Records which pieces go into each row of an epoch. Only `n_rows`, `fill` and `recipe` are public."""
 
@@ -134,6 +135,10 @@ class Plan:
     doc_len: int = 0
     n_documents: int = 0  # set only if `doc_len` is
 
+    def __repr__(self) -> str:
+        pieces = int(self.classes[-1])
+        return f"Plan({pieces:,} pieces in {self.n_rows:,} rows of {self.seq_len:,}, {self.fill:.1%} full)"
+
     @property
     def n_rows(self) -> int:
         return int(self.patterns[-1, FIRST_ROW])
@@ -147,14 +152,15 @@ class Plan:
         """The fraction of an epoch's slots that hold a pair."""
         return self.kept / max(1, self.n_rows * self.seq_len)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, shuffle: bool = True) -> dict[str, Any]:
         arrays = ("offsets", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
         own = {
             name: getattr(self, name)
             for name in ("seq_len", "separator_starts_document", "doc_len", "n_documents", *arrays)
         }
         policy = OVERFLOWS.index(self.overflow)
-        return {"rows_per_epoch": self.n_rows, "overflow": policy, "order_width": self.order.itemsize, **own}
+        own |= {"overflow": policy, "order_width": self.order.itemsize, "shuffle": shuffle}
+        return {"rows_per_epoch": self.n_rows, **own}
 
     def recipe(self, seed: int, pad_id: int) -> NDArray[Any]:
         """Returns the recipe for `locate_packed`. It holds addresses, so it is valid only while this plan is alive."""
@@ -170,6 +176,7 @@ def build_index(
     keep_remainder: Flags,
     masked_piece_ranks: Ints,
     shift: bool = True,
+    align: int = 1,
 ) -> dict[str, Any]:
     """Builds the arrays of a `Plan`.
 
@@ -183,7 +190,7 @@ def build_index(
         _count(offsets, policy, separator_starts_document, keep_remainder, histogram, full_before), np.int64
     )
     histogram[seq_len] -= len(masked_piece_ranks)
-    arrays = _pack_classes(histogram, max_segments, shift)
+    arrays = _pack_classes(histogram, max_segments, shift, align)
     order = np.empty(arrays["classes"][seq_len], np.uint32 if n_documents <= 1 << 32 else np.int64)
     _sort(offsets, policy, separator_starts_document, keep_remainder, arrays["classes"].copy(), order)
     kept_before_masked = masked_piece_ranks - np.arange(len(masked_piece_ranks))
@@ -196,9 +203,9 @@ def build_index(
     }
 
 
-def _pack_classes(histogram: Ints, max_segments: int | None, shift: bool) -> dict[str, Any]:
+def _pack_classes(histogram: Ints, max_segments: int | None, shift: bool, align: int) -> dict[str, Any]:
     classes, extra = np.concatenate([[0], np.cumsum(histogram)]), int(not shift)
-    patterns, runs = pack_histogram(np.pad(histogram, (extra, 0)), max_segments)
+    patterns, runs = pack_histogram(np.pad(histogram, (extra, 0)), max_segments, align)
     runs[:, LENGTH] -= extra
     return {"patterns": patterns, "runs": runs, "classes": classes}
 
@@ -211,6 +218,7 @@ def plan_equal_lengths(
     separator_starts_document: bool,
     max_segments: int | None,
     shift: bool,
+    align: int,
 ) -> Plan:
     """Plans the same rows as `build_index`, in constant time and memory. Requires `n_tokens > doc_len`."""
     n_documents = -(-n_tokens // doc_len)
@@ -223,7 +231,7 @@ def plan_equal_lengths(
 
     last = count(offsets[1:])
     counts = (count(offsets) - last) * (n_documents - 1) + last
-    arrays = _pack_classes(counts[: seq_len + 1], max_segments, shift)
+    arrays = _pack_classes(counts[: seq_len + 1], max_segments, shift, align)
     arrays |= dict.fromkeys(("order", "full_before", "kept_before_masked"), offsets[:0])
     settings = seq_len, overflow, separator_starts_document, max_segments
     return Plan(offsets, *settings, **arrays, totals=counts[seq_len + 1 :], doc_len=doc_len, n_documents=n_documents)
@@ -266,12 +274,14 @@ def _piece_start(recipe: Any, length: int, rank: int) -> Any:
 
 
 @helper
-def _shuffled(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
-    """Applies each epoch's shuffle. `result[0, i]` is row `i`'s index in its plan, and `[1, i]` its epoch's key."""
+def shuffle_rows(recipes: Recipes, sources: Ints, rows: Ints) -> Any:
+    """Applies each epoch's shuffle. `result[0, i]` is row `i`'s index before it, and `[1, i]` its epoch's key."""
     work = np.empty((3, len(rows)), np.int64)
     for i in range(len(rows)):
-        work[2, i] = size = recipes[sources[i]]["rows_per_epoch"]
-        work[0, i], work[1, i] = rows[i] % size, derive_key(recipes[sources[i]]["seed"], rows[i] // size)
+        recipe = recipes[sources[i]]
+        size = recipe["rows_per_epoch"]
+        work[0, i], work[1, i] = rows[i] % size, derive_key(recipe["seed"], rows[i] // size)
+        work[2, i] = size if recipe["shuffle"] else 1
     permute_each(work[0], work[2], work[1])
     return work
 
@@ -288,7 +298,7 @@ def _pattern_of(recipe: Any, row: int) -> tuple[Any, int]:
 @kernel
 def sum_squared_lengths(recipes: Recipes, sources: Ints, rows: Ints, lead: int, out: IntsOut) -> None:
     """Adds `(lead + length) ** 2` to `out[i]` for each piece of row `i`, without locating the pieces."""
-    shuffled = _shuffled(recipes, sources, rows)
+    shuffled = shuffle_rows(recipes, sources, rows)
     for i in range(len(rows)):
         runs, _ = _pattern_of(recipes[sources[i]], shuffled[0, i])
         for run in range(len(runs)):
@@ -301,7 +311,7 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
 
     With the recipe's `numbers_only`, `start` holds the piece's number instead, which is much quicker to find.
     """
-    shuffled, n = _shuffled(recipes, sources, rows), NO_PIECES
+    shuffled, n = shuffle_rows(recipes, sources, rows), NO_PIECES
     work = np.empty((3, len(pieces)), np.int64)  # each piece's rank (shuffled below), class size and class key
     for i in range(len(rows)):
         recipe = recipes[sources[i]]
@@ -313,7 +323,7 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
             first = runs[run, FIRST_RANK] + row * count
             for slot in range(first, first + count):
                 if n < len(pieces):
-                    work[0, n], work[1, n], work[2, n] = slot, size, class_key
+                    work[0, n], work[1, n], work[2, n] = slot, size if recipe["shuffle"] else 1, class_key
                 n = emit(pieces, n, recipe, i, classes[length], length, 0)
     written = min(n, len(pieces))
     permute_each(work[0, :written], work[1], work[2])

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fastloader_kernels._compile import array, helper, lean_kernel
 
 # The pieces of a row are adjacent and in order. A row of nothing but padding has one piece of length 0.
+# In an unshifted row, that would still be one token, so an empty document is a piece of length -1.
 PIECE = np.dtype([(name, np.int64) for name in ("row", "start", "length", "flags", "pad_id")])
 CUT = 1  # flag: the last target is another document's, and is not learned
 RESET = 2  # flag: a recurrent model clears its state before the first input
@@ -31,11 +32,11 @@ _WINDOWS = ("n_tokens", "shuffle", "boundary_flags", "choices", "lanes", "stream
 _EQUAL = ("doc_len", "n_documents", "windows_per_document")  # in place of offsets, if documents have one length
 _BLOCKS = ("block_rows", "width")
 _PACKING = ("overflow", "separator_starts_document", "order_width", "numbers_only")
+_EXAMPLES = ("sides", "lead", "keep_end")
 _ARRAYS = ("offsets", "cumulative", "patterns", "runs", "classes", "order", "full_before", "kept_before_masked")
 _PLACES = [field for name in _ARRAYS for field in (f"{name}_at", f"n_{name}")]
-RECIPE = np.dtype(
-    [("seed", np.uint64)] + [(name, np.int64) for name in (*_COMMON, *_WINDOWS, *_EQUAL, *_BLOCKS, *_PACKING, *_PLACES)]
-)
+_NUMBERS = (*_COMMON, *_WINDOWS, *_EQUAL, *_BLOCKS, *_PACKING, *_EXAMPLES, *_PLACES)
+RECIPE = np.dtype([("seed", np.uint64)] + [(name, np.int64) for name in _NUMBERS])
 
 Pieces = Annotated[NDArray[Any], array(PIECE)]
 PiecesOut = Annotated[NDArray[Any], array(PIECE, writable=True)]
@@ -112,6 +113,34 @@ def lay_out(pieces: Pieces, seq_len: int, lead: int, sides: int, segments: Segme
         slot = end
         if sides > 1 or i + 1 == len(pieces) or pieces[i + 1]["row"] != piece["row"]:
             segment["limit"], slot, number = seq_len, 0, 0
+
+
+@lean_kernel
+def align_segments(segments: SegmentsOut, align: int) -> None:
+    """Moves each segment from `lay_out` on to the next multiple of `align`. They must still fit their rows."""
+    for i in range(1, len(segments)):
+        before, segment = segments[i - 1], segments[i]
+        if segment["row"] == before["row"]:
+            before["limit"] = slot = before["end"] + -before["end"] % align
+            segment["slot"], segment["end"] = slot, slot + segment["end"] - segment["slot"]
+
+
+@lean_kernel
+def move_to_row_ends(segments: SegmentsOut) -> None:
+    """Moves each row's only segment to the end of the row."""
+    for i in range(len(segments)):
+        segment = segments[i]
+        segment["slot"], segment["end"] = segment["limit"] - segment["end"], segment["limit"]
+
+
+@lean_kernel
+def add_left_padding(segments: Segments, out: SegmentsOut) -> None:
+    """Copies each row's only segment to `out`, after an empty one that reads no token and pads the slots before it."""
+    for i in range(len(segments)):
+        out[2 * i] = out[2 * i + 1] = segments[i]
+        before = out[2 * i]
+        before["length"], before["limit"] = -1, before["slot"]
+        before["slot"] = before["end"] = before["number"] = 0
 
 
 def segments_of(pieces: Pieces, seq_len: int, lead: int = 0, sides: int = 1) -> NDArray[Any]:

@@ -328,6 +328,8 @@ def random_windows_with_segments(case, corpus):
 
 @entry(SAMPLERS, 2, family="segments")
 def packed(case, corpus, **options):
+    divisors = [n for n in range(1, case.seq_len + 1) if case.seq_len % n == 0]
+    options |= {"align": case.pick(*divisors, 2) if case.chance(0.4) else 1, "shuffle": case.chance(0.8)}
     return token_sampler(case, fl.Packed, model.packed, corpus, overflow=some_overflow(case), **options)
 
 
@@ -357,7 +359,18 @@ def streams(case, corpus):
 @entry(SAMPLERS, family="pairs")
 def preferences(case, corpus):
     overflow = case.pick("error", "drop", "truncate", "truncate")
-    return token_sampler(case, fl.Preferences, model.preferences, corpus, overflow=overflow)
+    return token_sampler(case, fl.Preferences, model.preferences, corpus, overflow=overflow, shuffle=case.chance(0.7))
+
+
+@entry(SAMPLERS, family="padded")
+def padded(case, corpus, shift=True):
+    options = {"side": case.pick("left", "right"), "overflow": case.pick("error", "drop", "truncate", "truncate_start")}
+    return token_sampler(case, fl.Padded, model.padded, corpus, shuffle=case.chance(0.7), shift=shift, **options)
+
+
+@entry(SAMPLERS, family="padded, unshifted")
+def padded_unshifted(case, corpus):
+    return padded(case, corpus, shift=False)
 
 
 @entry(SAMPLERS, family="segments")
@@ -482,7 +495,7 @@ def nested_mix(case, draw):
 @entry(WRAPPERS, 1.5, family="outermost")
 def layout(case, draw):
     trainer = case.pick("maxtext", "tunix", "huggingface")
-    sampler, rows = draw(family=case.pick("segments", "capped", "unshifted", "unshifted", "plain"))
+    sampler, rows = draw(family=case.pick("segments", "capped", "unshifted", "padded", "padded, unshifted", "plain"))
     if not rows.has_segments or ("inputs" in rows.shapes) != (trainer == "maxtext"):
         case.refuses(fl.Layout, sampler, trainer)
     return Both(case.call(fl.Layout, sampler, trainer), model.laid_out(rows, trainer))

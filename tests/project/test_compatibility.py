@@ -102,6 +102,28 @@ def steering_samplers():
     }
 
 
+def example_samplers():
+    lengths = [(i * i * 7 + i) % 61 for i in range(400)]
+    tokens, offsets = np.arange(sum(lengths)), np.cumsum([0, *lengths])
+    corpus, masked = fl.Corpus.from_arrays(tokens, offsets), fl.Corpus.from_arrays(tokens, offsets, tokens % 53 < 20)
+    left = fl.Padded(masked, 40, seed=1, shift=False, side="left", overflow="truncate_start", pad_id=3)
+    return {
+        "Padded": fl.Padded(corpus, 64, seed=1),
+        "Padded, dropped, in order": fl.Padded(masked, 40, shuffle=False, overflow="drop"),
+        "Padded, left, unshifted": left,
+        "Padded, leading": fl.Padded(fl.Corpus.from_arrays(tokens**2 % 37, bos_id=1), 24, overflow="truncate"),
+        "Preferences, in order": fl.Preferences(corpus, 64, shuffle=False),
+        "Packed, in order": fl.Packed(corpus, 48, shuffle=False),
+        "Packed, aligned": fl.Packed(corpus, 48, seed=1, align=8),
+        "Packed, aligned, unshifted, 7 segments": fl.Packed(masked, 256, max_segments=7, shift=False, align=16),
+        "Layout, Hugging Face, padded": fl.Layout(left, "huggingface"),
+    }
+
+
+def example_loaders():
+    return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in example_samplers().items()}
+
+
 def loaders(folder):
     found = samplers(folder) | block_and_view_samplers() | tuning_samplers() | steering_samplers()
     return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in found.items()}
@@ -116,8 +138,8 @@ def balanced_loaders():
 
 
 def row_digests(folder):
-    steps = [*range(30), 10**9]
-    return {name: digest(map(own.batch_at, steps)) for name, own in (loaders(folder) | balanced_loaders()).items()}
+    steps, found = [*range(30), 10**9], loaders(folder) | balanced_loaders() | example_loaders()
+    return {name: digest(map(own.batch_at, steps)) for name, own in found.items()}
 
 
 def stateful(folder):

@@ -181,13 +181,12 @@ def test_what_block_packing_refuses():
         (documents_of([5, 5], [True] * 10), {"overflow": "split"}, "loss mask"),
         (corpus, {"max_segments": 4}, "max_segments=4"),
         (corpus, {"overflow": "truncate"}, "overflow='truncate'"),
+        (corpus, {"align": 2}, "align=2"),
         (counting(10), {}, "eos_id="),
         (documents_of([1]), {}, "one token"),
     ]:
         with refuses(ValueError, word):
             fl.Packed(given_, 4, shuffle=shuffle, **options)
-    with refuses(ValueError, "shuffle", "False"):
-        fl.Packed(corpus, 4, shuffle=False)
     with refuses(TypeError, "BlockShuffle()"):
         fl.Windows(corpus, 4, shuffle=fl.BlockShuffle)
     with refuses(ValueError, "Streams"):

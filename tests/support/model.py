@@ -95,7 +95,7 @@ def concatenate(texts):
 class Row:
     fields: dict
     spans: list  # of (source, document, start, stop)
-    length: int  # the slots before its padding
+    length: int  # the slots that are not padding; of a preference pair, on its longer side
     cost: int  # for balance
     turn: int | None  # under BlockShuffle
 
@@ -122,27 +122,31 @@ class Rows:
         return {name: np.shape(value) for name, value in self.row(0, ()).fields.items()}
 
 
-def _lay_out(text, pieces, seq_len, blanked, *, pad_id=0, shift=True, max_segments=None, learns_joins=True):
-    """Every field that a row of these pieces could have."""
+def _lay_out(
+    text, pieces, seq_len, blanked, *, pad_id=0, shift=True, max_segments=None, learns_joins=True, align=1, left=False
+):
+    """Every field that a row of these pieces could have, and the length of each segment."""
     ids = {name: np.full(seq_len, pad_id, np.int32) for name in ("inputs", "targets", "tokens")}
-    row = {**ids, "loss_mask": np.zeros(seq_len, bool), "reset": np.zeros(seq_len, bool)}
+    row = {**ids, "loss_mask": np.zeros(seq_len, bool), "reset": np.zeros(seq_len, bool), "length": np.int32(0)}
     row |= {"segment_ids": np.zeros(seq_len, np.int32), "positions": np.zeros(seq_len, np.int32)}
-    ends = [0]
-    for segment, (start, n_pairs) in enumerate(pieces, 1):
+    sizes = [n_pairs + (not shift) for _, n_pairs in pieces]
+    ends = [seq_len - sum(sizes) if left else 0]
+    for segment, ((start, n_pairs), size) in enumerate(zip(pieces, sizes, strict=True), 1):
         own = slice(start, start + n_pairs + 1)
         documents = text.document_at[own]
         blank = np.array([document in blanked for document in documents.tolist()])
         tokens = np.where(blank, pad_id, text.tokens[own].astype(np.int32))
         learned = text.learned[own][1:] & ~blank[1:] & ~blank[:-1] & (learns_joins | (documents[1:] == documents[:-1]))
-        ends.append(ends[-1] + n_pairs + (not shift))
-        slots = slice(*ends[-2:])
+        slots = slice(ends[-1], ends[-1] + size)
+        ends.append(ends[-1] + math.ceil(size / align) * align)
         if shift:
             row["inputs"][slots], row["targets"][slots], row["loss_mask"][slots] = tokens[:-1], tokens[1:], learned
         else:
             row["tokens"][slots], row["loss_mask"][slots] = tokens, [False, *learned]
-        row["segment_ids"][slots], row["positions"][slots] = segment, range(ends[-1] - ends[-2])
+        row["segment_ids"][slots], row["positions"][slots] = segment, range(size)
+        row["length"] += 0 if blank[0] else size
     row["cu_seqlens"] = np.array(ends + ends[-1:] * ((max_segments or 0) - len(pieces)), np.int32)
-    return row, ends
+    return row, sizes
 
 
 def _token_rows(text, seq_len, per_epoch, locate, names, *, promised=None, extra=None, sides=False, **layout):
@@ -154,13 +158,16 @@ def _token_rows(text, seq_len, per_epoch, locate, names, *, promised=None, extra
         blanked = {document ^ side for _, document in excluded for side in range(1 + sides)}
         if sides:
             both = [_lay_out(text, [piece], seq_len, blanked, **layout)[0] for piece in pieces]
-            fields, ends = {name: np.stack([side[name] for side in both]) for name in names}, [0]
+            fields, sizes = (
+                {name: np.stack([side[name] for side in both]) for name in names},
+                [max(n for _, n in pieces)],
+            )
         else:
-            fields, ends = _lay_out(text, pieces, seq_len, blanked, **layout)
+            fields, sizes = _lay_out(text, pieces, seq_len, blanked, **layout)
         if extra:
             extra(fields, pieces)
-        cost = sum((stop - start) ** 2 for start, stop in itertools.pairwise(ends))
-        return Row({name: fields[name] for name in names}, [(None, *span) for span in spans], ends[-1], cost, turn)
+        cost = sum(size**2 for size in sizes)
+        return Row({name: fields[name] for name in names}, [(None, *span) for span in spans], sum(sizes), cost, turn)
 
     def taught():
         return sum(int(np.sum(row(i, ()).fields.get("loss_mask", seq_len))) for i in range(per_epoch))
@@ -226,11 +233,11 @@ def _first_spans(text, pieces):
     return [text.spans(start, start + n_pairs + 1)[0] for start, n_pairs in pieces]
 
 
-def packed(text, seq_len, plan, *, seed, overflow=None, max_segments=None, pad_id=0, shift=True):
+def packed(text, seq_len, plan, *, seed, overflow=None, max_segments=None, pad_id=0, shift=True, align=1, shuffle=True):
     """Which pieces share a row is taken from `plan()`, the real sampler, once each of its epochs has been checked."""
     overflow, most = overflow or ("split" if text.mask is None else "error"), seq_len - (not shift)
     documents = [text.pairs_of(i) for i in range(len(text.documents))]
-    if not text.offsets or most == 0 or (overflow == "error" and max(map(len, documents)) > most):
+    if not text.offsets or most == 0 or seq_len % align or (overflow == "error" and max(map(len, documents)) > most):
         return None
     lengths = {}
     for pairs in documents:
@@ -252,13 +259,13 @@ def packed(text, seq_len, plan, *, seed, overflow=None, max_segments=None, pad_i
         return found
 
     def locate(epoch, index):
-        pieces = [(start, lengths[start]) for start in starts_in(epoch)[index]]
+        pieces = [(start, lengths[start]) for start in starts_in(epoch if shuffle else 0)[index]]
         assert pieces == sorted(pieces, key=lambda piece: -piece[1])
         return pieces, _first_spans(text, pieces), None
 
     names = (SHIFTED if shift else ("tokens",)) + SEGMENTS + ("cu_seqlens",) * bool(max_segments)
     promised = [start + i for start, n_pairs in lengths.items() for i in range(n_pairs)]
-    layout = {"pad_id": pad_id, "shift": shift, "max_segments": max_segments}
+    layout = {"pad_id": pad_id, "shift": shift, "max_segments": max_segments, "align": align}
     return _token_rows(text, seq_len, n, locate, names, promised=promised, **layout)
 
 
@@ -307,7 +314,31 @@ def streams(text, seq_len, lanes, *, seed, stream_len, shuffle, pad_id, reset_at
     return replace(rows, lanes=lanes)
 
 
-def preferences(text, seq_len, *, seed, overflow, pad_id):
+def _example(examples, epoch, index, seed, shuffle):
+    return examples[permute(index, len(examples), key_of(seed, epoch)) if shuffle else index]
+
+
+def padded(text, seq_len, *, seed, shuffle, shift, side, overflow, pad_id):
+    slots = [text.pairs_of(i) if shift else range(*document) for i, document in enumerate(text.documents)]
+    if not text.offsets or (overflow == "error" and max(map(len, slots)) > seq_len):
+        return None
+    part = slice(-seq_len, None) if overflow == "truncate_start" else slice(seq_len)
+    kept = [(i, own[part]) for i, own in enumerate(slots) if len(own) <= seq_len or overflow != "drop"]
+    if not kept:
+        return None
+
+    def locate(epoch, index):
+        document, own = _example(kept, epoch, index, seed, shuffle)
+        pieces = [(own.start, len(own) - (not shift))] if own else []
+        return pieces, _first_spans(text, pieces) or [(document, 0, 0)], None
+
+    names = (*(SHIFTED if shift else ("tokens",)), *SEGMENTS, "length")
+    promised = [p for _, own in kept for p in own[: None if shift else -1]]
+    layout = {"pad_id": pad_id, "shift": shift, "left": side == "left"}
+    return _token_rows(text, seq_len, len(kept), locate, names, promised=promised, **layout)
+
+
+def preferences(text, seq_len, *, seed, overflow, pad_id, shuffle):
     sides = [text.pairs_of(i) for i in range(len(text.documents))]
     if not text.offsets or len(sides) % 2 or (overflow == "error" and max(map(len, sides)) > seq_len):
         return None
@@ -320,7 +351,7 @@ def preferences(text, seq_len, *, seed, overflow, pad_id):
         return None
 
     def locate(epoch, index):
-        pieces = [(side.start, len(side)) for side in kept[permute(index, len(kept), key_of(seed, epoch))]]
+        pieces = [(side.start, len(side)) for side in _example(kept, epoch, index, seed, shuffle)]
         return pieces, _first_spans(text, pieces), None
 
     names, promised = (*SHIFTED, "loss_mask"), [p for both in kept for side in both for p in side]
@@ -382,7 +413,8 @@ def laid_out(inner, trainer):
         else:
             labels = np.where(mask, ours["tokens"], -100)
             theirs = {"input_ids": ours["tokens"], "position_ids": positions, "labels": labels}
-        left_out = *SHIFTED, *SEGMENTS, "tokens", "source", "cu_seqlens"
+            theirs |= {"attention_mask": ids > 0} if "length" in ours else {}
+        left_out = *SHIFTED, *SEGMENTS, "tokens", "source", "cu_seqlens", "length"
         return theirs | {name: value for name, value in ours.items() if name not in left_out}
 
     ignored = {"labels": -100} if trainer == "huggingface" else {}

@@ -4,7 +4,7 @@ Pair `i` is token `i` and the one after it. The work is done on sorted, disjoint
 still to come, less the excluded ones, cut where documents end. Time and memory are linear in the pieces of an epoch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from fastloader.ranges import overlaps
 from fastloader.samplers.base import Ints, Sampler
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader_kernels.excluding import FROM_ROW, START, STOP
+from fastloader_kernels.pieces import FLAG_BITS
 from fastloader_kernels.stretches import cut_at_documents
 
 _CHUNK = 1 << 15  # rows located at once
@@ -35,8 +36,27 @@ class _Pairs(NamedTuple):
         return _Pairs(starts[nonempty := starts < stops], stops[nonempty])
 
 
+def _in_chunks(rows: Sequence[range]) -> Iterator[Ints]:
+    return (np.arange(at, min(at + _CHUNK, own.stop)) for own in rows for at in own[::_CHUNK])
+
+
+def _unseen_documents(sampler: PieceSampler, epoch: range, to_come: Sequence[range]) -> Contents:
+    """For one document a row. Each is kept whole, even if it is truncated or has no pair."""
+    corpus = sampler.contents
+    offsets = corpus.require_documents("remaining()").offsets
+    unseen, sizes = np.zeros(len(offsets) - 1, bool), np.diff(offsets)
+    for numbers in _in_chunks(to_come):
+        unseen[sampler.locator.locate(np.zeros_like(numbers), numbers)["flags"] >> FLAG_BITS] = True
+    if sampler.exclusions is not None:
+        ranges = sampler.exclusions.ranges[sampler.exclusions.ranges[:, FROM_ROW] < epoch.stop]
+        unseen[np.searchsorted(offsets, ranges[:, START], "right") - 1] = False
+    if not sizes[unseen].any():
+        raise BadValueError(f"No token of {corpus.name} remains in this epoch. Use the corpus itself.")
+    return select(corpus, unseen)
+
+
 def _pairs_in(sampler: PieceSampler, rows: Sequence[range]) -> _Pairs:
-    found = _Pairs(*sampler.pairs_in(np.arange(at, min(at + _CHUNK, own.stop)) for own in rows for at in own[::_CHUNK]))
+    found = _Pairs(*sampler.pairs_in(_in_chunks(rows)))
     # The pieces of an epoch are disjoint, so their starts and their stops can be sorted apart.
     found.starts.sort()
     found.stops.sort()
@@ -68,6 +88,8 @@ def remainder(sampler: Sampler, epoch: range, to_come: Sequence[range], *, parti
             f"{type(sampler).__name__} may draw with replacement, so no part of an epoch remains. "
             "Use Windows or Packed or, in a sampler of your own that repeats no pair, declare the trait disjoint."
         )
+    if traits.one_document and traits.sides == 1:
+        return _unseen_documents(sampler, epoch, to_come)
     corpus, unseen = sampler.contents, _unseen(sampler, epoch, to_come)
     if not partial:
         corpus.require_documents("partial=False")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from fastloader.samplers.compact.row_format import MASKS, RowFormat
+from fastloader.samplers.compact.row_format import LABELS, MASKS, RowFormat
 from fastloader.samplers.layouts import under_keys_of
 
 
@@ -80,15 +80,16 @@ def _chunk_fields(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     fields = {name: rows[..., first : first + seq_len].astype(jnp.int32) for name, first in firsts.items()}
     if "length" in parts:
         slots, length = jnp.arange(seq_len, dtype=jnp.int32), _number(parts["length"])
-        fields = {name: jnp.where(slots < length, ids, _number(parts["pad_id"])) for name, ids in fields.items()}
-        fields["loss_mask"] = slots < length
+        filled = _flags(parts["filled"], seq_len) if "filled" in parts else slots < length
+        fields = {name: jnp.where(filled, ids, _number(parts["pad_id"])) for name, ids in fields.items()}
+        fields["loss_mask"] = filled
     if "starts" in parts:
         counts, latest = _segments(parts["starts"], seq_len)
         if "first_segment" in parts:
             latest = jnp.where(counts > 0, latest, -_number(parts["first_position"]))
             counts += _number(parts["first_segment"])
-        fields["segment_ids"] = jnp.where(slots < length, counts, 0)
-        fields["positions"] = jnp.where(slots < length, slots - latest, 0)
+        fields["segment_ids"] = jnp.where(filled, counts, 0)
+        fields["positions"] = jnp.where(filled, slots - latest, 0)
         if not form.shift:
             fields["loss_mask"] = fields["positions"] > 0
         if "cu_seqlens" in parts:
@@ -99,7 +100,7 @@ def _chunk_fields(rows: jax.Array, form: RowFormat) -> dict[str, jax.Array]:
     fields |= {name: _flags(parts[name], seq_len) for name in MASKS if name in parts}
     if form.trainer is not None:
         fields = under_keys_of(form.trainer, fields)
-    return fields | {name: _number(parts[name])[..., 0] for name in ("source", "valid") if name in parts}
+    return fields | {name: _number(parts[part])[..., 0] for name, part in LABELS.items() if part in parts}
 
 
 def _reshaped(array: jax.Array, sizes: tuple[int, ...], sharding: Any, spec: Sequence[Any]) -> jax.Array:

@@ -7,7 +7,9 @@ A row is one run of integers of the tokens' dtype. It has only the parts that it
 | tokens | `seq_len + 1`, or unshifted `seq_len` | the inputs, then the last target |
 | targets | `seq_len` | the targets, if a row joins pieces from different places. Otherwise they are `tokens[1:]` |
 | starts, loss_mask, reset | a bit a slot, lowest first | where each segment starts, and those two fields |
-| length, pad_id, source, valid | 4 bytes each, lowest first | the filled slots, the padding's id, and those fields |
+| filled | the same | which slots are not padding, if some padding may come before a segment |
+| length, pad_id | 4 bytes each, lowest first | where the last segment ends, rounded up to `align`; the padding's id |
+| source, valid, n_slots | the same | the fields `source`, `valid` and `length` |
 
 Where a sharding splits the sequence, a row is cut into *chunks*, one for each device, which lie side by side. Each is
 laid out like a row, so it can be expanded alone. It also has `first_segment` and `first_position`, which say where the
@@ -30,7 +32,9 @@ from fastloader.samplers.traits import is_built_in, is_transparent
 from fastloader.samplers.tree import is_lasting, unwrapped, walk, wrapped_by
 
 MASKS = "loss_mask", "reset"
-BITS, NUMBERS = ("starts", *MASKS), ("length", "pad_id", "source", "valid", "first_segment", "first_position")
+BITS = "starts", "filled", *MASKS
+LABELS = {"source": "source", "valid": "valid", "length": "n_slots"}  # the part that holds each of these fields
+NUMBERS = "length", "pad_id", *LABELS.values(), "first_segment", "first_position"
 _DTYPES = "uint8", "int8", "uint16", "int16", "int32"
 _PARTS_OF_FIELDS = {
     "segment_ids": {"starts"},
@@ -119,6 +123,10 @@ def parts_needed(sampler: PieceSampler) -> set[str]:
         )
     if sampler.gives_targets and not traits.contiguous and traits.sides == 1:
         parts.add("targets")
+    if traits.has_gaps:
+        parts.add("filled")
+    if traits.counts_slots:
+        parts.add("n_slots")
     return parts
 
 

@@ -5,14 +5,14 @@ import numpy as np
 from fastloader.errors import BadValueError
 from fastloader.samplers.base import Arrays, Ints, Route, Sampler, check_fill
 from fastloader.samplers.compact.chunks import cut_into_chunks
-from fastloader.samplers.compact.row_format import MASKS, RowFormat, format_of, parts_needed, refusal
+from fastloader.samplers.compact.row_format import LABELS, MASKS, RowFormat, format_of, parts_needed, refusal
 from fastloader.samplers.fields import Field
 from fastloader.samplers.rows.assembler import Narrow
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader.samplers.traits import is_transparent
 from fastloader.samplers.tree import routes
 from fastloader.samplers.wrappers import Wrapper
-from fastloader_kernels.compact import describe_compact
+from fastloader_kernels.compact import describe_compact, mark_filled
 
 FIELD = "compact"
 
@@ -36,12 +36,15 @@ class CompactRows(Wrapper):
         narrow, raw = Narrow(rows, form.seq_len, form.targets_at), rows.view(np.uint8)
         at = {part: column.start * rows.itemsize for part, column in form.columns.items()}
         masks = {name: np.empty((len(rows), form.seq_len), bool) for name in MASKS if name in at}
-        labels = {n: raw[:: form.sides, at[n] : at[n] + 4].view(np.int32)[:, 0] for n in ("source", "valid") if n in at}
+        labels = {n: raw[:: form.sides, at[p] : at[p] + 4].view(np.int32)[:, 0] for n, p in LABELS.items() if p in at}
 
         for route in routes(self._inner, numbers, enter=is_transparent, filling=True):
-            segments = _checked(route, form).piece_reader.fill(route.numbers, masks, route.members, route.where, narrow)
+            sampler = _checked(route, form)
+            segments = sampler.piece_reader.fill(route.numbers, masks | labels, route.members, route.where, narrow)
             if "length" in at:
                 describe_compact(segments, at.get("starts", -1), at["length"], at["pad_id"], raw)
+            if "filled" in at:
+                mark_filled(segments, sampler.__traits__().align, at["filled"], at["length"], raw)
             if "source" in labels and route.indices is not None:
                 labels["source"][route.where] = route.indices
         if "valid" in labels:

@@ -76,22 +76,24 @@ def cached_if_large(kind: str, corpus: Contents, settings: Any, build: Callable[
 
 
 def make_plan(
-    corpus: Contents, seq_len: int, overflow: str, max_segments: int | None, shift: bool
+    corpus: Contents, seq_len: int, overflow: str, max_segments: int | None, shift: bool, align: int
 ) -> tuple[Plan, Ints]:
     """Returns the plan, and the totals of `_scan_mask` or zeros. `seq_len` is the most pairs in a piece."""
     documents = corpus.require_documents("Packed")
     settings = seq_len, overflow, corpus.separator_starts_document, max_segments
     if documents.length and documents.count > 1 and not corpus.has_loss_mask:
-        return plan_equal_lengths(corpus.n_tokens, documents.length, *settings, shift), np.zeros(2, np.int64)
+        return plan_equal_lengths(corpus.n_tokens, documents.length, *settings, shift, align), np.zeros(2, np.int64)
     offsets = documents.offsets
 
     def build() -> dict[str, NDArray[Any]]:
         keep_remainder, masked_piece_ranks, totals = np.empty(0, bool), offsets[:0], np.zeros(2, np.int64)
         if corpus.has_loss_mask:
             keep_remainder, masked_piece_ranks, totals = _scan_mask(corpus, offsets, seq_len, overflow)
-        return {**build_index(offsets, *settings, keep_remainder, masked_piece_ranks, shift), "mask_totals": totals}
+        index = build_index(offsets, *settings, keep_remainder, masked_piece_ranks, shift, align)
+        return {**index, "mask_totals": totals}
 
-    arrays = cached_if_large("plan" if shift else "unshifted-plan", corpus, settings, build)
+    key = settings if align == 1 else (*settings, align)
+    arrays = cached_if_large("plan" if shift else "unshifted-plan", corpus, key, build)
     mask_totals = arrays.pop("mask_totals")
     return Plan(offsets, seq_len, overflow, corpus.separator_starts_document, max_segments, **arrays), mask_totals
 
@@ -116,7 +118,7 @@ def _ranks(plan: Plan, document: int) -> list[tuple[int, range]]:
     return [(plan.seq_len, range(*ends)), (length, range(mine, mine + listed))]
 
 
-def rows_holding(plan: Plan, document: int, seed: int, epoch: int) -> list[int]:
+def rows_holding(plan: Plan, document: int, seed: int, epoch: int, shuffle: bool) -> list[int]:
     """The sorted numbers of an epoch's rows that hold a piece of a document."""
     key, rows = np.uint64(derive_key(np.uint64(seed), epoch)), set()
     for length, ranks in _ranks(plan, document):
@@ -124,9 +126,9 @@ def rows_holding(plan: Plan, document: int, seed: int, epoch: int) -> list[int]:
         runs = runs[np.argsort(plan.runs[runs, FIRST_RANK])]
         size, class_key = plan.classes[length + 1] - plan.classes[length], np.uint64(derive_key(key, length))
         for rank in ranks:
-            slot = unpermute_index(rank, size, class_key)
+            slot = unpermute_index(rank, size, class_key) if shuffle else rank
             run = runs[np.searchsorted(plan.runs[runs, FIRST_RANK], slot, "right") - 1]
             pattern = np.searchsorted(plan.patterns[:, FIRST_RUN], run, "right") - 1
             row = plan.patterns[pattern, FIRST_ROW] + (slot - plan.runs[run, FIRST_RANK]) // plan.runs[run, COUNT]
-            rows.add(epoch * plan.n_rows + unpermute_index(row, plan.n_rows, key))
+            rows.add(epoch * plan.n_rows + (unpermute_index(row, plan.n_rows, key) if shuffle else int(row)))
     return sorted(rows)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastloader.arrays import SCAN_TOKENS
 from fastloader.corpus import Corpus
-from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_flag, check_optional_int
+from fastloader.errors import INT32_MAX, BadValueError, check_choice, check_flag, check_int, check_optional_int
 from fastloader.samplers.base import Ints, Span
 from fastloader.samplers.fields import token_fields
 from fastloader.samplers.packed.block_packing import BlockPacker
@@ -62,11 +62,16 @@ class Packed(PieceSampler):
         overflow: what becomes of a document longer than a row: "split", "truncate", "drop" or "error".
             The default is "split", but "error" for a corpus with a loss mask.
         max_segments: the most pieces in a row. Adds `cu_seqlens`.
-        shuffle: True to shuffle all rows together, or a `BlockShuffle`, which packs each block on its own.
+        shuffle: True shuffles all rows together, and a `BlockShuffle` packs each block on its own. False gives the rows
+            in the plan's order, the same in each epoch.
         shift: False gives `tokens` in place of `inputs` and `targets`, for a trainer that shifts them itself.
             `loss_mask` is then true on the tokens to be predicted. Where a document is split, the token at the cut ends
             one piece and starts the next, so no target is lost.
+        align: each segment starts at a multiple of this, which must divide `seq_len`. The gaps are padding, and in
+            `cu_seqlens` each counts with the segment before it.
     """
+
+    align = 1
 
     def __init__(
         self,
@@ -79,6 +84,7 @@ class Packed(PieceSampler):
         pad_id: int = 0,
         shuffle: bool | BlockShuffle = True,
         shift: bool = True,
+        align: int = 1,
     ) -> None:
         super().__init__(corpus, seq_len, seed, pad_id)
         default = "error" if corpus.has_loss_mask else "split"
@@ -91,10 +97,14 @@ class Packed(PieceSampler):
             self.seq_len, segments=True, masked=True, max_segments=self.max_segments, shift=self.shift
         )
         self.shuffle = check_shuffle(shuffle)
-        if not self.shuffle:
+        self.__align = align = check_int("align", align, 1, INT32_MAX)
+        if self.seq_len % align:
             raise BadValueError(
-                f"shuffle must be True or a BlockShuffle, but is {shuffle!r}. Packed has no fixed order."
+                f"align={align} does not divide seq_len={self.seq_len}. Raise seq_len to "
+                f"{self.seq_len + -self.seq_len % align}, or choose an align that divides it."
             )
+        if align > 1:  # otherwise a subclass may have its own use for the name
+            self.align = align
         self.rows_per_epoch = self._check_plan() if self.blocks is None else self._check_blocks(self.blocks)
         if (numbers := self.contents.preference_numbers) is not None and np.any(numbers[numbers >= 0] % 2):
             logging.getLogger("fastloader").warning(
@@ -109,7 +119,9 @@ class Packed(PieceSampler):
 
     def __traits__(self) -> Traits:
         complete = self.overflow in ("split", "error")
-        return super().__traits__()._replace(learns_every_pair=True, disjoint=True, complete=complete)
+        return (
+            super().__traits__()._replace(learns_every_pair=True, disjoint=True, complete=complete, align=self.__align)
+        )
 
     @property
     def _max_pairs(self) -> int:
@@ -137,6 +149,11 @@ class Packed(PieceSampler):
                 "BlockShuffle gives a block one slot for each of its tokens, but with shift=False the token at each "
                 "cut needs a second slot, or it would never be learned. Leave out shuffle=."
             )
+        if self.__align > 1:
+            raise BadValueError(
+                f"BlockShuffle gives a block one slot for each of its tokens, which leaves none for the gaps of "
+                f"align={self.__align}. Leave out shuffle= or align=."
+            )
         conflicts = {
             f"the loss mask of {self.contents.name}": self.contents.has_loss_mask,
             f"max_segments={self.max_segments}": self.max_segments is not None,
@@ -160,7 +177,7 @@ class Packed(PieceSampler):
     @cached_property
     def _planned(self) -> tuple[Plan, Ints]:
         overflow = "split" if self.overflow == "error" else self.overflow
-        return make_plan(self.contents, self._max_pairs, overflow, self.max_segments, self.shift)
+        return make_plan(self.contents, self._max_pairs, overflow, self.max_segments, self.shift, self.__align)
 
     @property
     def _plan(self) -> Plan:
@@ -211,7 +228,7 @@ class Packed(PieceSampler):
     def pairs_in(self, row_numbers: Iterable[Ints]) -> tuple[Ints, Ints]:
         if self.blocks is not None:
             return super().pairs_in(row_numbers)
-        settings, marks = self._plan.settings(), np.zeros(self._plan.classes[-1], bool)
+        settings, marks = self._plan.settings(bool(self.shuffle)), np.zeros(self._plan.classes[-1], bool)
         numbering = self._kernel_locator(locate_packed, **settings, numbers_only=True)
 
         def mark(numbers: Ints) -> None:
@@ -233,7 +250,7 @@ class Packed(PieceSampler):
         return self.stats.trained
 
     def _make_locator(self) -> Locator:
-        return self.blocks or self._kernel_locator(locate_packed, **self._plan.settings())
+        return self.blocks or self._kernel_locator(locate_packed, **self._plan.settings(bool(self.shuffle)))
 
     @cached_property
     def _lengths_digest(self) -> str:
@@ -251,6 +268,8 @@ class Packed(PieceSampler):
             **self.contents.document_identity(),
             "piece_lengths": self._lengths_digest,
             **({} if self.shift else {"shift": False}),
+            **({} if self.shuffle else {"shuffle": False}),
+            **({} if self.__align == 1 else {"align": self.__align}),
         }
 
     def spans(self, row_number: int) -> list[Span]:
@@ -262,4 +281,4 @@ class Packed(PieceSampler):
         start, stop, epoch = self._to_find(document, epoch, source)
         if self.blocks is not None:
             return self.blocks.rows_holding(start, stop, epoch)
-        return rows_holding(self._plan, int(document), self.seed, epoch)
+        return rows_holding(self._plan, int(document), self.seed, epoch, bool(self.shuffle))

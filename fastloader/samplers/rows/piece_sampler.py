@@ -26,7 +26,7 @@ from fastloader.samplers.base import (
 from fastloader.samplers.rows.blocks import BlockOrder, Ranges
 from fastloader.samplers.rows.exclusions import Exclusions
 from fastloader.samplers.rows.locators import FunctionLocator, KernelLocator, Limits, Locator
-from fastloader.samplers.rows.reader import PieceReader
+from fastloader.samplers.rows.reader import PieceReader, RowShape
 from fastloader.samplers.traits import Footprint, Traits, built_in, transparent
 from fastloader.samplers.tree import is_lasting, routes, under, walk
 from fastloader_kernels.pieces import Pieces
@@ -105,7 +105,8 @@ class PieceSampler(Sampler):
 
     @cached_property
     def piece_reader(self) -> PieceReader:
-        shape = self.seq_len, self.gives_targets, self.__traits__().sides
+        own = self.__traits__()
+        shape = RowShape(self.seq_len, self.gives_targets, own.sides, own.align, own.pads_left, own.counts_slots)
         return PieceReader(self.locator, [self.contents], self.exclusions, shape)
 
     @property
@@ -119,7 +120,8 @@ class PieceSampler(Sampler):
         extents = self.contents.extents
         if len(extents) > _MAX_JOINED_EXTENTS:
             return id(self)
-        return self.locator.kind, self.seq_len, "in place" if extents.addresses is not None else self.contents.dtype.str
+        stored, traits = "in place" if extents.addresses is not None else self.contents.dtype.str, self.__traits__()
+        return self.locator.kind, self.seq_len, traits.align, traits.pads_left, stored
 
     def __traits__(self) -> Traits:
         return Traits(runs_user_code=self.contents.extents.runs_user_code)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,18 @@ from fastloader.samplers.base import Arrays
 from fastloader.samplers.rows.assembler import Assembler, Narrow
 from fastloader.samplers.rows.exclusions import Exclusions
 from fastloader.samplers.rows.locators import Locator
-from fastloader_kernels.pieces import Segments, segments_of
+from fastloader_kernels.pieces import SEGMENT, Segments, add_left_padding, align_segments, move_to_row_ends, segments_of
+
+
+class RowShape(NamedTuple):
+    """Where pieces go in a row. The last four are the sampler's traits of those names."""
+
+    seq_len: int
+    shift: bool
+    sides: int
+    align: int
+    pads_left: bool
+    counts_slots: bool
 
 
 class PieceReader:
@@ -21,11 +33,10 @@ class PieceReader:
     """
 
     def __init__(
-        self, locator: Locator, corpora: list[Contents], exclusions: Exclusions | None, shape: tuple[int, bool, int]
+        self, locator: Locator, corpora: list[Contents], exclusions: Exclusions | None, shape: RowShape
     ) -> None:
-        """`shape` is `seq_len`, whether rows are shifted, and their sides."""
         self.locator, self._corpora, self._exclusions, self._shape = locator, corpora, exclusions, shape
-        self._seq_len, self._shift, self._sides = shape
+        self._seq_len, self._shift, self._sides = shape[:3]
 
     @staticmethod
     def join(readers: Sequence["PieceReader"]) -> "PieceReader":
@@ -44,7 +55,12 @@ class PieceReader:
 
     def segments(self, numbers: Ints, members: Ints | None = None) -> Segments:
         pieces = self.locator.locate(np.zeros(len(numbers), np.int64) if members is None else members, numbers)
-        return segments_of(pieces, self._seq_len, int(not self._shift), self._sides)
+        segments = segments_of(pieces, self._seq_len, int(not self._shift), self._sides)
+        if self._shape.align > 1:
+            align_segments(segments, self._shape.align)
+        elif self._shape.pads_left:
+            move_to_row_ends(segments)
+        return segments
 
     def prefetch(self, numbers: Ints, members: Ints | None = None) -> None:
         """Starts reading the rows' tokens from disk, without waiting."""
@@ -70,9 +86,20 @@ class PieceReader:
             out = {
                 name: out[name].reshape(-1, self._seq_len) for name in out.keys() & {"inputs", "targets", "loss_mask"}
             }
-        self.assembler.fill(segments, out, narrow)
+        written = segments
+        if self._shape.pads_left:
+            add_left_padding(segments, written := np.empty(2 * len(segments), SEGMENT))
+        self.assembler.fill(written, out, narrow)
         if self._exclusions is not None:
             self._exclusions.apply(segments, row_numbers, out, narrow, shift=self._shift)
+        if self._shape.counts_slots and "length" in out:
+            slots, starts = segments["end"] - segments["slot"], segments["start"]
+            if self._exclusions is not None:
+                slots[self._exclusions.within(starts, starts + 1, row_numbers).ranges] = 0
+            out["length"][segments["row"]] = slots
+        if (align := self._shape.align) > 1 and "cu_seqlens" in out:  # the last segment counts its gap too
+            own = np.s_[:] if where is None else where
+            out["cu_seqlens"][own] += -out["cu_seqlens"][own] % align
         return segments
 
     def costs(self, numbers: Ints, members: Ints | None = None) -> Ints:
