@@ -5,15 +5,18 @@ wrapper in between sees or moves them, and the original sampler is unchanged.
 """
 
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from typing import Any
 
 import numpy as np
 
+from fastloader.corpus.copies import Copies
 from fastloader.corpus.views import checked_ids
-from fastloader.errors import BadTypeError, BadValueError, check_int
+from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_flag, check_int
 from fastloader.fixed import fixed
+from fastloader.ranges import disjoint, overlaps
 from fastloader.samplers.base import Arrays, Ints, Node, Sampler, check_sampler
 from fastloader.samplers.rows.exclusions import Exclusions
 from fastloader.samplers.rows.piece_sampler import PieceSampler
@@ -32,10 +35,12 @@ def _by_source(documents: Any, outer: str | None = None) -> dict[Any, Any]:
     return found
 
 
-def _ranges(name: str | None, source: Node, given: Any) -> Ints:
-    """Returns the ranges of tokens that the given documents cover, in the form that `Exclusions` takes."""
-    sampler, what = source.sampler, type(source.sampler).__name__ + ("" if name is None else f" of source {name!r}")
-    if not is_lasting(sampler):
+def _what(source: Node) -> str:
+    return type(source.sampler).__name__ + ("" if source.source is None else f" of source {source.source!r}")
+
+
+def _blankable(source: Node, what: str) -> PieceSampler:
+    if not is_lasting(sampler := source.sampler):
         raise BadTypeError(
             f"The {what} has other documents in each epoch. Use Exclude inside make_sampler, from the next epoch on."
         )
@@ -46,16 +51,75 @@ def _ranges(name: str | None, source: Node, given: Any) -> Ints:
             f"The {what} has no loss_mask, so padding would be learned. Make it with segments=True or, for Windows, "
             "pad=True. In a run that has begun, select the good documents of loader.remaining(step) instead."
         )
+    return sampler
+
+
+def _ranges(source: Node, given: Any) -> Ints:
+    """Returns the ranges of tokens that the given documents cover, in the form that `Exclusions` takes."""
+    sampler = _blankable(source, _what(source))
     documents = sampler.contents.require_documents("Exclude")
     given = sorted(given) if isinstance(given, AbstractSet) else given
-    ids = np.asarray(checked_ids(sampler.contents, given, documents.count, "Exclude"), np.int64)
+    return _covered(
+        sampler, np.asarray(checked_ids(sampler.contents, given, documents.count, "Exclude")), source.n_rows
+    )
+
+
+def _covered(sampler: PieceSampler, ids: Ints, from_row: int) -> Ints:
+    documents, ids = sampler.contents.require_documents("Exclude"), ids.astype(np.int64, copy=False)
     ids = np.unique(np.append(ids, ids ^ 1) if sampler.__traits__().sides == 2 else ids)
     if len(ids) * 4096 < documents.count:  # a few documents, of a corpus whose offsets may never be loaded whole
         edges = np.array([documents.entries(i, i + 2) for i in ids.tolist()], np.int64).reshape(-1, 2)
     else:
         edges = np.stack([documents.offsets[ids], documents.offsets[ids + 1]], axis=1)
     edges = edges[edges[:, 0] < edges[:, 1]]
-    return np.column_stack([edges, np.full(len(edges), source.n_rows)])
+    return np.column_stack([edges, np.full(len(edges), from_row)])
+
+
+def _copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | None, Ints]) -> Iterator[tuple[Node, Ints]]:
+    """Yields each source that has rows to come and holds some of the tokens of `ranges`, with its own ranges of them."""
+    plain = {i: node.sampler for i, node in enumerate(sources) if isinstance(node.sampler, PieceSampler)}
+    copies, numbers = Copies([own.contents.extents for own in plain.values()]), list(plain)
+    names = {i: sources[numbers[i]].source for i in copies.shared}
+    if stored := [copies.stored(i, *ranges[name].T[:2]) for i, name in names.items() if name in ranges]:
+        _, starts, stops = disjoint(*np.concatenate(stored, axis=1))
+        in_the_end = sources_of(sampler, MAX_COUNT)
+        for i in copies.shared:
+            if (source := sources[numbers[i]]).n_rows < in_the_end[numbers[i]].n_rows:
+                firsts, ends = copies.holding(i, starts, stops)
+                if len(firsts):
+                    yield source, np.column_stack([firsts, ends, np.full(len(firsts), source.n_rows)])
+
+
+def _with_copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | None, Ints]) -> dict[str | None, Ints]:
+    found = dict(ranges)
+    for source, own in _copies(sampler, sources, ranges):
+        named(sources, source.source, "documents")  # refuses a name that two sources have
+        inner = _blankable(source, f"{_what(source)}, which holds a copy of an excluded document,")
+        if inner.__traits__().one_document:  # its rows are excluded whole
+            offsets = inner.contents.require_documents("Exclude").offsets
+            own = _covered(inner, overlaps(offsets[:-1], offsets[1:], *own.T[:2]).intervals, source.n_rows)
+        found[source.source] = np.concatenate([found.get(source.source, own[:0]), own])
+    if unseen := [_what(node) for node in sources if not isinstance(node.sampler, PieceSampler)]:
+        logging.getLogger("fastloader").warning(
+            "Exclude cannot look for copies in the %s. Exclude any that it holds inside it.", ", or the ".join(unseen)
+        )
+    return found
+
+
+def _warn_of_copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | None, Ints]) -> None:
+    """`sampler` already excludes `ranges`, and perhaps more."""
+    left = []
+    for source, own in _copies(sampler, sources, ranges):
+        exclusions = source.sampler.exclusions if isinstance(source.sampler, PieceSampler) else None
+        parts = overlaps(*(exclusions.ranges if exclusions else own[:0]).T[:2].copy(), *own.T[:2])
+        if n := np.sum(np.bincount(parts.ranges, parts.stops - parts.starts, len(own)) < own[:, 1] - own[:, 0]):
+            left.append(f"{n:,} in the {_what(source)}")
+    if left:
+        logging.getLogger("fastloader").warning(
+            "Exclude leaves copies of its documents, which will still be learned: %s. To exclude them too, pass "
+            "everywhere=True. If the run is already past from_row, do that in another Exclude, from a later row.",
+            ", ".join(left[:5]) + ", ..." * (len(left) > 5),
+        )
 
 
 class _Probe(Wrapper):
@@ -113,23 +177,29 @@ class Exclude(Wrapper):
 
     Args:
         documents: ids, or a bool for each document. Around a `Mix`, `{source: ids}`.
+        everywhere: also exclude every copy of them: the same positions of a file or array, in any view or source.
+            Otherwise it warns if it leaves one.
     """
 
-    def __init__(self, sampler: Sampler, documents: Any, *, from_row: int = 0) -> None:
-        self.from_row = check_int("from_row", from_row, 0)
+    def __init__(self, sampler: Sampler, documents: Any, *, from_row: int = 0, everywhere: bool = False) -> None:
+        self.from_row, everywhere = check_int("from_row", from_row, 0), check_flag("everywhere", everywhere)
         sources, given = sources_of(check_sampler("sampler", sampler), self.from_row), _by_source(documents)
         if None in given and sources[0].source is not None:
             raise BadTypeError(
                 f"Around a Mix, documents must be {{source: ids}}, as in {{{sources[0].source!r}: [7]}}."
             )
-        found = {name: _ranges(name, named(sources, name, "documents"), ids) for name, ids in given.items()}
+        found = {name: _ranges(named(sources, name, "documents"), ids) for name, ids in given.items()}
         ranges = {name: own for name, own in found.items() if len(own)}
-        super().__init__(_excluding(sampler, ranges))
+        blanked = _with_copies(sampler, sources, ranges) if ranges and everywhere else ranges
+        super().__init__(_excluding(sampler, blanked))
+        if ranges and not everywhere:
+            _warn_of_copies(self.sampler, sources_of(self.sampler, self.from_row), ranges)
+        # The copies stay out of the description, so that a state accepts a later source that holds more.
         digest = hashlib.sha256()
         for name in sorted(ranges, key=str):
             digest.update(repr(name).encode() + ranges[name][:, :2].tobytes())
-        count = sum(map(len, ranges.values()))
-        self.description = f"{count} documents ({digest.hexdigest()[:16]}) from row {self.from_row}" if count else ""
+        count, where = sum(map(len, ranges.values())), "everywhere " * everywhere + f"from row {self.from_row}"
+        self.description = f"{count} documents ({digest.hexdigest()[:16]}) {where}" if count else ""
 
     def __traits__(self) -> Traits:
         return Traits(wraps=True, settings_to_come={"excluded": self.description})

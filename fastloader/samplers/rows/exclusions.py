@@ -14,10 +14,16 @@ from fastloader_kernels.pieces import Segments
 
 
 class Exclusions:
-    """`ranges` is `[n, 3]`, as in `fastloader_kernels.excluding`. Two ranges must be equal or disjoint."""
+    """`ranges` is `[n, 3]`, as in `fastloader_kernels.excluding`. Where ranges overlap, the earliest row holds."""
 
     def __init__(self, ranges: Ints, n_tokens: int) -> None:
         ranges = ranges[np.lexsort((ranges[:, FROM_ROW], ranges[:, START]))]
+        later, earlier = ranges[1:, :FROM_ROW], ranges[:-1, :FROM_ROW]
+        if (later != earlier)[later[:, START] < earlier[:, STOP]].any():  # copies may be parts of documents
+            edges = np.unique(ranges[:, :FROM_ROW])
+            parts = overlaps(edges[:-1], edges[1:], ranges[:, START], ranges[:, STOP])
+            ranges = np.column_stack([parts.starts, parts.stops, ranges[parts.ranges, FROM_ROW]])
+            ranges = ranges[np.lexsort((ranges[:, FROM_ROW], ranges[:, START]))]
         self.ranges, self._n_tokens = ranges[np.diff(ranges[:, START], prepend=-1) > 0], n_tokens
 
     @staticmethod
