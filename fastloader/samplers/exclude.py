@@ -76,7 +76,7 @@ def _covered(sampler: PieceSampler, ids: Ints, from_row: int) -> Ints:
 
 
 def _copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | None, Ints]) -> Iterator[tuple[Node, Ints]]:
-    """Yields each source that has rows to come and holds some of the tokens of `ranges`, with its own ranges of them."""
+    """Yields each source that has rows to come and holds tokens of `ranges`, with its own ranges of them."""
     plain = {i: node.sampler for i, node in enumerate(sources) if isinstance(node.sampler, PieceSampler)}
     copies, numbers = Copies([own.contents.extents for own in plain.values()]), list(plain)
     names = {i: sources[numbers[i]].source for i in copies.shared}

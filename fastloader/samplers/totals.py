@@ -38,7 +38,7 @@ def _scan_total(sampler: Sampler, n_rows: int) -> int:
     return total
 
 
-def rows_per_token(sources: Mapping[str, Sampler]) -> dict[str, Fraction]:
+def rows_per_token(sources: Mapping[str, Sampler], purpose: str = "by='tokens'") -> dict[str, Fraction]:
     """Returns each source's rows for each learned token. It scans the sources that need it, with one warning."""
     plain = {name: unwrapped(sampler) for name, sampler in sources.items()}
     totals = {name: known_total(sampler) for name, sampler in plain.items()}
@@ -46,8 +46,8 @@ def rows_per_token(sources: Mapping[str, Sampler]) -> dict[str, Fraction]:
     for name in unknown:
         if not plain[name].rows_per_epoch:
             raise BadValueError(
-                f"by='tokens' needs the size of each source's epoch, and source {name!r} is a "
-                f"{type(plain[name]).__name__}, which has none. List a mixture's own sources in this one."
+                f"{purpose} needs the size of each source's epoch, and source {name!r} is a "
+                f"{type(plain[name]).__name__}, which has none. Set its rows_per_epoch."
             )
         if "loss_mask" not in plain[name].fields:
             raise BadValueError(f"Source {name!r} has neither targets nor a loss_mask to count. Use by='rows'.")

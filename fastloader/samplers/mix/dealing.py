@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.samplers.base import Ints
 from fastloader_kernels.mixing import FRACTION, GIVEN, OFFSET, SOURCE, deal_rows
 
+Value = TypeVar("Value")
+
 _ONE = 1 << 63  # fractions, offsets and deficits are fixed-point numbers in which this is 1.0
 
 
-def _whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> dict[str, int]:
+def whole_weights(weights: Any, known: Mapping[str, int], first_row: int) -> dict[str, int]:
     """Returns the positive weights, sorted by name and scaled to integers with no common factor."""
     where = f"from row {first_row} " if first_row else ""
     if not isinstance(weights, Mapping):
@@ -85,56 +87,91 @@ def _leaf_counts(fractions: list[int], offsets: list[int], n_rows: int) -> list[
     return counts
 
 
+def _phases(weights: Any) -> dict[int, Any]:
+    """Returns the weights by first row. A row may be a string of digits, as a key of JSON is."""
+    if not isinstance(weights, Mapping):
+        raise BadTypeError(f"weights must be {{name: weight}} or {{first_row: {{name: weight}}}}, not {weights!r}.")
+    if not any(isinstance(value, Mapping) for value in weights.values()):
+        return {0: weights}
+    phases = {}
+    for key, own in weights.items():
+        row = check_int("A phase's first row", int(key) if isinstance(key, str) and key.isdecimal() else key, 0)
+        if row in phases:
+            raise BadValueError(f"Two phases start at row {row}, of which one has the key {key!r}. Keep one.")
+        phases[row] = own
+    if min(phases) != 0:
+        raise BadValueError(f"The first phase must start at row 0, but starts at row {min(phases)}.")
+    return phases
+
+
+def in_force(values: Mapping[int, Value], row: int) -> Value:
+    """Looks up a row in `{first_row: value}`."""
+    return values[max(first for first in values if first <= row)]
+
+
+def _rows_before(fractions: list[int] | Ints, offsets: list[int] | Ints, leaf: int, n: int) -> int:
+    """Returns how many rows of a phase come before row `n` of a leaf."""
+    path, low, high = [], 0, len(fractions)
+    while high - low > 1:
+        path.append(middle := (low + high) // 2)
+        low, high = (low, middle) if leaf < middle else (middle, high)
+    for middle in reversed(path):  # find the first row at which this side has received n + 1 rows
+        fraction, offset = int(fractions[middle]), int(offsets[middle])
+        n = ((n + 1) * _ONE - offset - 1) // fraction if leaf < middle else (n * _ONE + offset) // (_ONE - fraction)
+    return n
+
+
 class Dealer:
-    """With `rows_per_token`, which gives that ratio for some sources by name, the weights are fractions of tokens."""
+    """With `rows_per_token`, which gives that ratio for some sources by name, the weights are fractions of tokens.
+
+    A ratio is `{first_row: ratio}`, in rows of its source. Where one changes, a phase is cut in two.
+
+    Attributes:
+        starts: the first row of each phase that was given.
+        row_weights: `{first_row: {name: weight}}` for every phase, as shares of rows.
+    """
 
     def __init__(
         self,
         names: Sequence[str],
         weights: Mapping[Any, Any],
-        rows_per_token: Callable[[list[str]], Mapping[str, Fraction]] | None = None,
+        rows_per_token: Callable[[list[str]], Mapping[str, Mapping[int, Fraction]]] | None = None,
     ) -> None:
-        if not isinstance(weights, Mapping):
-            raise BadTypeError(f"weights must be {{name: weight}} or {{first_row: {{name: weight}}}}, not {weights!r}.")
-        phased = any(isinstance(value, Mapping) for value in weights.values())
-        phases = {
-            check_int("A phase's first row", row, 0): w for row, w in (weights if phased else {0: weights}).items()
-        }
-        self._starts = sorted(phases)
-        if self._starts[0] != 0:
-            raise BadValueError(f"The first phase must start at row 0, but starts at row {self._starts[0]}.")
-        index = {name: i for i, name in enumerate(names)}
-        given, owed = [0] * len(names), [0] * len(names)
+        phases, index = _phases(weights), {name: i for i, name in enumerate(names)}
+        self.starts, self.row_weights = sorted(phases), dict[int, dict[str, int]]()
+        given, owed, start = [0] * len(names), [0] * len(names), 0
         trees, self._descriptions, given_before = [], [], [given.copy()]
-        as_given = {start: _whole_weights(phases[start], index, start) for start in self._starts}
-        ratios = rows_per_token(sorted(set().union(*as_given.values()))) if rows_per_token else None
-        for start, stop in zip(self._starts, [*self._starts[1:], MAX_COUNT], strict=True):
-            whole = (
-                as_given[start] if ratios is None else _whole({n: w * ratios[n] for n, w in as_given[start].items()})
-            )
+        as_given = {first: whole_weights(phases[first], index, first) for first in self.starts}
+        ratios = rows_per_token(sorted(set().union(*as_given.values()))) if rows_per_token else {}
+        while start < MAX_COUNT:
+            following = bisect.bisect_right(self.starts, start)
+            whole = as_given[self.starts[following - 1]]
+            stop = self.starts[following] if following < len(self.starts) else MAX_COUNT
+            text = " ".join(f"{name}={weight}" for name, weight in whole.items())
+            short = text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:16]
+            if ratios:
+                now = {name: in_force(ratios[name], given[index[name]]) for name in whole}
+                whole = _whole({name: weight * now[name] for name, weight in whole.items()})
+                short += f" by tokens ({digest_of([str(ratio) for ratio in now.values()])})"
             sources, total = [index[name] for name in whole], sum(whole.values())
             fractions, offsets = _nodes(list(whole.values()), [owed[source] for source in sources])
+            for leaf, (name, source) in enumerate(zip(whole, sources, strict=True)):
+                for row in (row for row in ratios.get(name, ()) if row > given[source]):
+                    stop = min(stop, start + _rows_before(fractions, offsets, leaf, row - given[source]))
             trees.append(np.array([fractions, offsets, sources, [given[source] for source in sources]], np.int64).T)
             counts = _leaf_counts(fractions, offsets, stop - start)
             for source, weight, count in zip(sources, whole.values(), counts, strict=True):
                 given[source] += count
                 owed[source] += (stop - start) * _ONE * weight // total - count * _ONE
             given_before.append(given.copy())
-            text = " ".join(f"{name}={weight}" for name, weight in as_given[start].items())
-            short = text if len(text) <= 80 else hashlib.sha256(text.encode()).hexdigest()[:16]
-            if ratios is not None:
-                short += f" by tokens ({digest_of([str(ratios[name]) for name in whole])})"
             self._descriptions.append(f"from row {start}: {short}")
+            self.row_weights[start], start = whole, stop
+        self._starts = list(self.row_weights)
         # [phase, source]: rows supplied before each phase, then the totals at MAX_COUNT rows.
         self._given_before = np.array(given_before, np.int64)
         self._first_rows = np.array(self._starts, np.int64)
         self._first_leaves = np.cumsum([0] + [len(tree) for tree in trees])
         self._trees = np.ascontiguousarray(np.concatenate(trees))
-
-    @property
-    def starts(self) -> list[int]:
-        """The first row of each phase."""
-        return self._starts
 
     def deal(self, rows: Ints) -> tuple[Ints, Ints]:
         """Returns each row's source index, and its row number within that source."""
@@ -164,15 +201,5 @@ class Dealer:
             return None
         tree = self._tree(phase)
         leaf = int(np.argmax(tree[:, SOURCE] == source))
-        path, low, high = [], 0, len(tree)
-        while high - low > 1:
-            path.append(middle := (low + high) // 2)
-            low, high = (low, middle) if leaf < middle else (middle, high)
         n = number - int(tree[leaf, GIVEN])
-        for middle in reversed(path):  # find the first row at which this side has received n + 1 rows
-            fraction, offset = int(tree[middle, FRACTION]), int(tree[middle, OFFSET])
-            if leaf < middle:
-                n = ((n + 1) * _ONE - offset - 1) // fraction
-            else:
-                n = (n * _ONE + offset) // (_ONE - fraction)
-        return self._starts[phase] + n
+        return self._starts[phase] + _rows_before(tree[:, FRACTION], tree[:, OFFSET], leaf, n)

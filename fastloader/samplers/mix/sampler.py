@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -28,7 +29,7 @@ from fastloader.samplers.base import (
     routed_lengths,
 )
 from fastloader.samplers.fields import Field, Role, role_of
-from fastloader.samplers.mix.dealing import Dealer
+from fastloader.samplers.mix.dealing import Dealer, in_force
 from fastloader.samplers.rows.piece_sampler import FillAssignments, PieceSampler, token_samplers
 from fastloader.samplers.rows.reader import PieceReader
 from fastloader.samplers.settings import same_shapes
@@ -113,6 +114,28 @@ def _groups_of(samplers: Sequence[Sampler], cache: dict[int, _Groups]) -> _Group
     return groups
 
 
+def check_sources(sources: Any) -> dict[str, Sampler]:
+    if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
+        raise BadTypeError("sources must map names to samplers, as in {'web': web, 'code': code}.")
+    return {name: check_sampler(f"Source {name!r}", sampler) for name, sampler in sources.items()}
+
+
+def _ratios(sources: Mapping[str, Sampler]) -> dict[str, dict[int, Fraction]]:
+    """Each source's rows for each learned token, as `{first_row: ratio}`. That of a mixture changes with its phases."""
+    mixes = {name: inner for name, sampler in sources.items() if isinstance(inner := unwrapped(sampler), Mix)}
+    plain = rows_per_token({name: sampler for name, sampler in sources.items() if name not in mixes})
+    found = {name: {0: ratio} for name, ratio in plain.items()}
+    for name, mix in mixes.items():
+        phases, found[name] = mix._dealer.row_weights, {}
+        used = set().union(*phases.values())
+        ratios = _ratios({f"{name}/{own}": s for own, s in zip(mix.names, mix._samplers, strict=True) if own in used})
+        for row in sorted({0, *(row for _, row in mix.phases())}):
+            weights, given = in_force(phases, row), dict(zip(mix.names, mix._dealer.given(row), strict=True))
+            tokens = sum((w / in_force(ratios[f"{name}/{own}"], given[own]) for own, w in weights.items()), Fraction())
+            found[name][row] = (sum(weights.values()) / tokens).limit_denominator(MAX_COUNT)
+    return found
+
+
 @fixed("names", fields=same_shapes)
 class Mix(Sampler):
     """Each source gives its rows in its own order, and repeats by its own epochs.
@@ -120,7 +143,7 @@ class Mix(Sampler):
     Args:
         sources: samplers by name. The field `source` indexes `names`, which keeps their order.
         weights: `{name: weight}`, or `{first_row: {name: weight}}` for phases, the first at row 0.
-            A source that is left out weighs 0.
+            A row may be a string of digits, as in JSON. A source that is left out weighs 0.
         by: "rows" or "tokens". With "tokens", the weights are fractions of the tokens that are learned, which allows
             for padding and loss masks. Phases still start at rows.
     """
@@ -128,10 +151,7 @@ class Mix(Sampler):
     shuffle_within_step = True
 
     def __init__(self, sources: Mapping[str, Sampler], weights: Mapping[Any, Any], *, by: str = "rows") -> None:
-        if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
-            raise BadTypeError("sources must map names to samplers, as in {'web': web, 'code': code}.")
-        self.names = tuple(sources)
-        self._samplers = [check_sampler(f"Source {name!r}", sampler) for name, sampler in sources.items()]
+        self.names, self._samplers = tuple(check_sources(sources)), list(sources.values())
         for name, sampler in sources.items():
             if sampler.lanes is not None:
                 raise BadValueError(
@@ -139,7 +159,7 @@ class Mix(Sampler):
                 )
         self.fields = {**_common_fields(sources), "source": Field((), np.int32, axes=())}
         by_tokens = check_choice("by", by, ("rows", "tokens")) == "tokens"
-        ratios = (lambda names: rows_per_token({name: sources[name] for name in names})) if by_tokens else None
+        ratios = (lambda names: _ratios({name: sources[name] for name in names})) if by_tokens else None
         self._dealer = Dealer(self.names, weights, ratios)
         corpora = {f"source {name!r} ({inner.contents.name})": inner.contents for name, inner in token_samplers(self)}
         if differing := other_vocabularies(corpora):
