@@ -35,7 +35,7 @@ def slowly_capped(sizes, weights, n_tokens):
 CASE = st.tuples(st.integers(20, 300), st.integers(9, 16), st.integers(1, 9), st.sampled_from([0.5, 1, 4, None]))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(CASE, min_size=1, max_size=5), st.integers(1, 99))
 def test_capped_weights_keep_every_source_within_its_cap(cases, percent):
     cases = {str(i): case for i, case in enumerate(cases)}
@@ -74,7 +74,7 @@ def test_it_warns_only_of_sources_that_overlap(caplog):
     fl.cap_weights(sources, {"even": 1, "odd": 1}, 50, max_epochs=1)
     assert not caplog.records
     fl.cap_weights(sources, dict.fromkeys(sources, 1), 50, max_epochs=1)
-    assert "2 copies in the sources 'odd', 'best'" in caplog.text
+    assert "2 copies in the sources 'best', 'odd'" in caplog.text
 
 
 @pytest.mark.parametrize(

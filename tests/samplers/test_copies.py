@@ -142,7 +142,7 @@ def test_a_remainder_holds_parts_of_copies_but_none_of_its_own(caplog, separator
     tokens = np.arange(1, 81)
     tokens[0 if separator == "bos_id" else 9 :: 10] = 99
     whole = fl.Packed(fl.Corpus.from_arrays(tokens, **{separator: 99}), 3)
-    rest = fl.Packed(loader_of(whole).remaining(8), 5)
+    rest = fl.Packed(loader_of(whole).remaining(8), 3)
     assert loader_of(rest).repeats(rest.rows_per_epoch) == {None: 1}
     for i in range(rest.corpus.n_documents):
         assert_same(epoch(fl.Exclude(rest, [i], everywhere=True)), epoch(fl.Exclude(rest, [i])))
