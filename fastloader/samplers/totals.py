@@ -50,7 +50,9 @@ def rows_per_token(sources: Mapping[str, Sampler], purpose: str = "by='tokens'")
                 f"{type(plain[name]).__name__}, which has none. Set its rows_per_epoch."
             )
         if "loss_mask" not in plain[name].fields:
-            raise BadValueError(f"Source {name!r} has neither targets nor a loss_mask to count. Use by='rows'.")
+            raise BadValueError(
+                f"Source {name!r} has neither targets nor a loss_mask for {purpose} to count. Weigh it with by='rows'."
+            )
     if unknown:
         logging.getLogger("fastloader").warning(
             "To weigh them by tokens, reading one whole epoch of the sources %s, in every process. To avoid that, pass "
