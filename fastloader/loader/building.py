@@ -9,6 +9,7 @@ import numpy as np
 from fastloader.errors import BadTypeError, BadValueError
 from fastloader.loader.memory import Pool
 from fastloader.loader.order import StepOrder
+from fastloader.loader.shapes import Shape
 from fastloader.samplers.base import Arrays, Ints, Sampler, fill_scattered
 from fastloader.samplers.fields import Field, Role, role_of
 
@@ -17,20 +18,13 @@ Transform = Callable[[Arrays, Ints], Mapping[str, Any]]
 _SPARE_BUFFERS = 8
 
 
-class Builder:
-    """Fills pooled host arrays with this process's rows.
+class Filler:
+    """Fills pooled host arrays with rows of one length. `rows` writes them, and is `sampler` or its compact form."""
 
-    `slots[batch_size]` lists, in order, the places of the global batch that this process holds. `rows` fills them,
-    and is the sampler of `order`, or its compact form.
-    """
-
-    def __init__(
-        self, order: StepOrder, slots: dict[int, Ints], rows: Sampler, with_valid: bool, transform: Transform | None
-    ) -> None:
-        self.order, self.slots, self.transform, self._rows = order, slots, transform, rows
-        self.sampler, self.schedule, self.shapes = order.sampler, order.schedule, order.shapes
+    def __init__(self, sampler: Sampler, rows: Sampler, with_valid: bool) -> None:
+        self.sampler, self.rows, self._with_valid = sampler, rows, with_valid
         self.fields = dict(rows.fields) | ({"valid": Field((), bool, axes=())} if with_valid else {})
-        self._with_valid = with_valid
+        self.row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in self.fields.values())
         self._pool: Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,6 +32,43 @@ class Builder:
 
     def drop_spare_memory(self) -> None:
         self._pool = None
+
+    def filled(self, numbers: Ints) -> Arrays:
+        pool = self._pool
+        if pool is None or pool.n_rows < len(numbers):
+            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BUFFERS)
+        elif pool.n_rows > 2 * len(numbers):  # a short run of steps must not hold a large buffer
+            pool = Pool(self.fields, len(numbers), 0)
+        arrays, real = pool.take(len(numbers)), numbers >= 0
+        if real.all():
+            self.rows.announce(numbers)
+            self.rows.fill(numbers, {name: arrays[name] for name in self.rows.fields})
+        else:
+            for name, array in arrays.items():
+                array[~real] = self.rows.ignored_values.get(name, 0)
+            if real.any():
+                self.rows.announce(numbers[real])
+                fill_scattered(self.rows, numbers[real], np.flatnonzero(real), arrays)
+        if self._with_valid:
+            arrays["valid"][:] = real
+        return arrays
+
+
+class Builder:
+    """Builds the batches of any steps, with `fillers[shape.length]`.
+
+    `slots[batch_size]` lists, in order, the places of the global batch that this process holds.
+    """
+
+    def __init__(
+        self, order: StepOrder, slots: dict[int, Ints], fillers: dict[int | None, Filler], transform: Transform | None
+    ) -> None:
+        self.order, self.slots, self.fillers, self.transform = order, slots, fillers, transform
+        self.sampler, self.schedule, self.shapes = order.sampler, order.schedule, order.shapes
+
+    def drop_spare_memory(self) -> None:
+        for filler in self.fillers.values():
+            filler.drop_spare_memory()
 
     def own_rows(self, step: int, stop: int) -> Ints:
         """The row numbers that this process builds in steps `[step, stop)`, step by step."""
@@ -50,21 +81,22 @@ class Builder:
         rows = np.concatenate(found)
         return rows[rows >= 0]
 
-    def n_tokens(self, batch: Arrays) -> int:
+    def n_tokens(self, batch: Arrays, shape: Shape) -> int:
         """Counts the input tokens, padding included, in a batch from `build`."""
+        filler = self.fillers[shape.length]
         if self.transform is None:
             n_rows = len(next(iter(batch.values())))
-            sizes = {name: n_rows * math.prod(field.shape) for name, field in self.sampler.fields.items()}
+            sizes = {name: n_rows * math.prod(field.shape) for name, field in filler.sampler.fields.items()}
         else:
             sizes = {name: array.size for name, array in batch.items()}
-        return sizes.get("inputs") or sum(n for name, n in sizes.items() if Role.INPUT in role_of(name, self.fields))
+        return sizes.get("inputs") or sum(n for name, n in sizes.items() if Role.INPUT in role_of(name, filler.fields))
 
     def build(self, step: int, n_steps: int) -> list[Arrays]:
         """The batches of consecutive steps of one shape, from one call to the sampler. Rows are flat, in host order."""
         shape = self.shapes.at(step)[0]
         slots = self.slots[shape.size]
         by_step = self.order.row_numbers(step, n_steps, slots if self.transform else shape.in_host_order(slots))
-        arrays = self._filled(by_step.reshape(-1))
+        arrays = self.fillers[shape.length].filled(by_step.reshape(-1))
         if n_steps == 1:
             batches = [arrays]
         else:
@@ -77,26 +109,6 @@ class Builder:
             for batch, rows in zip(batches, by_step, strict=True)
         ]
         return [{name: shape.in_host_order(array) for name, array in batch.items()} for batch in batches]
-
-    def _filled(self, numbers: Ints) -> Arrays:
-        pool = self._pool
-        if pool is None or pool.n_rows < len(numbers):
-            pool = self._pool = Pool(self.fields, len(numbers), _SPARE_BUFFERS)
-        elif pool.n_rows > 2 * len(numbers):  # a short run of steps must not hold a large buffer
-            pool = Pool(self.fields, len(numbers), 0)
-        arrays, real = pool.take(len(numbers)), numbers >= 0
-        if real.all():
-            self._rows.announce(numbers)
-            self._rows.fill(numbers, {name: arrays[name] for name in self._rows.fields})
-        else:
-            for name, array in arrays.items():
-                array[~real] = self._rows.ignored_values.get(name, 0)
-            if real.any():
-                self._rows.announce(numbers[real])
-                fill_scattered(self._rows, numbers[real], np.flatnonzero(real), arrays)
-        if self._with_valid:
-            arrays["valid"][:] = real
-        return arrays
 
 
 def _checked(result: Any, pooled: Arrays, n_rows: int) -> Arrays:

@@ -49,14 +49,21 @@ class LoaderStats:
 
 
 class LoaderIterator(ClosingIterator):
-    def __init__(self, builder: Builder, output: Output, workers: Workers, budget: Budget, steps: range) -> None:
+    def __init__(
+        self, builder: Builder, output: Output, workers: Workers, budget: Budget, steps: range, *, finite: bool
+    ) -> None:
         self._builder, self._output, self._workers, self._budget = builder, output, workers, budget
         self._step, self._stop, self._totals, self._traffic = steps.start, steps.stop, LoaderStats(), Traffic()
         self._results: Any = None  # Grain's iterator over the tasks' results, once it has started
         self._read_ahead: ReadAhead | None = None
         self._ready: deque[tuple[Any, int, int]] = deque()
         self._error: BaseException | None = None
+        self._finite = finite
         super().__init__()
+
+    def __repr__(self) -> str:
+        where = f"step {self._step:,}" + f" of {self._stop:,}" * self._finite + ", closed" * self._closed
+        return f"<LoaderIterator: at {where}, gave {self._totals.batches:,}, waited {self._totals.wait_seconds:.2f} s>"
 
     @property
     def step(self) -> int:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,16 @@ from fastloader.errors import (
 )
 from fastloader.fixed import fixed
 from fastloader.iterators.dataset import Dataset
-from fastloader.loader.building import Builder, Transform
+from fastloader.loader.building import Builder, Filler, Transform
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
 from fastloader.loader.inspect.showing import show_rows
 from fastloader.loader.inspect.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
 from fastloader.loader.iterator import LoaderIterator
+from fastloader.loader.lengths import LengthSchedule, shortened
 from fastloader.loader.order import StepOrder
 from fastloader.loader.output.compact_batch import CompactBatch, CompactOutput
-from fastloader.loader.output.host import HostOutput, Output, pinning_device
+from fastloader.loader.output.host import ByLength, HostOutput, pinning_device
 from fastloader.loader.output.placement import Placement
 from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
@@ -87,8 +89,13 @@ def _warn_of_a_moved_spec(n_shares: int, n_chunks: int) -> None:
         )
 
 
-def _host_batch(builder: Builder, form: RowFormat | None, start: int, index: int) -> Any:
+def _format_of(filler: Filler) -> RowFormat | None:
+    return filler.rows.format if isinstance(filler.rows, CompactRows) else None
+
+
+def _host_batch(builder: Builder, start: int, index: int) -> Any:
     shape = builder.shapes.at(start + index)[0]
+    form = _format_of(builder.fillers[shape.length])
     batch = {name: shape.stacked(array) for name, array in builder.build(start + index, 1)[0].items()}
     return batch if form is None else CompactBatch.of(batch, form)
 
@@ -118,6 +125,9 @@ class Loader(Dataset):
         balance: reorder the rows within each step, so that all devices or ranks have about the same attention cost in
             each micro-batch. Divide the loss by the learned tokens of the whole step, and the gradient is unchanged.
         compact: give each batch as one small array, which `fl.expand` turns into the fields inside the jitted step.
+        lengths: for `Padded` or `Preferences`, increasing divisors of `seq_len`, ending with it. A step of length `n`
+            has `batch_size * seq_len // n` rows that fit `n` slots and no shorter length. Every batch gets `valid`.
+            Each epoch ends with a partial step for each length, unless `drop_remainder` is set.
         pin_memory: with output="torch", the workers copy tensors to pinned memory, if PyTorch has an accelerator.
     """
 
@@ -142,47 +152,63 @@ class Loader(Dataset):
         microbatches: Ramp | None = None,
         balance: bool = False,
         compact: bool = False,
+        lengths: Sequence[int] | None = None,
         pin_memory: bool = False,
     ) -> None:
         super().__init__()
         self.sampler = check_sampler("sampler", sampler)
-        self._plan_steps(batch_size, skip_rows, start_step, stop_step, epochs, drop_remainder)
+        self._plan_steps(batch_size, lengths, skip_rows, start_step, stop_step, epochs, drop_remainder)
         warn_of_phases_within_steps(sampler, self._schedule)
-        self._plain = plain = _make_output(sampler, output, sharding, rank, world_size, _pin_for(output, pin_memory))
-        slots, holders = {size: plain.slots(size) for size in self._schedule.sizes}, plain.holders()
-        shapes = Shapes(self._schedule, len(holders), microbatches)
-        self._balance, with_valid = check_flag("balance", balance), epochs is not None and not drop_remainder
+        where = output, sharding, rank, world_size, _pin_for(output, pin_memory)
+        self._plain = plain = _make_output(sampler, *where)
+        slots = {size: plain.slots(size) for size in sorted(self._schedule.sizes)}
+        shapes = Shapes(self._schedule, len(holders := plain.holders()), microbatches)
+        self._balance = check_flag("balance", balance)
         order = StepOrder(sampler, self._schedule, shapes, holders, self._balance)
+        with_valid = lengths is not None or (epochs is not None and not drop_remainder)
         if with_valid and "valid" in sampler.fields:
-            raise BadValueError("The sampler has a field 'valid', which epochs= adds itself. Rename it.")
+            raise BadValueError("The sampler has a field 'valid', which epochs= or lengths= adds itself. Rename it.")
         if transform is not None and not callable(transform):
             raise BadTypeError(f"transform must be a function of (batch, row_numbers), but is {transform!r}.")
-        if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
-            plain.spec(allocate(sampler.fields, 0), shapes.all[0])
         n_chunks = plain.n_chunks() if isinstance(plain, Placement) else 1
         if microbatches is not None:
             _warn_of_a_moved_spec(len(holders), n_chunks)
-        self._output: Output = plain
-        self._form: RowFormat | None = None
         if check_flag("compact", compact):
             _check_compact(output, transform)
-            sampler = CompactRows(sampler, with_valid=with_valid, n_chunks=n_chunks)
-            self._output, self._form, with_valid = CompactOutput(plain, sampler.format), sampler.format, False
-        self._builder = Builder(order, slots, sampler, with_valid, transform)
+        fillers: dict[int | None, Filler] = {}
+        self._output = ByLength(outputs := {})
+        for length, shape in {own.length: own for own in reversed(shapes.all)}.items():
+            rows = sampler if length is None else shortened(sampler, length)
+            outputs[length] = plain if length is None else _make_output(rows, *where)
+            if transform is None and output == "jax":  # so that a length which the mesh cannot split fails now
+                outputs[length].spec(allocate(rows.fields, 0), shape)
+            written = CompactRows(rows, with_valid=with_valid, n_chunks=n_chunks) if compact else rows
+            if isinstance(written, CompactRows):
+                outputs[length] = CompactOutput(outputs[length], written.format)
+            fillers[length] = Filler(rows, written, with_valid and not compact)
+        self._builder = Builder(order, slots, fillers, transform)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)
         hosts = min(size / len(own) for size, own in slots.items())
         self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), order.footprints, hosts)
+        shown = {"batch_size": batch_size, "lengths": list(self._schedule.lengths.values()), "epochs": epochs}
+        shown |= {"microbatches": microbatches, "balance": balance, "compact": compact, "output": output}
+        self._summary = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
+        self._summary += f", rank {rank} of {world_size}" if world_size else ""
 
     def _plan_steps(
-        self, batch_size: Ramp, skip_rows: Ranges, start: int, stop: int | None, epochs: int | None, drop: bool
+        self, batch_size: Ramp, lengths: Any, skips: Ranges, start: int, stop: int | None, epochs: Any, drop: bool
     ) -> None:
         n_rows, lanes, end_row = self.sampler.rows_per_epoch, self.sampler.lanes, None
-        if epochs is not None:
+        if epochs is not None and lengths is None:
             if n_rows is None:
                 raise BadValueError(f"epochs={epochs} needs a sampler with epochs, and a Mix has none. Use stop_step.")
             end_row = check_int("epochs", epochs, 1, MAX_COUNT // n_rows) * int(n_rows)
-        self._schedule = schedule = Schedule(batch_size, skip_rows, end_row)
+        self._schedule = schedule = (
+            Schedule(batch_size, skips, end_row)
+            if lengths is None
+            else LengthSchedule(self.sampler, lengths, batch_size, skips, epochs, bool(drop))
+        )
         if lanes is not None and (schedule.sizes != [lanes] or schedule.skips):
             raise BadValueError(
                 f"This sampler has lanes={lanes}, so each row continues the one a step earlier, but "
@@ -200,8 +226,13 @@ class Loader(Dataset):
             )
         self._stop = self._end if stop is None else min(self._end, check_int("stop_step", stop, self._start))
 
+    def __repr__(self) -> str:
+        steps = f"{self._start:,} to {self._stop:,}" if self._finite else f"from {self._start:,} on"
+        return f"<{type(self).__name__}: steps {steps}, {self._summary}, of {self.sampler!r}>"
+
     def __iter__(self) -> LoaderIterator:
-        return LoaderIterator(self._builder, self._output, self._workers, self._budget, range(self._start, self._stop))
+        steps = range(self._start, self._stop)
+        return LoaderIterator(self._builder, self._output, self._workers, self._budget, steps, finite=self._finite)
 
     def __len__(self) -> int:
         if not self._finite:
@@ -219,6 +250,8 @@ class Loader(Dataset):
     @property
     def steps_per_epoch(self) -> int | None:
         """The steps in an epoch, rounded up, or None for a `Mix` or a ramp."""
+        if isinstance(self._schedule, LengthSchedule):
+            return self._schedule.steps_per_epoch
         n_rows, sizes = self.sampler.rows_per_epoch, self._schedule.sizes
         return None if n_rows is None or len(sizes) > 1 else -(-int(n_rows) // sizes[0])
 
@@ -236,11 +269,12 @@ class Loader(Dataset):
     def spec(self, step: int = 0) -> Any:
         """A step's batch with a sharded `jax.ShapeDtypeStruct` for each array, for compiling ahead of time."""
         step, shape = self._checked(step)
-        batch = self._builder.build(step, 1)[0] if self._builder.transform else allocate(self._builder.fields, 0)
+        fields = self._builder.fillers[shape.length].fields
+        batch = self._builder.build(step, 1)[0] if self._builder.transform else allocate(fields, 0)
         return self._output.spec(batch, shape)
 
     def row_numbers(self, step: int) -> Ints:
-        """The sampler's row at each place of a step's global batch, with -1 for the zero rows that fill the last."""
+        """The sampler's row at each place of a step's global batch, with -1 for the zero rows that fill it up."""
         step, shape = self._checked(step)
         return np.asarray(self._builder.order.row_numbers(step, 1, np.arange(shape.size))[0])
 
@@ -268,9 +302,12 @@ class Loader(Dataset):
         """
         return usage_before(self.sampler, self._schedule, self._checked_or_last(step))
 
-    def show(self, step: int) -> str:
-        """A step's global batch as text: each row's source, and each piece's document, origin and decoded tokens."""
-        return show_rows(self.sampler, step, self.row_numbers(step).tolist())
+    def show(self, step: int, *, places: int | Iterable[int] | None = None) -> str:
+        """A step's global batch as text: each row's source, and each piece's document, origin and decoded tokens.
+
+        With `places`, only the rows at those places are read and shown.
+        """
+        return show_rows(self.sampler, step, self.row_numbers(step).tolist(), places)
 
     def remaining(self, step: int, *, source: str | None = None, partial: bool = True) -> Corpus:
         """A view of what a source's current epoch has not given before a step. Excluded documents are left out.
@@ -288,7 +325,8 @@ class Loader(Dataset):
 
     def check_hosts(self) -> None:
         """Raises on every host unless all have the same data and settings. All hosts must call it."""
-        output, form, steps = self._plain, self._form, {"start_step": self._start, "stop_step": self._stop}
+        output, steps = self._plain, {"start_step": self._start, "stop_step": self._stop}
+        form = _format_of(next(iter(self._builder.fillers.values())))
         options = {
             "microbatches": self._builder.shapes.description,
             "balance": self._balance,
@@ -303,5 +341,5 @@ class Loader(Dataset):
     def as_map_dataset(self) -> Any:
         """A `grain.MapDataset` of this process's NumPy batches, from `start_step` on."""
         length = len(self) if self._finite else sys.maxsize
-        batches = functools.partial(_host_batch, self._builder, self._form, self._start)
+        batches = functools.partial(_host_batch, self._builder, self._start)
         return Indexed(batches, length, has_microbatches=self.has_microbatches)

@@ -28,7 +28,7 @@ class StepOrder:
     def row_numbers(self, step: int, n_steps: int, slots: Ints) -> Ints:
         """The rows at these places of consecutive steps of one shape, as `[n_steps, len(slots)]`.
 
-        The zero rows that fill the last step of a finite pass are -1.
+        The zero rows that fill the last step of a finite pass, or of a length, are -1.
         """
         if self._balancer is None:
             return self._unbalanced(step, n_steps, slots)
@@ -43,12 +43,12 @@ class StepOrder:
         """`row_numbers` before balancing. The zero rows of a last step come last."""
         size, first = self.schedule.batch_size_at(step), self.schedule.position(step)
         firsts = np.arange(first, first + n_steps * size, size)[:, None]
-        is_full = first + n_steps * size <= self.schedule.n_positions
-        if is_full and not self._by_block:
+        stop = self.schedule.n_taken(step + n_steps)
+        if first + n_steps * size == stop and not self._by_block:
             return self.schedule.rows(firsts + self._permuted(step, n_steps, size, slots))
         everywhere = np.arange(size)
         positions = firsts + everywhere
-        exists, rows = positions < self.schedule.n_positions, self.schedule.rows(positions)
+        exists, rows = positions < stop, self.schedule.rows(np.minimum(positions, stop - 1))
         order, by_block = self._block_order(rows, exists)
         if not by_block.all():
             plain = np.broadcast_to(self._permuted(step, n_steps, size, everywhere), rows.shape)

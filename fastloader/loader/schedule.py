@@ -5,6 +5,7 @@ Steps take consecutive *positions*. A row's position is its number less the skip
 
 import bisect
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,9 @@ def ramp_of(name: str, ramp: Ramp) -> tuple[list[int], list[int]]:
         return [0], [check_int(name, ramp)]
     given: dict[int, int] = {}
     for key, value in ramp.items():
-        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are strings
+        is_digits = (
+            isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
+        )  # JSON's keys are strings
         if (step := check_int(f"A step in {name}", int(key) if is_digits else key, 0)) in given:
             raise BadValueError(f"{name} gives step {step} twice, in {ramp}. Keep one.")
         given[step] = check_int(f"{name} from step {step}", value)
@@ -52,10 +55,14 @@ def _merged(skip_rows: Ranges) -> list[tuple[int, int]]:
 
 
 class Schedule:
-    """Maps steps to rows, given ramps and skips. `end_row` is where a finite pass ends."""
+    """Maps steps to rows, given ramps and skips. `end_row` is where a finite pass ends.
+
+    `sizes` lists the batch sizes. If steps differ in length, `lengths` maps each size to the length of its rows.
+    """
 
     def __init__(self, batch_size: Ramp, skip_rows: Ranges, end_row: int | None = None) -> None:
         self.first_steps, self.sizes = ramp_of("batch_size", batch_size)
+        self.lengths: dict[int, int] = {}
         self._positions = [0]
         for step, following, size in zip(self.first_steps, self.first_steps[1:], self.sizes, strict=False):
             self._positions.append(self._positions[-1] + (following - step) * size)
@@ -95,9 +102,13 @@ class Schedule:
         """The row after those at the first `n_positions` positions. It may be a skipped one."""
         return self.row(n_positions - 1) + 1 if n_positions else 0
 
+    def n_taken(self, step: int) -> int:
+        """The number of rows in all earlier steps."""
+        return min(self.position(step), self.n_positions)
+
     def next_row(self, step: int) -> int:
         """The row after those of all earlier steps."""
-        return self.row_after(min(self.position(step), self.n_positions))
+        return self.row_after(self.n_taken(step))
 
     def place_of_row(self, row: int) -> tuple[int, int]:
         """The step that takes a row or, if the row is skipped, the next one that is not, and its index in that step."""
@@ -106,7 +117,7 @@ class Schedule:
     def step_of_row(self, row: int) -> int:
         return self.place_of_row(row)[0]
 
-    def past(self, step: int, next_row: int) -> dict[str, str]:
+    def past(self, step: int, next_row: int) -> dict[str, Any]:
         """The batch sizes and skips that applied before `step`. `next_row` is the first row not yet taken."""
         sizes = (
             f"{size} from step {first}"

@@ -17,11 +17,12 @@ from fastloader.loader.schedule import Ramp, Schedule, ramp_of
 
 
 class Shape(NamedTuple):
-    """`size` rows on all hosts together, in `n_shares` equal shares."""
+    """`size` rows on all hosts together, in `n_shares` equal shares. `length` is set only with `lengths=`."""
 
     size: int
     n_shares: int
     microbatches: int | None = None
+    length: int | None = None
 
     def leading(self, n_rows: int) -> tuple[int, ...]:
         """The axes that come before those of a row, in an array of `n_rows` rows."""
@@ -48,12 +49,14 @@ class Shapes:
     def __init__(self, schedule: Schedule, n_shares: int, microbatches: Ramp | None) -> None:
         counts: Sequence[int | None]
         firsts, counts = ([0], [None]) if microbatches is None else ramp_of("microbatches", microbatches)
-        self._steps = sorted({*firsts, *schedule.first_steps})
-        self.all = [
-            Shape(schedule.batch_size_at(step), n_shares, counts[bisect.bisect_right(firsts, step) - 1])
-            for step in self._steps
+        self._schedule, self._steps = schedule, sorted({*firsts, *schedule.first_steps})
+        # With lengths, every size is a multiple of the smallest.
+        sizes = [min(schedule.sizes) if schedule.lengths else schedule.batch_size_at(step) for step in self._steps]
+        self._shapes = [
+            Shape(size, n_shares, counts[bisect.bisect_right(firsts, step) - 1])
+            for step, size in zip(self._steps, sizes, strict=True)
         ]
-        for step, (size, _, count) in zip(self._steps, self.all, strict=True):
+        for step, (size, _, count, _) in zip(self._steps, self._shapes, strict=True):
             if count is not None and size % (count * n_shares):
                 raise BadValueError(
                     (f"From step {step}, " if step else "")
@@ -62,10 +65,15 @@ class Shapes:
                     + f". Choose a multiple of {count * n_shares}, or other microbatches. They can change with the "
                     "batch size, as {first_step: m}."
                 )
+        by_length = [own._replace(size=size, length=n) for own in self._shapes for size, n in schedule.lengths.items()]
+        self.all = by_length or self._shapes
         self.has_microbatches = microbatches is not None
         self.description = ", ".join(f"{n} from step {step}" for step, n in zip(firsts, counts, strict=True) if n)
 
     def at(self, step: int) -> tuple[Shape, int]:
-        """The shape of a step's batch, and the next step at which that changes."""
+        """The shape of a step's batch, and the next step at which that may change."""
         i = bisect.bisect_right(self._steps, step)
-        return self.all[i - 1], self._steps[i] if i < len(self._steps) else sys.maxsize
+        if lengths := self._schedule.lengths:
+            size, (_, n_shares, count, _) = self._schedule.batch_size_at(step), self._shapes[i - 1]
+            return Shape(size, n_shares, count, lengths[size]), step + 1
+        return self._shapes[i - 1], self._steps[i] if i < len(self._steps) else sys.maxsize

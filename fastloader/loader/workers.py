@@ -1,7 +1,6 @@
 """Groups steps into tasks for the worker threads, and runs one task."""
 
 import dataclasses
-import math
 import os
 import sys
 import time
@@ -34,8 +33,8 @@ class Workers(NamedTuple):
 
     @staticmethod
     def choose(builder: Builder, workers: int | None, prefetch: int | None) -> "Workers":
-        row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in builder.fields.values())
-        batch_bytes = max(1, row_bytes * max(len(slots) for slots in builder.slots.values()))
+        row_bytes = {shape: builder.fillers[shape.length].row_bytes for shape in builder.shapes.all}
+        batch_bytes = max(1, *(n * len(builder.slots[shape.size]) for shape, n in row_bytes.items()))
         if workers is None:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             useful = 0 if builder.transform else batch_bytes // _WORKER_BYTES  # a transform's size is not known
@@ -47,7 +46,7 @@ class Workers(NamedTuple):
             task_bytes = _REMOTE_BATCH_BYTES // (workers + 2)
         group = min(max(1, task_bytes // batch_bytes), _MAX_TASK_STEPS)
         if prefetch is None:
-            share_bytes = max(1, row_bytes * max(shape.size // shape.n_shares for shape in builder.shapes.all))
+            share_bytes = max(1, *(n * shape.size // shape.n_shares for shape, n in row_bytes.items()))
             held = max(_FEWEST_HELD, _DEVICE_BYTES // share_bytes)
             group = max(1, min(group, held // (workers + 2)))
             prefetch = min(group * (workers + 1), held - group)
@@ -101,7 +100,7 @@ def run_steps(builder: Builder, output: Output, ahead: ReadAhead, step: int, sto
             break
         result.build_seconds += built - started
         result.place_seconds += time.perf_counter() - built
-        tokens, n_bytes = builder.n_tokens(host[0]), sum([array.nbytes for array in host[0].values()])
+        tokens, n_bytes = builder.n_tokens(host[0], shape), sum([array.nbytes for array in host[0].values()])
         result.batches += [(batch, tokens, n_bytes) for batch in batches]
         step = end
     return result

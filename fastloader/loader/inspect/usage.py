@@ -1,16 +1,21 @@
 """What a loader has taken from each source before a step. It reads no tokens, and costs the same at any step."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fastloader.corpus import Contents
+from fastloader.errors import BadValueError
 from fastloader.loader.inspect.remainder import remainder
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
 from fastloader.samplers.mix.sampler import phases_of
+from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader.samplers.totals import known_total
-from fastloader.samplers.tree import ambiguous, is_lasting, named, repeated_names, route_of, sources_of
+from fastloader.samplers.tree import ambiguous, is_lasting, named, repeated_names, route_of, sources_of, walk
+from fastloader_kernels.excluding import FROM_ROW, START, STOP
+
+_NOTABLE_EXCLUSIONS = 0.02
 
 
 class Usage(NamedTuple):
@@ -22,7 +27,7 @@ class Usage(NamedTuple):
 
 
 class UsageTable(dict[str | None, Usage]):
-    """Prints as a table, with the step at which each phase starts."""
+    """Prints as a table, with the step at which each phase starts, and any source that is much excluded."""
 
     def __init__(self, usage: Mapping[str | None, Usage], notes: list[str]) -> None:
         super().__init__(usage)
@@ -59,6 +64,18 @@ def warn_of_phases_within_steps(sampler: Sampler, schedule: Schedule) -> None:
             return
 
 
+def _exclusion_notes(sampler: Sampler, next_row: int) -> Iterator[str]:
+    """Names the sources in which the exclusions that have begun leave many slots empty."""
+    for name, inner, n_rows in walk(sampler, next_row):
+        if isinstance(inner, PieceSampler) and inner.exclusions is not None:
+            begun = inner.exclusions.ranges[inner.exclusions.ranges[:, FROM_ROW] <= n_rows]
+            if (share := (begun[:, STOP] - begun[:, START]).sum() / inner.contents.n_tokens) > _NOTABLE_EXCLUSIONS:
+                yield (
+                    f"exclusions blank {share:.1%} of the tokens of {'the corpus' if name is None else name}, which "
+                    "still count above. To fill their slots, select the other documents instead"
+                )
+
+
 def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
     """Counts what each source gave before a step. Skipped rows are not counted."""
     next_row = schedule.next_row(step)
@@ -69,6 +86,8 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
     for start, stop in (skip for skip in schedule.skips if skip[0] < next_row):
         for before, after in zip(sources_of(sampler, start), sources_of(sampler, stop), strict=True):
             rows[before.source] -= after.n_rows - before.n_rows
+    if schedule.lengths:  # its steps are not runs of rows
+        rows = {None: schedule.n_taken(step)}
     usage = {}
     for name, source, _ in sources:
         total, n_rows = known_total(source) if is_lasting(source) else None, int(source.rows_per_epoch or 0)
@@ -79,11 +98,16 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
         at, index = schedule.place_of_row(row)
         whose = "" if name is None else f" of {name}"
         notes.append(f"a phase{whose} starts at row {row:,}, {'inside' if index else 'with'} step {at:,}")
-    return UsageTable(usage, notes)
+    return UsageTable(usage, notes + list(_exclusion_notes(sampler, next_row)))
 
 
 def remaining_at(sampler: Sampler, schedule: Schedule, step: int, name: str | None, *, partial: bool) -> Contents:
     """Returns what is left of a source's epoch before a step. Rows that will be skipped count as given."""
+    if schedule.lengths:
+        raise BadValueError(
+            "With lengths=, steps are not runs of rows, so a loader has no remaining(). Finish the epoch, or collect "
+            "the documents of explain(step) for the steps that are left, and pass them to corpus.select."
+        )
     next_row = schedule.next_row(step)
     _, source, first = named(sources_of(sampler, next_row), name, "source")
     n_rows = int(source.rows_per_epoch or 1)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -20,6 +20,18 @@ class Output(Protocol):
     def spec(self, batch: Mapping[str, Any], shape: Shape) -> Any: ...
 
     def place(self, batches: list[Arrays], shape: Shape) -> list[Any]: ...
+
+
+class ByLength(NamedTuple):
+    """Passes each batch to the output for its length."""
+
+    outputs: dict[int | None, Output]
+
+    def spec(self, batch: Mapping[str, Any], shape: Shape) -> Any:
+        return self.outputs[shape.length].spec(batch, shape)
+
+    def place(self, batches: list[Arrays], shape: Shape) -> list[Any]:
+        return self.outputs[shape.length].place(batches, shape)
 
 
 def pinning_device() -> int | None:
