@@ -31,7 +31,7 @@ from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.lengths import LengthSchedule, shortened
 from fastloader.loader.order import StepOrder
 from fastloader.loader.output.compact_batch import CompactBatch, CompactOutput
-from fastloader.loader.output.host import ByLength, HostOutput, pinning_device
+from fastloader.loader.output.host import ByLength, HostOutput, Output, pinning_device
 from fastloader.loader.output.placement import Placement
 from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
@@ -41,6 +41,7 @@ from fastloader.samplers.base import Ints, Sampler, Span, check_sampler
 from fastloader.samplers.compact.row_format import RowFormat
 from fastloader.samplers.compact.writer import CompactRows
 from fastloader.samplers.fields import allocate
+from fastloader.samplers.mix.repeats import repeats_of
 
 
 def _make_output(
@@ -176,7 +177,7 @@ class Loader(Dataset):
         if check_flag("compact", compact):
             _check_compact(output, transform)
         fillers: dict[int | None, Filler] = {}
-        self._output = ByLength(outputs := {})
+        outputs: dict[int | None, Output] = {}
         for length, shape in {own.length: own for own in reversed(shapes.all)}.items():
             rows = sampler if length is None else shortened(sampler, length)
             outputs[length] = plain if length is None else _make_output(rows, *where)
@@ -186,13 +187,14 @@ class Loader(Dataset):
             if isinstance(written, CompactRows):
                 outputs[length] = CompactOutput(outputs[length], written.format)
             fillers[length] = Filler(rows, written, with_valid and not compact)
-        self._builder = Builder(order, slots, fillers, transform)
+        self._builder, self._output = Builder(order, slots, fillers, transform), ByLength(outputs)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
         self._workers = Workers.choose(self._builder, threads, ahead)
         hosts = min(size / len(own) for size, own in slots.items())
         self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), order.footprints, hosts)
-        shown = {"batch_size": batch_size, "lengths": list(self._schedule.lengths.values()), "epochs": epochs}
-        shown |= {"microbatches": microbatches, "balance": balance, "compact": compact, "output": output}
+        shown: dict[str, Any] = {"batch_size": batch_size, "lengths": list(self._schedule.lengths.values())}
+        shown |= {"epochs": epochs, "microbatches": microbatches, "balance": balance, "compact": compact}
+        shown |= {"output": output}
         self._summary = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
         self._summary += f", rank {rank} of {world_size}" if world_size else ""
 
@@ -301,6 +303,14 @@ class Loader(Dataset):
         needed. Skipped rows are left out, and exclusions are not taken into account.
         """
         return usage_before(self.sampler, self._schedule, self._checked_or_last(step))
+
+    def repeats(self, step: int) -> dict[str | None, float]:
+        """For each source, the most times that any of its stored documents was given before a step, by all sources.
+
+        Copies of a document count together, through whatever views. It reads no tokens, and ignores exclusions.
+        """
+        usage = usage_before(self.sampler, self._schedule, self._checked_or_last(step))
+        return repeats_of(self.sampler, {name: own.epochs for name, own in usage.items()})
 
     def show(self, step: int, *, places: int | Iterable[int] | None = None) -> str:
         """A step's global batch as text: each row's source, and each piece's document, origin and decoded tokens.

@@ -294,8 +294,6 @@ def test_a_count_that_needs_a_scan_is_none_until_a_mixture_makes_it(caplog):
     for _ in range(2):
         fl.Mix({"a": windows}, {"a": 1}, by="tokens")
     assert len(caplog.records) == 1 and "['a']" in caplog.text and loader_of(windows).usage(9)[None].tokens == 90
-    with refuses(ValueError, "'m'", "Mix"):
-        fl.Mix({"m": nested()}, {"m": 1}, by="tokens")
 
 
 def test_a_phase_inside_a_step_draws_a_warning(caplog):

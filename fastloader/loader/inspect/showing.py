@@ -48,9 +48,8 @@ def _described(corpus: Contents, pieces: Sequence[_Piece], threads: int) -> dict
     ids, starts, counts = np.array(table, np.int64).T.copy()
     reads: list[Any] = [functools.partial(read, starts, counts) for read in (corpus.read, corpus.extents.read_mask)]
     reads += [functools.partial(_column, corpus, name, ids) for name in (PATH, LINE)]
-    tokens, masks, paths, lines, tokenizer = in_parallel(
-        lambda read: read(), [*reads, lambda: _tokenizer(corpus)], threads
-    )
+    results: list[Any] = in_parallel(lambda read: read(), [*reads, lambda: _tokenizer(corpus)], threads)
+    tokens, masks, paths, lines, tokenizer = results
     found, cuts = {}, np.cumsum(counts[:-1])
     for piece, own, mask, path, line in zip(
         pieces, np.split(tokens, cuts), np.split(masks, cuts), paths, lines, strict=True
