@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.corpus.annotations import open_annotations
 from fastloader.corpus.columns import PER, ArrayColumn, Column, FileColumn, Kind, Run
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.formats.npy import MAGIC, parse_header
@@ -96,8 +97,6 @@ def attach(contents: Contents, given: Any, per: str | None, fill: Any, storage_o
     options, found = check_options(storage_options), {}
     buckets: dict[str, Bucket] = {}
     if isinstance(given, str | os.PathLike) and not os.fspath(given).endswith(".npy"):
-        from fastloader.corpus.annotations import open_annotations
-
         found = open_annotations(parse_path(given, "columns", options, buckets), contents)
         if other := next((column for column in found.values() if per not in (None, column.kind.per)), None):
             raise BadValueError(f"{given} was stored with per={other.kind.per!r}, not {per!r}. Leave out per.")
