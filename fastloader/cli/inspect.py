@@ -1,6 +1,7 @@
 """Show what token files hold, how they would pack, and any batch."""
 
 import argparse
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,16 +10,18 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastloader.arrays import SCAN_TOKENS, Ints
+from fastloader.arrays import SCAN_TOKENS
 from fastloader.cli.arguments import add_storage_options
-from fastloader.cli.report import ends_of, render
-from fastloader.corpus import Corpus, contents_of, open_corpus
+from fastloader.cli.report import ends_of, render, render_annotations
+from fastloader.corpus import Corpus, contents_of, description, open_corpus
+from fastloader.corpus.annotations import FILES, FORMAT, Annotations, file_name, read_annotations
 from fastloader.corpus.display import runs_of
 from fastloader.corpus.manifest import TOKENS, read_manifest
 from fastloader.corpus.open.files import FileContents
 from fastloader.corpus.records import BYTES
-from fastloader.errors import INT32_MAX, BadValueError, check_int
-from fastloader.io.paths import AnyFile, file_at, parse_path
+from fastloader.errors import INT32_MAX, BadValueError, FastloaderError, StorageError, check_int
+from fastloader.io.hub.repositories import parse_hub_path
+from fastloader.io.paths import AnyFile, AnyPath, file_at, parse_path
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
 from fastloader.samplers.packed.sampler import POLICIES
@@ -29,7 +32,12 @@ _HASH_BYTES = 1 << 25
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a prepared folder, or any path or URL that open_corpus takes")
+    add(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="any path or URL that open_corpus takes, or a folder that annotate wrote",
+    )
     add("--seq-len", type=int, metavar="N", help="show the fill and cuts of packing at this length")
     add("--overflow", choices=POLICIES, help="for documents longer than a row (default: split)")
     add("--max-segments", type=int, metavar="N", help="the most documents in a row")
@@ -41,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verify", action="store_true", help="check the checksums and the range of the ids")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     add("--dtype", help="for files that do not record their width")
+    add("--field", metavar="NAME", help="the column of tokens, where MDS or LitData samples have several")
     add("--eos-id", type=int, metavar="ID", help="the token that ends a document")
     add("--bos-id", type=int, metavar="ID", help="the token that starts a document")
     add("--doc-len", type=int, metavar="N", help="the length of every document")
@@ -49,18 +58,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tokenizer", help="for decoding, where the files do not say")
     add_storage_options(parser)
-
-
-def _lengths(lengths: Ints) -> dict[str, Any]:
-    counts = np.bincount(np.frexp(lengths)[1])  # bin b holds [2 ** (b - 1), 2 ** b)
-    bins = [{"from": 2**b // 2, "to": 2**b - 1, "documents": int(n)} for b, n in enumerate(counts)]
-    return {
-        "min": int(lengths.min()),
-        "median": float(np.median(lengths)),
-        "mean": float(lengths.mean()),
-        "max": int(lengths.max()),
-        "histogram": bins[np.flatnonzero(counts)[0] :],
-    }
 
 
 def _sha256(file: AnyFile) -> str:
@@ -124,34 +121,26 @@ def _document(corpus: Corpus, number: int, full: bool) -> dict[str, Any]:
     contents, ids = contents_of(corpus), corpus.document(number)
     number %= (documents := contents.require_documents("--document")).count
     mask = corpus.loss_mask(*documents.entries(number, number + 2).tolist())
-    report = {"number": number, "ids": ids, "origin": None, "n_bytes": None, "columns": {}}
+    report: dict[str, Any] = {"number": number, "ids": ids, "origin": None, "n_bytes": None, "columns": {}}
     if (names := contents.records.columns) is not None:
         size, *values = (contents.records.take(name, np.array([number])).tolist()[0] for name in (BYTES, *names))
         report |= {"origin": corpus.origin(number)._asdict(), "n_bytes": None if size != size else size}
         report["columns"] = {name: None if v != v else v for name, v in zip(names, values, strict=True)}  # NaN is null
+    for name, column in contents.columns.items():
+        if column.kind.per == "document":
+            value = column.read(np.array([number]), np.array([1]))[0]
+            value = value.astype({"V": float, "c": str}.get(value.dtype.kind, value.dtype))  # as JSON can hold it
+            report["columns"][name] = np.where(value != value, np.array(None), value).tolist()
     return report | {"runs": (runs_of if full else ends_of)(ids, mask, _tokenizer(corpus))}
 
 
 def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
     files = cast(FileContents, contents_of(corpus))
-    report: dict[str, Any] = {
-        "path": files.name,
-        "format": ", ".join(dict.fromkeys(shard.format for shard in files.shards)),
-        "files": len(files.shards),
-        "dtype": corpus.dtype.name,
-        "tokenizer": files.tokenizer and files.tokenizer.name,
-        "eos_id": corpus.eos_id,
-        "has_loss_mask": corpus.has_loss_mask,
-        "n_tokens": corpus.n_tokens,
-        "n_documents": corpus.n_documents,
-        "n_bytes": corpus.n_bytes,
-    }
+    report: dict[str, Any] = description.describe(files, lengths=options["document"] is None)
     if options["document"] is not None:
         report["document"] = _document(corpus, options["document"], options["full"] or options["as_json"])
     if options["verify"]:
         report["verified"] = _verify(files)
-    if corpus.n_documents is not None and options["document"] is None:  # this reads the whole index
-        report["lengths"] = _lengths(corpus.document_lengths)
     if (seq_len := options["seq_len"]) is not None:
         sampler: Packed | Windows
         if corpus.n_documents is None and options["step"] is not None:
@@ -174,16 +163,42 @@ def _report(corpus: Corpus, options: dict[str, Any]) -> dict[str, Any]:
     return report
 
 
+def _annotations_report(folder: AnyPath, stored: Annotations, options: dict[str, Any]) -> dict[str, Any]:
+    if options["seq_len"] is not None or options["document"] is not None:
+        raise BadValueError(f"{folder} holds columns and no tokens. Leave out --seq-len and --document.")
+    files = [(name, i, own[name]) for i, own in enumerate(stored.checksums) for name in own]
+    report: dict[str, Any] = {
+        "path": str(folder),
+        "format": FORMAT,
+        "settings": stored.settings,
+        "n_tokens": sum(n for _, n in stored.shards),
+        "n_documents": sum(n for n, _ in stored.shards),
+        "shards": len(stored.shards),
+        "stored_bytes": sum(stored.n_bytes(name, i) for name, i, _ in files),
+        "columns": {name: description.describe_kind(kind) for name, kind in stored.kinds.items()},
+    }
+    if options["verify"]:
+        for name, i, checksum in files:
+            if not (path := folder / FILES / file_name(checksum)).is_file() or _sha256(file_at(path)) != checksum:
+                raise BadValueError(
+                    f"{path}, shard {i} of column {name!r}, is missing or does not match its checksum. Copy it again, "
+                    "or delete it and run annotate again, which does only that shard."
+                )
+        report["verified"] = {"checksums": [f"{FILES}/{file_name(checksum)}" for _, _, checksum in files]}
+    return report
+
+
 def run(paths: list[str], **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
-    opening = {name: options[name] for name in ("dtype", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens")}
+    names = "dtype", "field", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens"
+    opening = {name: options[name] for name in names}
     opening["storage_options"] = dict(options["storage_options"])
 
     def report(given: Any, **changes: Any) -> dict[str, Any]:
         return _report(open_corpus(given, **opening), options | changes)
 
-    folder = parse_path(paths[0], "paths", opening["storage_options"])
+    folder = parse_hub_path(paths[0], {}) or parse_path(paths[0], "paths", opening["storage_options"])
     if len(paths) == 1 and (manifest := read_manifest(folder)):
         # Rows and documents are shown for the training split alone.
         splits = {
@@ -193,9 +208,17 @@ def run(paths: list[str], **options: Any) -> None:
         }
         result, reports = {"splits": splits, "skipped": manifest.skipped}, list(splits.values())
     else:
-        reports = [result := report(paths)]
+        try:
+            reports = [result := report(paths)]
+        except FastloaderError:  # annotations are looked for last, so that a corpus in a bucket costs no more requests
+            stored = None
+            with contextlib.suppress(StorageError):
+                stored = read_annotations(folder) if len(paths) == 1 else None
+            if stored is None:
+                raise
+            result, reports = _annotations_report(folder, stored, options), []
     if options["as_json"]:
         json.dump(result, sys.stdout, indent=2, default=np.ndarray.tolist)  # in pieces, as a document may be long
         print()
     else:
-        print("\n\n".join(render(own, full=options["full"]) for own in reports))
+        print("\n\n".join(render(own, full=options["full"]) for own in reports) or render_annotations(result))

@@ -5,10 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fastloader.corpus import description
 from fastloader.corpus.display import escaped, runs_of, text_of
 from fastloader.tokenizers import Tokenizer
 
-_BAR_WIDTH = 40
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 512, 2048  # from each end of a longer document, or value of a column
 
 
@@ -38,15 +38,6 @@ def render_document(document: dict[str, Any], *, full: bool = False) -> list[str
     return [*lines, f"  text       {text_of(document['runs'])}"]
 
 
-def _histogram(lengths: dict[str, Any]) -> list[str]:
-    max_count = max(entry["documents"] for entry in lengths["histogram"])
-    lines = ["  lengths    min {min:,}, median {median:,.0f}, mean {mean:,.1f}, max {max:,}".format(**lengths)]
-    for entry in lengths["histogram"]:
-        bar = "#" * -(-entry["documents"] * _BAR_WIDTH // max_count)
-        lines.append(f"  {entry['from']:>11,} - {entry['to']:<11,} {bar:<{_BAR_WIDTH}} {entry['documents']:,}")
-    return lines
-
-
 def _packing(packing: dict[str, Any]) -> list[str]:
     return [
         "  packing    {rows:,} rows of {seq_len:,}, fill {fill:.3%}".format(**packing),
@@ -68,23 +59,22 @@ def _batch(rows: list[list[dict[str, Any]]], has_mask: bool) -> list[str]:
     return lines
 
 
-def render(report: dict[str, Any], *, full: bool = False) -> str:
-    documents = report["n_documents"]
+def render_annotations(report: dict[str, Any]) -> str:
+    settings = ", ".join(f"{name}={value!r}" for name, value in report["settings"].items())
     lines = [
         escaped(report["path"]),
-        f"  format     {report['format']}, {report['dtype']}"
-        + (", with a loss mask" if report["has_loss_mask"] else ""),
-        f"  tokenizer  {escaped(report['tokenizer'] or 'not recorded')}",
-        f"  tokens     {report['n_tokens']:,}",
-        f"  documents  {'not known: pass --eos-id, --bos-id or --doc-len' if documents is None else f'{documents:,}'}",
+        f"  format     {report['format']}, with {settings}",
+        "  corpus     {n_tokens:,} tokens in {n_documents:,} documents".format(**report),
+        "  stored     {stored_bytes:,} bytes in {shards:,} shards".format(**report),
+        *description.render_columns(report["columns"]),
     ]
-    if report["n_bytes"] is not None:
-        lines.append(f"  text bytes {report['n_bytes']:,}")
-    if verified := report.get("verified"):
-        checksums = f"{len(verified['checksums'])} checksums match" if verified["checksums"] else "no checksums stored"
-        lines.append(f"  verified   {checksums}; ids from {verified['min_id']} to {verified['max_id']}")
-    if "lengths" in report:
-        lines += _histogram(report["lengths"])
+    if "verified" in report:
+        lines.append(f"  verified   {len(report['verified']['checksums'])} checksums match")
+    return "\n".join(lines)
+
+
+def render(report: dict[str, Any], *, full: bool = False) -> str:
+    lines = description.render(report, "--eos-id, --bos-id or --doc-len")
     if "document" in report:
         lines += render_document(report["document"], full=full)
     if "packing" in report:

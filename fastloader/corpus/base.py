@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastloader.arrays import Ints, Mask, token_array
-from fastloader.corpus import views
+from fastloader.corpus import description, views
 from fastloader.corpus.assignments import assign
 from fastloader.corpus.attaching import attach, names_of_columns
 from fastloader.corpus.contents import Contents
@@ -215,9 +215,15 @@ class Corpus:
         view = views.select(_contents_of(self), documents)
         return view.corpus if isinstance(view, SubclassContents) else BuiltInCorpus(view)
 
+    @_overridable
+    def describe(self) -> dict[str, Any]:
+        """What `fastloader inspect` shows, as a dict that prints in the same way. It reads all document offsets."""
+        return description.describe(_contents_of(self))
+
     def __repr__(self) -> str:
-        name = _contents_of(self).name if isinstance(self, BuiltInCorpus) else f"the {type(self).__name__}"
-        return f"<Corpus {name}: {self.n_tokens:,} tokens of {np.dtype(self.dtype)}>"
+        if isinstance(self, BuiltInCorpus):
+            return description.summary(_contents_of(self))
+        return f"<Corpus the {type(self).__name__}: {self.n_tokens:,} tokens of {np.dtype(self.dtype)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: value for k, value in vars(self).items() if k != _CONTENTS or isinstance(self, BuiltInCorpus)}

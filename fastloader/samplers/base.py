@@ -13,6 +13,7 @@ from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_int
 from fastloader.fixed import hold
 from fastloader.io.cache import Arrays as Arrays
 from fastloader.samplers.fields import Field, allocate, check_fields
+from fastloader.samplers.summary import summary
 from fastloader.samplers.traits import Footprint, Traits, built_in, is_built_in
 
 Kind = TypeVar("Kind")
@@ -134,6 +135,9 @@ class Sampler(abc.ABC):
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
         """The sorted numbers of the rows whose spans include a document, in one epoch of its source."""
         raise BadTypeError(f"{type(self).__name__} cannot find documents. Define its find() method.")
+
+    def __repr__(self) -> str:
+        return summary(self)
 
     # The rest is how the package sees a sampler, through `tree.py`. The names cannot clash with a subclass's own.
 
