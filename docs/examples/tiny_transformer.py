@@ -6,26 +6,38 @@ import jax.numpy as jnp
 VOCABULARY, WIDTH, HEADS, SEQ_LEN = 257, 32, 2, 64  # for tokenizer="bytes"
 
 
-def init(seed=0):
+def init(seed=0, width=WIDTH):
     shapes = {
-        "embed": (VOCABULARY, WIDTH),
-        "place": (SEQ_LEN, WIDTH),
-        "qkv": (WIDTH, 3 * WIDTH),
-        "out": (WIDTH, VOCABULARY),
+        "embed": (VOCABULARY, width),
+        "place": (SEQ_LEN, width),
+        "qkv": (width, 3 * width),
+        "out": (width, VOCABULARY),
     }
     keys = jax.random.split(jax.random.key(seed), len(shapes))
-    return {name: 0.2 * jax.random.normal(key, shape) for key, (name, shape) in zip(keys, shapes.items(), strict=True)}
+    scale = 0.2 * WIDTH / width
+    return {
+        name: scale * jax.random.normal(key, shape) for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+    }
 
 
-def summed_loss(params, batch):
-    """The sum over the targets to learn. Divide by `loss_mask.sum()` of the whole step, not of each part."""
+def log_probabilities(params, batch):
+    """`[batch, seq_len, VOCABULARY]`: of the token that follows each input."""
     x = params["embed"][batch["inputs"]] + params["place"][batch["positions"]]
     q, k, v = jnp.split((x @ params["qkv"]).reshape(*x.shape[:2], HEADS, -1), 3, axis=-1)
     ids = batch["segment_ids"]
     same_segment = ids[:, None, :, None] == ids[:, None, None, :]
     x += jax.nn.dot_product_attention(q, k, v, mask=same_segment, is_causal=True).reshape(x.shape)
-    scores = jnp.take_along_axis(jax.nn.log_softmax(x @ params["out"]), batch["targets"][..., None], -1)[..., 0]
-    return -jnp.sum(scores, where=batch["loss_mask"])
+    return jax.nn.log_softmax(x @ params["out"])
+
+
+def target_scores(params, batch):
+    """`[batch, seq_len]`: the log-probability of each target."""
+    return jnp.take_along_axis(log_probabilities(params, batch), batch["targets"][..., None], -1)[..., 0]
+
+
+def summed_loss(params, batch):
+    """The sum over the targets to learn. Divide by `loss_mask.sum()` of the whole step, not of each part."""
+    return -jnp.sum(target_scores(params, batch), where=batch["loss_mask"])
 
 
 def descend(params, gradients, n_targets):
