@@ -12,6 +12,8 @@ from fastloader_kernels._compile import ByteRows, ByteRowsOut, Ints, helper, lea
 from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
 from fastloader_kernels.rows import STREAM_BYTES, set_all
 
+_AHEAD = 4096  # bytes
+
 
 def as_bytes(array: NDArray[Any], width: int) -> NDArray[np.uint8]:
     """Views a contiguous array as `[entries, width]` bytes."""
@@ -19,15 +21,19 @@ def as_bytes(array: NDArray[Any], width: int) -> NDArray[np.uint8]:
 
 
 @helper
-def _copy(source: Any, out: Any, stream: bool) -> None:
+def _copy(source: Any, out: Any, upcoming: int, stream: bool) -> None:
+    """The processor does not fetch across pages, so this does: in `source`, and then at the address `upcoming`."""
     n = len(source)
     out_at: Any = np.int64(out.ctypes.data)
+    source_at: Any = np.int64(source.ctypes.data)
     head = -out_at % LINE if n >= LINE else n
     tail = n - (n - head) % LINE
     for j in range(head):
         out[j] = source[j]
     if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
         for j in range(head, tail, LINE):
+            ahead = source_at if j + _AHEAD < n else upcoming - n
+            prefetch(ahead + j + _AHEAD)
             stream_line(out, j, source, j)
     else:
         for j in range(head, tail, LINE):
@@ -41,9 +47,10 @@ def copy_entries_into(addresses: Ints, slots: Ints, counts: Ints, out: ByteRowsO
     """Fills run `i` with consecutive entries from the memory at `addresses[i]`."""
     width, stream = out.shape[1], out.nbytes >= STREAM_BYTES
     for i in range(len(counts)):
-        prefetch(addresses[i + 1 if i + 1 < len(counts) else i])
+        upcoming = addresses[i + (i + 1 < len(counts))]
+        prefetch(upcoming)
         size, target = counts[i] * width, np.int64(out.ctypes.data) + slots[i] * width
-        _copy(array_at(addresses[i], size, np.uint8), array_at(target, size, np.uint8), stream)
+        _copy(array_at(addresses[i], size, np.uint8), array_at(target, size, np.uint8), upcoming, stream)
     fence()
 
 
@@ -59,6 +66,6 @@ def repeat_entries_into(entries: ByteRows, slots: Ints, counts: Ints, out: ByteR
             continue
         done, n = 0, width
         while done < size:  # after the first entry, it doubles what it has written
-            _copy(array_at(source, n, np.uint8), array_at(target + done, n, np.uint8), False)
+            _copy(array_at(source, n, np.uint8), array_at(target + done, n, np.uint8), 0, False)
             source, done = target, done + n
             n = done if done < size - done else size - done
