@@ -22,7 +22,8 @@ from fastloader.io.paths import AnyFile
 from fastloader.pickling import without_cached
 from fastloader.ranges import packed_starts
 from fastloader.state.fingerprint import Digest
-from fastloader_kernels.columns import as_bytes, copy_entries_into
+from fastloader_kernels.columns import as_bytes, copy_entries
+from fastloader_kernels.extents import address_of, whole_store
 from fastloader_kernels.files import prefetch_ranges
 
 Ranges = Callable[[], Iterable[tuple[Ints, Ints]]]  # as `Extents.take` takes them
@@ -72,19 +73,19 @@ class Column(abc.ABC):
         extents, width = self.extents, self.kind.width
         if (tables := extents.addresses) is None:
             held = extents.read(starts, counts, self._opaque)
-            addresses = held.ctypes.data + packed_starts(counts) * width
+            table, addresses, starts = whole_store(len(held)), address_of(held), packed_starts(counts)
         else:
             extents.check_if_due()
-            ranges, stores, offsets, lengths = extents.runs(starts, counts)
-            slots = (slots - packed_starts(counts))[ranges] + packed_starts(lengths)
-            addresses, counts = tables[TOKENS][stores] + offsets * width, lengths
+            table, addresses = extents.table, tables[TOKENS]
             if extents.maps_files and self._watch.is_cold():
-                prefetch_ranges(addresses, counts * width)
-        copy_entries_into(addresses, np.ascontiguousarray(slots), np.ascontiguousarray(counts), as_bytes(out, width))
+                _, stores, offsets, lengths = extents.runs(starts, counts)
+                prefetch_ranges(addresses[stores] + offsets * width, lengths * width)
+        copy_entries(table, addresses, starts, slots, counts, as_bytes(out, width))
 
     def read(self, starts: Ints, counts: Ints) -> NDArray[Any]:
         """The entries of many ranges, end to end."""
         out = np.empty((int(counts.sum()), *self.kind.shape), self.kind.dtype)
+        starts, counts = (np.ascontiguousarray(array, np.int64) for array in (starts, counts))
         self.copy(starts, counts, packed_starts(counts), out)
         return out
 

@@ -81,8 +81,9 @@ class FileArray(StoredArray):
         self.file, self.first_byte, self.dtype = file, first_byte, dtype
 
     def mapped(self, n: int) -> MemoryArray:
-        """Maps `n` entries, which must be aligned."""
+        """Maps `n` entries, or as many as the file holds from `first_byte` on. They need not be aligned."""
         data = self.file.map(random=True)[self.first_byte :]
+        n = min(n, len(data) // self.dtype.itemsize)
         return MemoryArray(data[: n * self.dtype.itemsize].view(self.dtype), self.file, self.first_byte)
 
     @classmethod

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
-from fastloader_kernels.columns import as_bytes, copy_entries_into, repeat_entries_into
+from fastloader_kernels.columns import as_bytes, repeat_entries_into
+from fastloader_kernels.cores import copy_entries_into
 from fastloader_kernels.order import MAX_SIZE, derive_key, permute_into
 from fastloader_kernels.packing import OVERFLOWS, Plan, build_index, locate_packed
 from fastloader_kernels.patterns import match_pattern_into
@@ -135,9 +136,8 @@ def pack_column(
     n_rows, pieces = _packed_pieces("values", len(source), plan, row_numbers, seed, 0)
     out, padding = np.empty((n_rows, plan.seq_len, *source.shape[1:]), source.dtype), np.empty_like(source[:1])
     padding[:], width, segments = fill, padding.nbytes, segments_of(pieces, plan.seq_len)
-    firsts, slots = segments["row"] * plan.seq_len, as_bytes(out, width)
-    addresses = source.ctypes.data + (segments["start"] + (per == "target")) * width
-    copy_entries_into(addresses, firsts + segments["slot"], segments["length"].copy(), slots)
+    firsts, slots, starts = segments["row"] * plan.seq_len, as_bytes(out, width), segments["start"] + (per == "target")
+    copy_entries_into(as_bytes(source, width), starts, firsts + segments["slot"], segments["length"].copy(), slots)
     repeat_entries_into(as_bytes(padding, width), firsts + segments["end"], segments["limit"] - segments["end"], slots)
     return out
 

@@ -42,7 +42,7 @@ def _pointer(_: Any, address: Any) -> Any:
 
 
 def _array_at(_: Any, address: Any, size: Any, like: Any) -> Any:
-    kind = types.Array(like.dtype, 1, "C")
+    kind = types.Array(like.dtype, 1, "C", aligned=False)  # the tokens of an MDS sample may start at any byte
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, itemsize = context.make_array(kind)(context, builder), args[1].type(like.dtype.bitwidth // 8)
@@ -83,7 +83,7 @@ def _copy_line(streaming: bool) -> Any:
 
             narrow = tokens.dtype.bitwidth <= out.dtype.bitwidth
             convert = builder.trunc if not narrow else builder.sext if tokens.dtype.signed else builder.zext
-            ids = builder.load(line_at(tokens, args[2], args[3]), align=tokens.dtype.bitwidth // 8)
+            ids = builder.load(line_at(tokens, args[2], args[3]), align=1)
             ids = convert(ids, ir.VectorType(ir.IntType(out.dtype.bitwidth), size))
             store = builder.store(
                 ids, line_at(out, args[0], args[1]), align=LINE if streaming else out.dtype.bitwidth // 8

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fastloader_kernels._compile import AnyInts, MasksOut, RowsOut, kernel
+from fastloader_kernels._compile import AnyInts, ByteRows, ByteRowsOut, Ints, MasksOut, RowsOut, kernel
 from fastloader_kernels.audio import frame_boundaries_into, pool_matrix_into
-from fastloader_kernels.columns import copy_entries_into, repeat_entries_into
+from fastloader_kernels.columns import copy_entries, repeat_entries_into
 from fastloader_kernels.extents import FIRST
 from fastloader_kernels.order import derive_key, draw_below, permute_index, unpermute_index
 from fastloader_kernels.packing import locate_packed
@@ -59,3 +59,15 @@ def pack_rows_into(
         extents, addresses[1], segments, found, loss_mask, loss_mask[:0], segment_ids, positions, positions[:0]
     )
     return copy_segments(tokens, extents, addresses[0], segments, found, inputs, targets)
+
+
+@kernel
+def copy_entries_into(entries: ByteRows, starts: Ints, slots: Ints, counts: Ints, out: ByteRowsOut) -> None:
+    """Copies `counts[i]` entries from `entries[starts[i]:]` to `out[slots[i]:]`.
+
+    Needs both arrays as uint8 `[n, bytes in an entry]`, and every range within its array.
+    """
+    extents: Any = np.zeros((3, 2), np.int64)
+    addresses: Any = np.zeros(1, np.int64)
+    extents[FIRST, 1], addresses[0] = len(entries), entries.ctypes.data
+    copy_entries(extents, addresses, starts, slots, counts, out)

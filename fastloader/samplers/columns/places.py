@@ -8,6 +8,7 @@ import numpy as np
 from fastloader.arrays import Ints
 from fastloader.ranges import overlaps
 from fastloader.samplers.rows.piece_sampler import PieceSampler
+from fastloader_kernels.columns import COUNT, EMPTY, N_EMPTY, ROW, SLOT, TABLE_ROWS, list_slots
 from fastloader_kernels.pieces import FLAG_BITS
 
 
@@ -30,33 +31,26 @@ class Places:
 
     def __init__(self, sampler: PieceSampler, numbers: Ints, where: Ints) -> None:
         self._sampler, self._segments = sampler, (segments := sampler.piece_reader.segments(numbers))
-        sides = sampler.__traits__().sides
-        rows, side = np.divmod(segments["row"], sides)
-        self._numbers, self._rows = numbers[rows], where[rows] * sides + side
-        self._all_rows = (where[:, None] * sides + np.arange(sides)).reshape(-1)
-        self._slots, self._counts = self._rows * sampler.seq_len + segments["slot"], segments["end"] - segments["slot"]
-
-    @cached_property
-    def _padding(self) -> Runs:
-        """The slots after each segment, and before the first of each row."""
-        segments = self._segments
-        before = segments["slot"] * (np.diff(self._rows, prepend=-1) != 0)
-        slots = np.concatenate([self._slots + self._counts, self._slots - before])
-        counts = np.concatenate([segments["limit"] - segments["end"], before])
-        return Runs(slots[counts > 0], counts[counts > 0], counts[:0])
+        self._numbers, self._where, self._sides = numbers, where, sampler.__traits__().sides
+        list_slots(
+            segments, where, sampler.seq_len, self._sides, table := np.empty((TABLE_ROWS, len(segments)), np.int64)
+        )
+        self._rows, self._slots, self._counts = table[ROW], table[SLOT], table[COUNT]
+        self._padding = Runs(table[EMPTY:N_EMPTY].ravel(), table[N_EMPTY:].ravel(), where)
 
     def _excluded(self, starts: Ints, counts: Ints, slots: Ints) -> list[Runs]:
         """The parts of these runs, one for each segment, whose tokens are excluded."""
         if (exclusions := self._sampler.exclusions) is None:
             return []
-        parts = exclusions.within(starts, starts + counts, self._numbers)
+        parts = exclusions.within(starts, starts + counts, self._numbers[self._segments["row"] // self._sides])
         return [Runs((slots - starts)[parts.ranges] + parts.starts, parts.stops - parts.starts, parts.starts)]
 
     def of_tokens(self, per: str) -> tuple[Runs, list[Runs]]:
         starts = self._segments["start"] + (per == "target" and self._sampler.gives_targets)
-        used = self._counts > 0
-        runs = Runs(self._slots[used], self._counts[used], starts[used])
-        return runs, [self._padding, *self._excluded(starts, self._counts, self._slots)]
+        return Runs(self._slots, self._counts, starts), [
+            self._padding,
+            *self._excluded(starts, self._counts, self._slots),
+        ]
 
     @cached_property
     def of_documents(self) -> tuple[Runs, list[Runs]]:
@@ -65,7 +59,7 @@ class Places:
         if not self._sampler.gives_targets:  # a last slot is only a target, and may hold the next document's separator
             ends = self._segments["length"] > 0
             last = Runs(self._slots + self._counts - 1, ends * 1, self._segments["start"] + self._counts - 2)
-            runs = runs._replace(counts=runs.counts - ends[self._counts > 0])
+            runs = runs._replace(counts=runs.counts - ends)
             runs = Runs(*map(np.concatenate, zip(runs, last, strict=True)))
             blank += self._excluded(last.entries, last.counts, last.slots)
         parts = overlaps(offsets[:-1], offsets[1:], runs.entries, runs.entries + runs.counts)
@@ -83,8 +77,10 @@ class Places:
         else:
             slots, used = self._rows * size + segments["number"] - 1, self._counts > 0
             documents, has_tokens = np.searchsorted(self._sampler.known_documents.offsets, starts, "right") - 1, used
-        filled = np.zeros((self._all_rows.max() + 1) * size, bool)
-        filled[slots[used]] = True
-        empty = (every := (self._all_rows[:, None] * size + np.arange(size)).reshape(-1))[~filled[every]]
-        blank = [Runs(empty, np.ones_like(empty), empty), *self._excluded(starts, has_tokens.astype(np.int64), slots)]
+        blank = self._excluded(starts, has_tokens.astype(np.int64), slots)
+        if not used.all() or size > 1:
+            empty = np.setdiff1d(
+                (self._where[:, None] * size + np.arange(size)).ravel(), slots[used], assume_unique=True
+            )
+            blank.append(Runs(empty, np.ones_like(empty), empty))
         return Runs(slots[used], np.ones_like(slots[used]), documents[used]), blank
