@@ -63,6 +63,7 @@ class Case:
     def __init__(self, random, focus, new_folder, new_remote):
         self.random, self.focus, self.new_folder, self.new_remote = random, focus, new_folder, new_remote
         self.seq_len = self.max_segments = None  # the same for all samplers of an example, so that they can be mixed
+        self.has_columns = False  # attached to every stored corpus
         self.used, self.calls, self.made, self.token_samplers, self.n_ids = [], [], [], [], 0
 
     def pick(self, *choices):
@@ -268,7 +269,27 @@ def draw_stored(case):
     if case.chance(0.35):
         share = case.pick(0.3, 0.8)
         text.mask = np.array([case.chance(share) for _ in text.tokens])
-    return Both(case.use(STORES, text, described), text)
+    corpus = case.use(STORES, text, described)
+    return Both(attached(case, corpus, text) if case.has_columns else corpus, text)
+
+
+def attached(case, corpus, text):
+    """Each entry tells its position. Some columns are in files."""
+    text.marks = 1000 * case.n_ids + np.arange(len(text), dtype=np.int32)
+    columns = {"of_input": (text.marks, "input"), "of_target": (text.marks, "target")}
+    if text.offsets:
+        text.labels = [1000 * case.n_ids + i for i in range(len(text.documents))]
+        columns["label"] = np.array(text.labels, np.int32), "document"
+    for name, (values, per) in columns.items():
+        if case.chance(0.1):
+            np.save(path := case.new_folder() / "column.npy", values)
+            values = path
+        corpus = case.call(attach, corpus, {name: values}, per=per, fill=model.FILLS[name])
+    return corpus
+
+
+def attach(corpus, columns, **options):
+    return corpus.attach(columns, **options)
 
 
 def draw_corpus(case):
@@ -444,6 +465,17 @@ def exclude(case, draw):
     return Both(real, model.excluding(rows, documents, from_row))
 
 
+@entry(WRAPPERS, 3)
+def columns(case, draw):
+    if not case.has_columns:
+        raise Redraw
+    sampler, rows = draw()
+    names = case.random.sample([name for name in model.FILLS if rows.has_labels or name != "label"], case.pick(2, 3))
+    if not rows.keeps_slots or rows.shapes.keys() & names:
+        case.refuses(fl.Columns, sampler, names)
+    return Both(case.call(fl.Columns, sampler, names), model.with_columns(rows, names))
+
+
 def in_turn(samplers):
     return fl.PerEpoch(lambda number: samplers[number % len(samplers)])
 
@@ -507,6 +539,11 @@ def layout_of_preferences(case, draw):
     if not all(model.prompt_and_answers(rows.row(number, ())) for number in range(rows.per_epoch)):
         case.refuses(lambda: epoch(fl.Layout(sampler, "tunix")))
     return Both(case.call(fl.Layout, sampler, "tunix"), model.changed(rows, model.prompt_and_answers))
+
+
+@entry(WRAPPERS, 3, family="outermost")
+def outermost_columns(case, draw):
+    return columns(case, functools.partial(draw, outermost=True))
 
 
 def draw_sampler(case, *, depth, family=None, outermost=False):
@@ -600,6 +637,7 @@ def draw_example(case):
 
     def draw():
         case.seq_len, case.max_segments = case.pick(1, 2, 3, 4, 5, 8, 8, 9, 16), case.pick(1, 2, 3)
+        case.has_columns = case.focus.draw in (columns, outermost_columns) or case.chance()
         sampler, rows = draw_sampler(case, depth=3, outermost=True)
         run = case.attempt(lambda: draw_options(case, sampler, rows))
         if case.focus not in case.used:

@@ -53,9 +53,6 @@ def remainder(corpus):
 
 
 VIEWS = {
-    "whole": lambda c: c,
-    "split": lambda c: c.split(0.3)[1],
-    "range": lambda c: c.select(range(3, 13)),
     "selection": lambda c: c.select([12, 3, 3, 1, 15, 0, 8]).select([6, 0, 1, 2, 3, 4]),
     "joined": lambda c: fl.concatenate([fl.concatenate([c.select([8, 5]), c]), c.split(0.5)[0]]).select(range(1, 22)),
     "remainder": lambda c: remainder(c.select([12, 3, 8, 10])),
@@ -63,6 +60,7 @@ VIEWS = {
 SAMPLERS = [
     lambda c: fl.Packed(c, 8, pad_id=PAD),
     lambda c: fl.Packed(c, 8, pad_id=PAD, shift=False),
+    lambda c: fl.Packed(c, 8, pad_id=PAD, align=4),
     lambda c: fl.Packed(c, 8, pad_id=PAD, shuffle=fl.BlockShuffle(block_tokens=16, width=2)),
     lambda c: fl.Windows(c, 7, pad=True, pad_id=PAD),
     lambda c: fl.Windows(c, 7, pad=True, pad_id=PAD, segments=True),
@@ -70,9 +68,11 @@ SAMPLERS = [
 ]
 
 
-@pytest.mark.parametrize("bos", [{}, {"bos_id": 0}], ids=["eos", "bos"])
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize(
+    ("view", "bos"), [("joined", {}), ("joined", {"bos_id": 0}), ("selection", {}), ("remainder", {})]
+)
 def test_every_slot_has_its_own_entry(view, bos):
+    view = VIEWS[view]
     corpus = view(attached(plain(**bos)))
     assert corpus.columns == NAMES[:3]
     for make in SAMPLERS:

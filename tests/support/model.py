@@ -17,6 +17,7 @@ import reference
 from reference import key_of
 
 EOS, BOS, FIRST_ID = 1, 2, 16  # padding and separators have ids below FIRST_ID
+FILLS = {"of_input": -3, "of_target": -4, "_document": -1, "label": -5}
 STEP_SEED = 0x6D6978
 
 # They are slow, and small examples often ask the same.
@@ -27,12 +28,14 @@ permute, block_order = map(functools.lru_cache(1 << 14), (reference.permute, ref
 
 @dataclass
 class Text:
-    """A corpus. `leading` says that separators start its documents."""
+    """A corpus. `leading` says that separators start its documents. `marks` and `labels` are columns."""
 
     tokens: np.ndarray
     offsets: list | None = None
     mask: np.ndarray | None = None
     leading: bool = False
+    marks: np.ndarray | None = None
+    labels: list | None = None
 
     def __len__(self):
         return len(self.tokens)
@@ -61,21 +64,24 @@ class Text:
             found.append((document, max(start, first) - first, min(stop, last) - first))
         return found
 
-    def gather(self, ranges):
-        """Each range becomes a document."""
+    def gather(self, ranges, ids):
+        """Each range becomes a document. It is part of document `ids[i]`."""
         where = [position for start, stop in ranges for position in range(start, stop)]
         offsets = self.offsets and [0, *itertools.accumulate(stop - start for start, stop in ranges)]
-        return Text(self.tokens[where], offsets, None if self.mask is None else self.mask[where], self.leading)
+        mask, marks = (None if array is None else array[where] for array in (self.mask, self.marks))
+        return Text(
+            self.tokens[where], offsets, mask, self.leading, marks, self.labels and [self.labels[i] for i in ids]
+        )
 
     def select(self, ids):
-        return self.gather([self.documents[i] for i in ids])
+        return self.gather([self.documents[i] for i in ids], ids)
 
     def split(self, fraction):
         cut = math.floor(Fraction(str(fraction)) * len(self))
         if len(self.documents) == 1:
-            return self.gather([(0, cut)]), self.gather([(cut, len(self))])
+            return self.gather([(0, cut)], [0]), self.gather([(cut, len(self))], [0])
         n_first = sum(stop <= cut for _, stop in self.documents)
-        return self.gather(self.documents[:n_first]), self.gather(self.documents[n_first:])
+        return self.select(range(n_first)), self.select(range(n_first, len(self.documents)))
 
 
 def concatenate(texts):
@@ -85,6 +91,8 @@ def concatenate(texts):
         [0, *itertools.accumulate(lengths)] if all(text.offsets for text in texts) else None,
         np.concatenate([text.learned for text in texts]) if any(text.mask is not None for text in texts) else None,
         all(text.leading for text in texts),
+        None if texts[0].marks is None else np.concatenate([text.marks for text in texts]),
+        [label for text in texts for label in text.labels] if all(text.labels for text in texts) else None,
     )
 
 
@@ -98,6 +106,7 @@ class Row:
     length: int  # the slots that are not padding; of a preference pair, on its longer side
     cost: int  # for balance
     turn: int | None  # under BlockShuffle
+    columns: dict  # what Columns would add
 
 
 @dataclass
@@ -115,6 +124,8 @@ class Rows:
     has_blocks: bool = False
     is_mixed: bool = False
     can_be_compact: bool = True
+    keeps_slots: bool = True
+    has_labels: bool = False
     ignored: dict = field(default_factory=dict)  # what zero rows hold, where that is not 0
 
     @functools.cached_property
@@ -129,6 +140,7 @@ def _lay_out(
     ids = {name: np.full(seq_len, pad_id, np.int32) for name in ("inputs", "targets", "tokens")}
     row = {**ids, "loss_mask": np.zeros(seq_len, bool), "reset": np.zeros(seq_len, bool), "length": np.int32(0)}
     row |= {"segment_ids": np.zeros(seq_len, np.int32), "positions": np.zeros(seq_len, np.int32)}
+    row |= {name: np.full(seq_len, fill, np.int32) for name, fill in FILLS.items()}
     sizes = [n_pairs + (not shift) for _, n_pairs in pieces]
     ends = [seq_len - sum(sizes) if left else 0]
     for segment, ((start, n_pairs), size) in enumerate(zip(pieces, sizes, strict=True), 1):
@@ -143,6 +155,13 @@ def _lay_out(
             row["inputs"][slots], row["targets"][slots], row["loss_mask"][slots] = tokens[:-1], tokens[1:], learned
         else:
             row["tokens"][slots], row["loss_mask"][slots] = tokens, [False, *learned]
+        if text.marks is not None:
+            marks = [np.where(blank, FILLS[name], text.marks[own]) for name in ("of_input", "of_target")]
+            row["of_input"][slots], row["of_target"][slots] = marks[0][:size], marks[1][-size:]
+            numbers = np.where(blank, -1, documents)
+            if not shift and n_pairs and not blank[-1]:  # the last token is only a target
+                numbers[-1] = numbers[-2]
+            row["_document"][slots] = numbers[:size]
         row["segment_ids"][slots], row["positions"][slots] = segment, range(size)
         row["length"] += 0 if blank[0] else size
     row["cu_seqlens"] = np.array(ends + ends[-1:] * ((max_segments or 0) - len(pieces)), np.int32)
@@ -159,7 +178,7 @@ def _token_rows(text, seq_len, per_epoch, locate, names, *, promised=None, extra
         if sides:
             both = [_lay_out(text, [piece], seq_len, blanked, **layout)[0] for piece in pieces]
             fields, sizes = (
-                {name: np.stack([side[name] for side in both]) for name in names},
+                {name: np.stack([side[name] for side in both]) for name in both[0]},
                 [max(n for _, n in pieces)],
             )
         else:
@@ -167,13 +186,22 @@ def _token_rows(text, seq_len, per_epoch, locate, names, *, promised=None, extra
         if extra:
             extra(fields, pieces)
         cost = sum(size**2 for size in sizes)
-        return Row({name: fields[name] for name in names}, [(None, *span) for span in spans], sum(sizes), cost, turn)
+        if sides or "length" in names:  # one document for each side. An empty one has nothing to exclude.
+            numbers = [-1 if i in blanked and range(*text.documents[i]) else i for i, _, _ in spans]
+            fields["_document"] = np.array(numbers if sides else numbers[0], np.int32)
+        fields["label"] = np.array([*(text.labels or [0] * len(text.documents)), FILLS["label"]], np.int32)[
+            fields["_document"]
+        ]
+        own, columns = ({name: fields[name] for name in chosen} for chosen in (names, FILLS))
+        return Row(own, [(None, *span) for span in spans], sum(sizes), cost, turn, columns)
 
     def taught():
         return sum(int(np.sum(row(i, ()).fields.get("loss_mask", seq_len))) for i in range(per_epoch))
 
     promised = promised and [position for position in promised if text.learned[position + 1]]
-    rows = Rows(row, per_epoch, {}, text, promised, taught, has_segments="segment_ids" in names)
+    rows = Rows(
+        row, per_epoch, {}, text, promised, taught, has_segments="segment_ids" in names, has_labels=bool(text.labels)
+    )
     rows.sources[None] = rows
     return rows
 
@@ -377,7 +405,7 @@ def changed(inner, change, **facts):
         before = inner.row(number, excluded)
         return replace(before, fields=change(before, number))
 
-    return replace(inner, row=row, **{"can_be_compact": False, **facts})
+    return replace(inner, row=row, **{"can_be_compact": False, "keeps_slots": False, **facts})
 
 
 def marked(inner, pattern):
@@ -386,7 +414,15 @@ def marked(inner, pattern):
         segments = row.fields.get("segment_ids", np.arange(len(inputs)) < row.length).tolist()
         return {**row.fields, "event_mask": np.array(reference.matches(inputs, pattern, segments))}
 
-    return changed(inner, mark)
+    return changed(inner, mark, keeps_slots=inner.keeps_slots)
+
+
+def with_columns(inner, names):
+    def add(row, _):
+        return row.fields | {name: row.columns[name] for name in names}
+
+    ignored = inner.ignored | {name: FILLS[name] for name in names}
+    return changed(inner, add, can_be_compact=inner.can_be_compact, keeps_slots=True, ignored=ignored)
 
 
 def excluding(inner, documents, from_row):
@@ -418,7 +454,13 @@ def laid_out(inner, trainer):
         return theirs | {name: value for name, value in ours.items() if name not in left_out}
 
     ignored = {"labels": -100} if trainer == "huggingface" else {}
-    return changed(inner, rename, can_be_compact=inner.can_be_compact, ignored=ignored)
+    return changed(
+        inner,
+        rename,
+        can_be_compact=inner.can_be_compact,
+        keeps_slots=inner.keeps_slots,
+        ignored=inner.ignored | ignored,
+    )
 
 
 def prompt_and_answers(row, _=None):
@@ -481,6 +523,8 @@ def mixed(sources, phases, by):
         has_segments=all(rows.has_segments for rows in sources.values()),
         has_blocks=any(rows.has_blocks for rows in sources.values()),
         can_be_compact=all(rows.can_be_compact for rows in sources.values()),
+        keeps_slots=all(rows.keeps_slots for rows in sources.values()),
+        has_labels=all(rows.has_labels for rows in sources.values()),
         is_mixed=True,
     )
 

@@ -68,19 +68,16 @@ class Places:
 
     def of_segments(self, size: int) -> tuple[Runs, list[Runs]]:
         """Each row has `size` entries, and each segment gets one: that of its first token's document."""
-        segments, starts = self._segments, self._segments["start"]
+        segments, starts, offsets = self._segments, self._segments["start"], self._sampler.known_documents.offsets
         if self._sampler.__traits__().one_document:  # whose piece names it, even if it is empty
             slots, used, documents = self._rows, np.ones(len(segments), bool), segments["flags"] >> FLAG_BITS
-            has_tokens = (
-                np.diff(self._sampler.known_documents.offsets[np.stack([documents, documents + 1])], axis=0)[0] > 0
-            )
+            has_tokens = offsets[documents] < offsets[documents + 1]
         else:
             slots, used = self._rows * size + segments["number"] - 1, self._counts > 0
-            documents, has_tokens = np.searchsorted(self._sampler.known_documents.offsets, starts, "right") - 1, used
+            documents, has_tokens = np.searchsorted(offsets, starts, "right") - 1, used
         blank = self._excluded(starts, has_tokens.astype(np.int64), slots)
         if not used.all() or size > 1:
-            empty = np.setdiff1d(
-                (self._where[:, None] * size + np.arange(size)).ravel(), slots[used], assume_unique=True
-            )
+            every = (self._where[:, None] * size + np.arange(size)).ravel()
+            empty = np.setdiff1d(every, slots[used], assume_unique=True)
             blank.append(Runs(empty, np.ones_like(empty), empty))
         return Runs(slots[used], np.ones_like(slots[used]), documents[used]), blank
