@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ from fastloader.corpus.records import LINE, PATH, Origin
 from fastloader.corpus.subclasses import SETTINGS, SubclassContents, takes_ranges
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, OutOfRangeError, check_int
 from fastloader.io.paths import PathLike
+from fastloader.tokenizers import Tokenizer
 
 Member = TypeVar("Member")
 
@@ -192,12 +194,24 @@ class Corpus:
         """The size of the documents' text in UTF-8, for bits per byte. None if it is not known."""
         return _contents_of(self).records.n_bytes
 
+    @_overridable  # type: ignore[prop-decorator]
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the largest id of the corpus's tokenizer, or None if it has no tokenizer."""
+        recorded = _contents_of(self).tokenizer if isinstance(self, BuiltInCorpus) else None
+        return None if recorded is None else recorded.vocab_size or recorded.load().vocab_size
+
+    @_overridable
+    def encode(self, text: str) -> NDArray[np.int32]:
+        """The ids of a text, with no start or end token. As in `prepare`, a special token's text is ordinary text."""
+        if not isinstance(text, str):
+            raise BadTypeError(f"encode() takes one string, but got {text!r:.80}. Call it once for each text.")
+        return _tokenizer_of(self).encode([re.sub("[\ud800-\udfff]", "\ufffd", text)])[0].astype(np.int32)
+
     def decode(self, ids: ArrayLike) -> str:
         """Decodes ids to text with the corpus's tokenizer. Negative ids, such as ignored labels, are left out."""
-        if (contents := _contents_of(self)).tokenizer is None:
-            raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
-        array = token_array("ids", ids)
-        return contents.tokenizer.load().decode(array[array >= 0].tolist())
+        tokenizer, array = _tokenizer_of(self), token_array("ids", ids)
+        return tokenizer.decode(array[array >= 0].tolist())
 
     def split(self, fraction: float) -> tuple["Corpus", "Corpus"]:
         """Two views, cut at the last document boundary within `fraction` of the tokens.
@@ -244,6 +258,12 @@ class BuiltInCorpus(Corpus):
 
     def __init__(self, contents: Contents) -> None:
         vars(self)[_CONTENTS] = contents
+
+
+def _tokenizer_of(corpus: Corpus) -> Tokenizer:
+    if (contents := _contents_of(corpus)).tokenizer is None:
+        raise BadValueError(f"{contents.name} does not record its tokenizer. Pass tokenizer= to open_corpus.")
+    return contents.tokenizer.load()
 
 
 def _distance(corpus: Corpus, name: str) -> int | None:

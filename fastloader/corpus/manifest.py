@@ -98,7 +98,16 @@ class Manifest:
     columns: dict[str, str] | None = None  # the type of each kept column; None if not even origins are stored
     inputs: list[dict[str, Any]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
-    shards: list[ShardEntry] = field(default_factory=list, repr=False)
+    shards: list[ShardEntry] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        parts = [f"{name} {s.n_documents:,} documents, {s.n_tokens:,} tokens" for name, s in self.splits.items()]
+        parts.append(
+            f"{self.dtype} of {self.tokenizer or 'no recorded tokenizer'}" + ", with a loss mask" * self.has_loss_mask
+        )
+        counts = {"skipped": self.skipped, "altered": self.altered}
+        parts += [f"{sum(own.values()):,} {name}" for name, own in counts.items() if own]
+        return f"<Manifest: {'; '.join(parts)}>"
 
     def to_json(self) -> str:
         fields = {"format": "fastloader", **vars(self), "splits": {k: vars(v) for k, v in self.splits.items()}}

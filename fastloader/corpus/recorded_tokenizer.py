@@ -1,15 +1,17 @@
 """`RecordedTokenizer`: names the tokenizer of a corpus, and loads it, if possible from files stored with the corpus."""
 
 import hashlib
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from fastloader.arrays import digest_of
-from fastloader.errors import BadValueError, file_errors
+from fastloader.errors import BadValueError, MissingFileError, file_errors
 from fastloader.io.paths import AnyPath
-from fastloader.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_files
+from fastloader.tokenizers import Tokenizer, TokenizerLike, load_tokenizer, tokenizer_from_files
+from fastloader.tokenizers.objects import is_object_name
 
 _MAX_LOADED = 4
 _loaded: dict[tuple[str, ...], Tokenizer] = {}  # by name and checksums, most recent last
@@ -18,12 +20,24 @@ _loading = threading.Lock()  # so that a worker's threads load one copy between 
 
 @dataclass(frozen=True)
 class RecordedTokenizer:
-    """`vocabulary` is a digest, if one is known. `files` has the SHA-256 of each stored file, by path in `folder`."""
+    """`vocabulary` is a digest, if one is known. `files` has the SHA-256 of each stored file, by path in `folder`.
+
+    `held` has the content of those files, by name, for an object that no folder has yet.
+    """
 
     name: str
     vocabulary: str | None = None
     files: Mapping[str, str] = field(default_factory=dict)
     folder: AnyPath | None = None
+    vocab_size: int | None = None
+    held: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+
+    @staticmethod
+    def given(tokenizer: TokenizerLike) -> "RecordedTokenizer":
+        """Returns the record for a user's `tokenizer=`. A name or a path is not loaded until it is needed."""
+        if isinstance(tokenizer, str | os.PathLike):
+            return RecordedTokenizer(os.fspath(tokenizer))
+        return RecordedTokenizer.of(load_tokenizer(tokenizer))
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "RecordedTokenizer":
@@ -32,7 +46,8 @@ class RecordedTokenizer:
         # Named by content, so that replacing a corpus does not change the old one's files.
         folder = f"tokenizer-{digest_of(sorted(checksums.items()))}"
         files = {f"{folder}/{name}": checksum for name, checksum in checksums.items()}
-        recorded = RecordedTokenizer(tokenizer.name, tokenizer.vocabulary, files)
+        held = tokenizer.files if is_object_name(tokenizer.name) else {}
+        recorded = RecordedTokenizer(tokenizer.name, tokenizer.vocabulary, files, None, tokenizer.vocab_size, held)
         if files:
             with _loading:
                 recorded._remember(tokenizer)
@@ -61,6 +76,8 @@ class RecordedTokenizer:
         return self.name == other.name
 
     def _read_stored(self) -> Tokenizer | None:
+        if self.held:
+            return tokenizer_from_files(self.name, self.held)
         if self.folder is None or not self.files or not all((self.folder / name).is_file() for name in self.files):
             return None
         contents = {}
@@ -77,6 +94,11 @@ class RecordedTokenizer:
             if stored := _loaded.get(self._key) or self._read_stored():
                 self._remember(stored)
                 return stored
+            if self.files and is_object_name(self.name):
+                raise MissingFileError(
+                    f"{self.folder} lacks the files of its tokenizer {self.name}, such as {min(self.files)}. Copy them "
+                    "too, or pass tokenizer=."
+                )
             tokenizer = load_tokenizer(self.name)
         if self.vocabulary not in (None, tokenizer.vocabulary):
             raise BadValueError(

@@ -32,6 +32,7 @@ from fastloader.text.fields import check_switches
 from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
+from fastloader.tokenizers import TokenizerLike
 
 _log = logging.getLogger("fastloader")
 
@@ -56,7 +57,7 @@ def _finish(
 
 def _token_fields(encoder: Encoder, tally: Tally, sharded: bool) -> dict[str, Any]:
     """Returns the manifest's fields that describe the tokens and the tokenizer."""
-    fields: dict[str, Any] = {"bos_id": encoder.bos_id, "has_loss_mask": tally.has_mask or encoder.tuning is not None}
+    fields: dict[str, Any] = {"bos_id": encoder.bos_id, "has_loss_mask": tally.has_mask or encoder.has_mask}
     if tally.tokenized and encoder.is_default:
         dtype = "uint32" if sharded or tally.max_id >= 2**16 else "uint16"  # shards are narrowed only by joining
         return fields | {"dtype": dtype, "tokenizer": None, "vocab_size": None, "eos_id": None}
@@ -84,7 +85,7 @@ def prepare(
     inputs: Any,
     out: PathLike,
     *,
-    tokenizer: PathLike = DEFAULT_TOKENIZER,
+    tokenizer: TokenizerLike = DEFAULT_TOKENIZER,
     text_field: str | Sequence[str] | None = None,
     max_documents: int | None = None,
     val: float = 0.01,
@@ -112,6 +113,8 @@ def prepare(
     mask_prompt: bool = False,
     preferences: bool = False,
     escape_special_tokens: bool = False,
+    prompts: bool = False,
+    bos_token: str | None = None,
 ) -> Manifest:
     """Tokenizes text into `train`, `val` and `test` splits in the folder `out`. A rerun reuses finished work.
 
@@ -119,7 +122,8 @@ def prepare(
         inputs: files, folders and globs, by path or URL, and `hf://datasets/NAME@revision` addresses. Or an iterable
             of texts or dicts.
         out: a local folder, or an `s3://`, `gs://` or `az://` URL, which implies `sharded`.
-        tokenizer: "bytes", a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`.
+        tokenizer: "bytes", a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`. Or a
+            `tokenizers.Tokenizer`, a `tiktoken.Encoding` or a transformers tokenizer, which is stored with the corpus.
             Records with `input_ids` are stored as they are, and record a tokenizer only if one is passed.
         text_field: the field that holds a record's text, or several to join, in place of the default fields.
         max_documents: stop reading after this many.
@@ -149,6 +153,9 @@ def prepare(
         preferences: read pairs. `chosen` is document `2i`, and `rejected` is `2i + 1`. Text needs `chat` or
             `mask_prompt` too.
         escape_special_tokens: with `chat`, encode the text of a special token inside a message as ordinary text.
+        prompts: store each record up to its final reply, with no end token and no mask, to generate from. With `chat`,
+            it ends with the generation prompt.
+        bos_token: the text of a token to put before each document. With `chat`, it is the template's `bos_token`.
     """
     storage_options, fractions = check_options(storage_options), check_fractions(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
@@ -178,6 +185,7 @@ def prepare(
         template_options=template_options,
         escape_special_tokens=escape_special_tokens,
         eos_token=eos_token,
+        prompts=prompts,
     )
     limit, per_record = records_within(max_documents, tuning), 2 if preferences else 1
     folder = folder_at(out, prepared.WORK, storage_options)
@@ -188,7 +196,7 @@ def prepare(
             inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
         )
         listed.list_datasets()
-        encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, tuning=tuning)
+        encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, bos_token=bos_token, tuning=tuning)
         return listed, encoder, call_digest(listed, encoder, (options, max_documents, fractions, split_by, sharded))
 
     try:
@@ -206,7 +214,7 @@ def prepare(
 
     with workspace.opened(stored_files) as run, workers_for(executor, workers, total_bytes) as (pool, n_workers):
         # Workers load the tokenizer from the working folder, so they need no copy of their own.
-        encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path))
+        encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path, held={}))
         tasks = iter(Planner(listed, options, encoder, limit, lambda: tally.n_documents))
         first = list(itertools.islice(tasks, n_workers)) if total_bytes is not None and n_workers else []
         runner = Runner(
@@ -231,8 +239,13 @@ def prepare(
             "val": float(fractions[0]),
             "test": float(fractions[1]),
         }
-        settings |= {"split_by": split_by, **settings_of(encoder.tuning), "bos": bool(bos), "eos_token": eos_token}
-        settings |= {CALL: call} if call else {}
+        settings |= {
+            "split_by": split_by,
+            **settings_of(encoder.tuning),
+            "bos": encoder.bos_id is not None,
+            "eos_token": eos_token,
+        }
+        settings |= {name: value for name, value in {"bos_token": bos_token, CALL: call}.items() if value}
         if tally.tokenized and not tally.has_mask:
             for part in tally.parts:  # the commit deletes files that no shard lists
                 del part.entry.sizes[prepared.MASK], part.entry.checksums[prepared.MASK]

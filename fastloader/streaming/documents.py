@@ -15,7 +15,6 @@ from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadValueError, StorageError, check_int
 from fastloader.fixed import fixed
 from fastloader.io.file import File
-from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.iterators.cursor import cannot_go_back
 from fastloader.iterators.dataset import Dataset
@@ -28,6 +27,7 @@ from fastloader.text.fragments import Fragment
 from fastloader.text.hub_datasets import StreamedDataset
 from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
+from fastloader.tokenizers import TokenizerLike
 
 _BATCH_CHARACTERS = 1 << 20  # text to tokenize per call; tokenizers are fastest on many texts at once
 
@@ -102,7 +102,7 @@ class TokenizedDocuments(Dataset):
         self,
         inputs: Any,
         *,
-        tokenizer: PathLike = "gpt2",
+        tokenizer: TokenizerLike = "gpt2",
         text_field: str | Sequence[str] | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -115,6 +115,8 @@ class TokenizedDocuments(Dataset):
         encoding: str | None = None,
         strip: bool = True,
         bos: bool = False,
+        eos_token: str | None = None,
+        bos_token: str | None = None,
     ) -> None:
         super().__init__()
         world_size = check_int("world_size", world_size)
@@ -124,7 +126,9 @@ class TokenizedDocuments(Dataset):
         resolved = Inputs(
             inputs, config=config, split=split, any_type=bool(format), storage_options=check_options(storage_options)
         )
-        self._inputs = _RankInputs(resolved, options, Encoder.for_tokenizer(tokenizer, bos=bos), rank, world_size)
+        encoder = Encoder.for_tokenizer(tokenizer, bos=bos, eos_token=eos_token, bos_token=bos_token)
+        self._inputs = _RankInputs(resolved, options, encoder, rank, world_size)
+        given |= {name: token for name, token in {"eos_token": eos_token, "bos_token": bos_token}.items() if token}
         given |= {name: value for name in ("format", "encoding") if (value := getattr(options, name))}
         given |= ({} if strip else {"strip": False}) | ({"bos": True} if bos else {})  # older states have neither
         settings = {"tokenizer": self._inputs.encoder.digest, "rank": rank, "world_size": world_size, **plain(given)}

@@ -244,8 +244,10 @@ class DocumentReader:
     def _read_plain_text(self, opened: OpenInput, file: File, where: str) -> Iterator[Document]:
         """Yields the file as one document. A long file is not held, but read again for each pass over its fragments."""
         if tuning := self._encoder.tuning:
-            option = "chat=True" if tuning.chat else "mask_prompt=True" if tuning.mask_prompt else "preferences=True"
-            raise Fault("unknown schema", f"{option} needs records such as 'messages', not plain text. Remove {option}")
+            remedy = (
+                "Pass separator= (--separator) to read prompts from it" if tuning.prompts else f"Remove {tuning.named}"
+            )
+            raise Fault("unknown schema", f"{tuning.named} needs records such as 'messages', not plain text. {remedy}")
         altered: set[str] = set()
         rest = self._text_fragments(opened, altered)
 

@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
-from fastloader.errors import INT32_MAX, BadValueError
-from fastloader.io.paths import PathLike
+from fastloader.errors import INT32_MAX, BadTypeError, BadValueError
 from fastloader.text.conversations.masks import answer_masks, common_prefix_length, encode_chats
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.fields import check_switches
 from fastloader.text.fragments import Fragment
-from fastloader.tokenizers import Tokenizer, load_tokenizer
+from fastloader.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
 
 
@@ -35,6 +34,18 @@ def _leaked(tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
         for i, token in tokenizer.leaked_tokens.items()
         if counts[i]
     }
+
+
+def _named_token(tokenizer: Tokenizer, option: str, token: Any) -> int:
+    """Returns the id for `eos_token=` or `bos_token=`."""
+    if not isinstance(token, str):
+        raise BadTypeError(f"{option} must be the text of a token, but is {token!r}.")
+    if (found := tokenizer.token_id(token)) is None:
+        raise BadValueError(
+            f"The tokenizer {tokenizer.name!r} has no token {token!r}. Name one that it has with {option}= "
+            f"(--{option.replace('_', '-')}), or add that token to it."
+        )
+    return found
 
 
 class Encoded(NamedTuple):
@@ -59,37 +70,61 @@ class Encoder:
     option_for_text: str | None = None  # an option that was passed, and that records of ids cannot obey
 
     @property
+    def has_mask(self) -> bool:
+        return self.tuning is not None and not self.tuning.prompts
+
+    @property
     def name(self) -> str:
         return self.tokenizer.name
 
     @classmethod
     def for_tokenizer(
-        cls, name: PathLike, *, eos_token: str | None = None, bos: bool = False, tuning: Tuning | None = None
+        cls,
+        name: TokenizerLike,
+        *,
+        eos_token: str | None = None,
+        bos: bool = False,
+        bos_token: str | None = None,
+        tuning: Tuning | None = None,
     ) -> "Encoder":
+        if isinstance(bos, str):
+            raise BadTypeError(f"bos must be True or False, but is {bos!r}. Name a start token with bos_token=.")
         check_switches(bos=bos)
         is_default, chat = isinstance(name, _Default), bool(tuning and tuning.chat)
-        option = (
-            "bos=True" if bos else "eos_token= with no tokenizer=" if is_default and eos_token is not None else None
-        )
+        for_text = {
+            "bos=True": bos,
+            "bos_token=": bos_token is not None,
+            "eos_token= with no tokenizer=": is_default and eos_token is not None,
+        }
+        option = next((option for option, is_given in for_text.items() if is_given), None)
         if is_default and not (option or (tuning and tuning.reads_text)):  # it is not loaded until some text needs it
             return cls(RecordedTokenizer("gpt2"), "gpt2", _GPT2_EOS_ID, None, tuning, is_default=True)
         tokenizer = load_tokenizer(str(name) if is_default else name)
         tuning = tuning and tuning.with_templates(tokenizer)
-        eos_id = tokenizer.eos_id if eos_token is None else tokenizer.token_id(eos_token)
-        if eos_id is None and (eos_token is not None or not chat):
-            problem = "does not define an end token" if eos_token is None else f"has no token {eos_token!r}"
-            raise BadValueError(f"The tokenizer {tokenizer.name!r} {problem}. Set one with eos_token= (--eos-token).")
-        if bos and (chat or tokenizer.bos_id is None):
-            problem = (
-                "the chat template already adds the start token" if chat else f"{tokenizer.name!r} has no start token"
+        eos_id = tokenizer.eos_id if eos_token is None else _named_token(tokenizer, "eos_token", eos_token)
+        if eos_id is None and not chat:
+            raise BadValueError(
+                f"The tokenizer {tokenizer.name!r} does not define an end token. Name one of its tokens with "
+                "eos_token= (--eos-token). If none suits, first add a special token to it, such as <|endoftext|>."
             )
-            raise BadValueError(f"Cannot use bos=True: {problem}. Remove that option.")
+        if bos and chat:
+            raise BadValueError(
+                "Cannot use bos=True: the chat template already adds the start token. Remove that option."
+            )
+        bos_id = tokenizer.bos_id if bos else None
+        if bos_token is not None:
+            bos_id = _named_token(tokenizer, "bos_token", bos_token)
+            if tuning and chat:
+                tuning, bos_id = tuning.with_bos_token(bos_token), None
+        elif bos and bos_id is None:
+            raise BadValueError(
+                f"Cannot use bos=True: {tokenizer.name!r} has no start token. Name one with bos_token= (--bos-token)."
+            )
         if tokenizer.vocab_size - 1 > INT32_MAX:
             raise BadValueError(
                 f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
                 "Use another tokenizer."
             )
-        bos_id = tokenizer.bos_id if bos else None
         return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, bos_id, tuning, is_default, option)
 
     def load(self) -> Tokenizer:
@@ -106,10 +141,12 @@ class Encoder:
         return common_prefix_length(alone, together) == len(alone)
 
     def encode(self, fragments: list[Fragment]) -> Encoded:
-        """Tokenizes fragments, which must be all text or all ids. The mask is None for plain text."""
+        """Tokenizes fragments, which must be all text or all ids. The mask is None for plain text and prompts."""
         if fragments[0].ids:
             return self._join_ids(fragments)
         tokenizer = self.load()
+        if self.tuning and self.tuning.prompts:
+            return self._encode_prompts(tokenizer, self.tuning, fragments)
         if self.tuning and self.tuning.chat:
             ids, masks = encode_chats(cast(HuggingFace, tokenizer), fragments)
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
@@ -133,6 +170,23 @@ class Encoder:
             masks, around = answer_masks(tokenizer, fragments, bodies), (np.zeros(len(start), bool), np.ones(1, bool))
             mask = np.concatenate([part for body in masks for part in (around[0], body, around[1])])
         return Encoded(tokens, np.array(lengths), mask, _leaked(tokenizer, bodies))
+
+    def _encode_prompts(self, tokenizer: Tokenizer, tuning: Tuning, fragments: list[Fragment]) -> Encoded:
+        texts = [fragment.text for fragment in fragments]
+        if tuning.chat:
+            bodies = encode_chats(cast(HuggingFace, tokenizer), fragments)[0]
+        elif tuning.mask_prompt:  # as in training, where GPT-2 divides the blank line differently since a word follows
+            answered = tokenizer.encode([text + "A" * text.endswith("\n\n") for text in texts])
+            masks = answer_masks(tokenizer, [Fragment(text, turns=((len(text), 0),)) for text in texts], answered)
+            bodies = [ids[~mask] for ids, mask in zip(answered, masks, strict=True)]
+        else:
+            bodies = tokenizer.encode(texts)
+        start = np.array([] if self.bos_id is None else [self.bos_id], np.uint32)
+        tokens = np.concatenate(
+            [part for ids in bodies for part in (start, ids)], dtype=tokenizer.dtype, casting="unsafe"
+        )
+        lengths = np.array([len(start) + len(ids) for ids in bodies])
+        return Encoded(tokens, lengths, None, {} if tuning.chat else _leaked(tokenizer, bodies))
 
     def _join_ids(self, fragments: list[Fragment]) -> Encoded:
         """Always gives a mask and a dtype that holds any id, since other workers' records may need them."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fastloader.text.fields import unread_warning
 
+LEFT_OFF = "records whose final reply is left off"  # counted without a warning, since `prompts=True` asks for it
 _LOST = "the rest of "  # starts the kind of a hint about a file that was abandoned
 _MAX_NAMED = 10  # abandoned files that a warning names
 
@@ -35,7 +36,7 @@ class Findings:
 
     def warnings(self) -> dict[str, str]:
         """Returns the messages to log, by kind."""
-        altered = {what: f"{count:,} {what}." for what, count in self.altered.items()}
+        altered = {what: f"{count:,} {what}." for what, count in self.altered.items() if what != LEFT_OFF}
         hints = {kind: message for kind, message in self.hints.items() if not kind.startswith(_LOST)}
         if lost := sorted(self.hints[kind] for kind in self.hints.keys() - hints.keys()):
             first_few = "\n  ".join(lost[:_MAX_NAMED]) + "\n  ..." * (len(lost) > _MAX_NAMED)

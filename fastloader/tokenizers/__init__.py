@@ -5,12 +5,21 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from fastloader.errors import BadTypeError, MissingFileError, file_errors
+from fastloader.errors import MissingFileError, file_errors
 from fastloader.tokenizers.base import Bytes, Tokenizer
 from fastloader.tokenizers.huggingface import OTHER_FILES, HuggingFace, beside, on_hub
-from fastloader.tokenizers.ranks import FAMILIES, RANK_FILE, Gpt2, load_encoding, parse_rank_file
+from fastloader.tokenizers.objects import TokenizerLike, files_of
+from fastloader.tokenizers.ranks import (
+    ENCODING_FILE,
+    FAMILIES,
+    RANK_FILE,
+    Gpt2,
+    load_encoding,
+    parse_rank_file,
+    stored_encoding,
+)
 
-__all__ = ["Tokenizer", "load_tokenizer", "tokenizer_from_files"]
+__all__ = ["Tokenizer", "TokenizerLike", "load_tokenizer", "tokenizer_from_files"]
 
 
 @functools.lru_cache(maxsize=4)
@@ -35,16 +44,18 @@ def _from_file(path: Path, family: str | None, mtimes: tuple[int, ...]) -> Token
 
 def tokenizer_from_files(name: str, files: Mapping[str, bytes]) -> Tokenizer:
     """Rebuilds a tokenizer from its saved `name` and `files`."""
+    if ENCODING_FILE in files:
+        return stored_encoding(name, files)
     if RANK_FILE in files:
         path, _, family = name.rpartition(":")
         return parse_rank_file(Path(path), files[RANK_FILE], family)
     return HuggingFace(name, lambda wanted: (wanted, files[wanted]) if wanted in files else None)
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
-    """Loads `bytes`, a tiktoken name or rank file, or a Hugging Face name, folder or `tokenizer.json`."""
+def load_tokenizer(name: TokenizerLike) -> Tokenizer:
+    """Loads `bytes`, a tiktoken name or rank file, a Hugging Face name, folder or `tokenizer.json`, or an object."""
     if not isinstance(name, str | os.PathLike):
-        raise BadTypeError(f"tokenizer must be a name or a path, but is a {type(name).__name__}.")
+        return tokenizer_from_files(*files_of(name))
     if name == "bytes" or name in FAMILIES:
         return _from_name(name)
     text = os.fspath(name)

@@ -10,6 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Common special tokens, tried in order if no `tokenizer_config.json` defines the token.
+COMMON_TOKENS = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]", "<|endoftext|>"),
+}
+
 
 def vocabulary_digest(ids: Mapping[str, int]) -> str:
     return hashlib.sha256(json.dumps(sorted((i, token) for token, i in ids.items())).encode()).hexdigest()
@@ -18,7 +24,7 @@ def vocabulary_digest(ids: Mapping[str, int]) -> str:
 class Tokenizer(abc.ABC):
     """Encodes ordinary text, so that a literal such as `<|endoftext|>` does not become a special token. Thread-safe."""
 
-    name: str  # passing this to `load_tokenizer` gives the same tokenizer
+    name: str  # passing this to `load_tokenizer` gives the same tokenizer, unless it came from an object
     vocab_size: int
     eos_id: int | None
     bos_id: int | None

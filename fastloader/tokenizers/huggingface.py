@@ -12,20 +12,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError, MissingFileError, file_errors
-from fastloader.tokenizers.base import Tokenizer, vocabulary_digest
+from fastloader.tokenizers.base import COMMON_TOKENS, Tokenizer, vocabulary_digest
 from fastloader.tokenizers.engine import Engine
 from fastloader.tokenizers.hub import fetch
 
-# Common special tokens, tried in order if no `tokenizer_config.json` defines the token.
-_COMMON_TOKENS = {
-    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"),
-    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]", "[CLS]", "<|endoftext|>"),
-}
-
-
-_DEFINITION, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+DEFINITION, CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _TOKEN_MAP, _TOOL_TEMPLATE = "special_tokens_map.json", "additional_chat_templates/tool_use.jinja"
-OTHER_FILES = _CONFIG, _TOKEN_MAP, _TEMPLATE, _TOOL_TEMPLATE
+OTHER_FILES = CONFIG, _TOKEN_MAP, _TEMPLATE, _TOOL_TEMPLATE
 
 # Inside the text of a special token, this private-use character keeps it ordinary text. See `chat_engine`.
 ESCAPE = "\U0010fffa"
@@ -45,7 +38,7 @@ def on_hub(repository: str) -> Find:
 
 def beside(definition: Path) -> Find:
     def find(name: str) -> tuple[object, bytes] | None:
-        path = definition if name == _DEFINITION else definition.parent / name
+        path = definition if name == DEFINITION else definition.parent / name
         return _read(path) if path.is_file() else None
 
     return find
@@ -69,9 +62,9 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
 class HuggingFace(Tokenizer):
     def __init__(self, name: str, find: Find) -> None:
         self.name, self._find = name, find
-        if (file := find(_DEFINITION)) is None:
+        if (file := find(DEFINITION)) is None:
             raise MissingFileError(f"The repository {name!r} has no tokenizer.json. Use a repository that has one.")
-        definition, self._files = _parse_object(*file), {_DEFINITION: file[1]}
+        definition, self._files = _parse_object(*file), {DEFINITION: file[1]}
         try:
             if definition["model"].get("dropout"):  # BPE dropout would make the ids random
                 definition["model"]["dropout"] = None
@@ -86,8 +79,8 @@ class HuggingFace(Tokenizer):
         self._unknown_id = self._ids.get(model.get("unk_token"), model.get("unk_id"))
 
         self._config: dict[str, Any] = {}
-        if config := find(_CONFIG):
-            self._config, self._files[_CONFIG] = _parse_object(*config), config[1]
+        if config := find(CONFIG):
+            self._config, self._files[CONFIG] = _parse_object(*config), config[1]
         self._add_configured_tokens(definition)
         self.vocab_size = max(self._ids.values()) + 1
         self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
@@ -113,7 +106,7 @@ class HuggingFace(Tokenizer):
                 added[int(key)] = entry
             else:
                 message = "%s of %r gives %r the id %s, which does not fit %s. It is not used."
-                logging.getLogger("fastloader").warning(message, _CONFIG, self.name, text, key, _DEFINITION)
+                logging.getLogger("fastloader").warning(message, CONFIG, self.name, text, key, DEFINITION)
         if not added:
             return
         # The library numbers added tokens one after another, so gaps are filled.
@@ -155,7 +148,7 @@ class HuggingFace(Tokenizer):
 
     def _special_id(self, role: str) -> int | None:
         candidates = [self.named_tokens[role]] if role in self.named_tokens else []
-        candidates += [token for token in _COMMON_TOKENS[role] if token in self.special_tokens]
+        candidates += [token for token in COMMON_TOKENS[role] if token in self.special_tokens]
         return self.token_id(candidates[0]) if candidates else None
 
     def token_id(self, token: str) -> int | None:
@@ -194,7 +187,7 @@ class HuggingFace(Tokenizer):
                 self._find(_TEMPLATE)
             except MissingFileError as error:
                 raise BadValueError(
-                    f"The tokenizer {self.name!r} has no chat template in {_CONFIG}, and none in a file that can be "
+                    f"The tokenizer {self.name!r} has no chat template in {CONFIG}, and none in a file that can be "
                     f"fetched. Give one with chat_template= (--chat-template). {str(error).partition('. Check')[0]}"
                 ) from None
         return listed if isinstance(listed, dict) else {"default": listed} if listed else {}

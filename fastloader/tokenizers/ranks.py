@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import PurePath
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.errors import BadValueError, MissingFileError
-from fastloader.tokenizers.base import Tokenizer, vocabulary_digest
+from fastloader.tokenizers.base import COMMON_TOKENS, Tokenizer, vocabulary_digest
 from fastloader.tokenizers.engine import Engine, is_compiled
 from fastloader.tokenizers.hub import OFFLINE_REMEDY, fetch
 
@@ -48,7 +48,7 @@ _GPT2_FILES = {  # the SHA-256 hashes that tiktoken pins
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
 _GPT2_VOCABULARY = "08f8f6dd8cd5c8a2cbde73c001e63acca2f66f142d2a289a37921fb0f737e770"
-RANK_FILE = "ranks.tiktoken"
+RANK_FILE, ENCODING_FILE = "ranks.tiktoken", "encoding.json"  # the second has an object's pattern and special tokens
 _OWN_PATTERN = "Most models have their own, and another gives other ids: pass the model's tokenizer.json instead."
 
 # Hugging Face's files write printable bytes as themselves, and the other bytes as U+0100 and up.
@@ -63,7 +63,10 @@ class Tiktoken(Tokenizer):
 
     def __init__(self, name: str, pattern: str, ranks: dict[bytes, int], specials: dict[str, int]) -> None:
         self.name, self._pattern, self._ranks, self._specials = name, pattern, ranks, specials
-        self.eos_id = self.bos_id = specials.get(_END_OF_TEXT)
+        self.eos_id, self.bos_id = (
+            next((specials[token] for token in COMMON_TOKENS[role] if token in specials), None)
+            for role in ("eos_token", "bos_token")
+        )
         self.vocab_size = max(*ranks.values(), *specials.values()) + 1
         self.digest = hashlib.sha256(repr((pattern, ranks)).encode()).hexdigest()
 
@@ -91,8 +94,8 @@ class Tiktoken(Tokenizer):
         import regex
 
         # Split the text with `regex` instead, and use tiktoken only for the BPE merges within each word.
-        words = regex.findall(self._pattern.replace("$", r"\Z"), text)
-        return np.array([i for word in words for i in self._bpe_only.encode_ordinary(word)], np.uint32)
+        words = regex.finditer(self._pattern.replace("+$", r"+\Z"), text)
+        return np.array([i for word in words for i in self._bpe_only.encode_ordinary(word[0])], np.uint32)
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         return [self._encode(text) for text in texts]
@@ -166,7 +169,7 @@ def load_encoding(name: str) -> Tiktoken:
     return Tiktoken(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
 
 
-def parse_rank_file(path: PurePath, data: bytes, family: str | None, *, warn: bool = False) -> Tiktoken:
+def _parse_ranks(path: object, data: bytes) -> dict[bytes, int]:
     lines = data.removeprefix(b"\xef\xbb\xbf").splitlines()
     ranks = {}
     for number, line in enumerate(lines, 1):
@@ -180,7 +183,19 @@ def parse_rank_file(path: PurePath, data: bytes, family: str | None, *, warn: bo
                 ) from None
     values = set(ranks.values())
     if len(values) < len(ranks) or any(bytes([i]) not in ranks for i in range(256)) or min(values) < 0:
-        raise BadValueError(f"{path} must have a rank for all 256 bytes, and no repeated ranks. Copy it again.")
+        raise BadValueError(f"{path} must have a rank for all 256 bytes, and no repeated ranks. Fix or copy it again.")
+    return ranks
+
+
+def stored_encoding(name: str, files: Mapping[str, bytes]) -> Tiktoken:
+    rest = json.loads(files[ENCODING_FILE])
+    tokenizer = Tiktoken(name, rest["pattern"], _parse_ranks(name, files[RANK_FILE]), rest["special_tokens"])
+    tokenizer.files = dict(files)
+    return tokenizer
+
+
+def parse_rank_file(path: PurePath, data: bytes, family: str | None, *, warn: bool = False) -> Tiktoken:
+    values = set((ranks := _parse_ranks(path, data)).values())
     by_size = (name for name, (_, size, _) in FAMILIES.items() if size == len(ranks))
     if (family := family or (path.stem if path.stem in FAMILIES else next(by_size, None))) is None:
         raise BadValueError(

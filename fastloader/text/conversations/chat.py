@@ -1,5 +1,6 @@
 """Renders a conversation with a chat template, checks that all of it is shown, and locates the replies."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -91,11 +92,11 @@ class _Renderer:
         self.template, self._controls, self._closes = template, controls, controls.are_used_by(template)
         self._outline = functools.lru_cache(maxsize=512)(self._find_outline)
 
-    def _mark(self, conversation: Conversation, text: str) -> tuple[Marked, Rendering]:
+    def _mark(self, conversation: Conversation, text: str, *, prompt: bool = False) -> tuple[Marked, Rendering]:
         for inside_tags in False, True:
             marked = Marked(conversation, inside_tags=inside_tags)
             try:
-                if (rendering := Rendering.of(self.template.render(marked.conversation))).text == text:
+                if (rendering := Rendering.of(self.template.render(marked.conversation, prompt=prompt))).text == text:
                     return marked, rendering
             except Fault:
                 continue
@@ -187,9 +188,30 @@ class _Renderer:
             found: Counter[str] = Counter()  # it counts only if nothing is raised, as another template may be tried
             _, turns, holes = self._locate(conversation, text, found)
             altered.update(found)
-        for name in conversation.options.keys() - self.template.words if conversation.options else ():
-            altered[f"conversations with the option {name!r}, which the chat template does not read"] += 1
+        if conversation.options:
+            self._check_options(conversation, altered)
         return _fragment(conversation, text, turns, self._controls.given_eos or "", holes)
+
+    def _check_options(self, conversation: Conversation, altered: Counter[str]) -> None:
+        for name in conversation.options.keys() - self.template.words:
+            altered[f"conversations with the option {name!r}, which the chat template does not read"] += 1
+
+    def render_prompt(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
+        """Returns the text that the model is given before its next reply."""
+        text, found = self.template.render(conversation, prompt=True), Counter[str]()
+        marked, whole = self._mark(conversation, text, prompt=True)
+        self._check_passages(
+            marked, whole, TurnFinder(self.template, self._controls, self._closes, marked, whole), found
+        )
+        self._check_keys(conversation, text, [], found)
+        self._check_options(conversation, found)
+        altered.update(found)
+        if self._controls.given_eos or "add_generation_prompt" not in self.template.words:
+            with contextlib.suppress(Fault):  # training may put more before a reply: its header, or added stop tokens
+                answered = conversation._replace(messages=[*conversation.messages, said("assistant", "Sample")])
+                trained = self.render(answered, Counter())
+                text = text if text.startswith(given := trained.text[: trained.turns[0][0]]) else given
+        return Fragment(text)
 
 
 class Chat:
@@ -204,6 +226,7 @@ class Chat:
         self._special = SpecialText(tokenizer.special_tokens, tuning.escape_special_tokens)
         texts = filter(None, (tuning.template, tuning.tool_template))
         self._renderers = [_Renderer(Template(text, variables), controls) for text in texts]
+        self._renders = [r.render_prompt if tuning.prompts else r.render for r in self._renderers]
         self.unread_options = [name for name in options if all(name not in r.template.words for r in self._renderers)]
 
     def render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
@@ -215,12 +238,12 @@ class Chat:
         return fragment if checked is conversation else fragment._replace(n_escapes=fragment.text.count(ESCAPE))
 
     def _render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
-        default, for_tools = self._renderers[0], self._renderers[-1]
+        default, for_tools = self._renders[0], self._renders[-1]
         if conversation.tools:
-            return for_tools.render(conversation, altered)
+            return for_tools(conversation, altered)
         try:
-            return default.render(conversation, altered)
+            return default(conversation, altered)
         except Fault:
             if for_tools is default or not any(message.calls for message in conversation.messages):
                 raise
-            return for_tools.render(conversation, altered)
+            return for_tools(conversation, altered)

@@ -60,11 +60,18 @@ class Tuning:
     mask_prompt: bool
     escape_special_tokens: bool
     tool_template: str | None = None
+    prompts: bool = False
 
     @property
     def reads_text(self) -> bool:
         """False if only `preferences` is set, so that the records must be pairs of ids."""
-        return self.chat or self.mask_prompt
+        return self.chat or self.mask_prompt or self.prompts
+
+    @property
+    def named(self) -> str:
+        """The options that ask for fine-tuning records, for error messages."""
+        names = "chat", "mask_prompt", "preferences", "prompts"
+        return " and ".join(f"{name}=True" for name in names if getattr(self, name))
 
     @staticmethod
     def checked(
@@ -76,10 +83,16 @@ class Tuning:
         template_options: Any,
         eos_token: Any,
         escape_special_tokens: Any = False,
+        prompts: Any = False,
     ) -> "Tuning | None":
         """Checks the arguments of `prepare`. Returns None if they ask for plain text."""
         escapes = escape_special_tokens
         check_switches(chat=chat, mask_prompt=mask_prompt, preferences=preferences, escape_special_tokens=escapes)
+        check_switches(prompts=prompts)
+        if prompts and preferences:
+            raise BadValueError(
+                "prompts=True leaves off both sides of a pair, and keeps its prompt. Remove preferences=True."
+            )
         if chat and mask_prompt:
             raise BadValueError(
                 "chat=True already masks the prompt. Remove mask_prompt=True, or for no template, chat."
@@ -88,11 +101,21 @@ class Tuning:
         for name, value in (for_chat | {"escape_special_tokens": escapes or None}).items():
             if value is not None and not chat:
                 raise BadValueError(f"{name} is only used with chat=True (--chat). Pass that too.")
-        if not (chat or mask_prompt or preferences):
+        if not (chat or mask_prompt or preferences or prompts):
             return None
         template = None if chat_template is None else _template_text(chat_template)
         options = _options_text({} if template_options is None else template_options)
-        return Tuning(bool(chat), bool(preferences), template, options, eos_token, bool(mask_prompt), bool(escapes))
+        tuning = Tuning(bool(chat), bool(preferences), template, options, eos_token, bool(mask_prompt), bool(escapes))
+        return replace(tuning, prompts=bool(prompts))
+
+    def with_bos_token(self, token: str) -> "Tuning":
+        """Gives the chat template its variable `bos_token`, since only the template may add a start token."""
+        if "bos_token" not in (self.template or ""):
+            raise BadValueError(
+                "Cannot use bos_token=: the chat template does not read it. Remove that option, or start "
+                "chat_template= with {{ bos_token }}."
+            )
+        return replace(self, options=json.dumps(json.loads(self.options) | {"bos_token": token}))
 
     def with_templates(self, tokenizer: Tokenizer) -> "Tuning":
         if not self.chat or (self.template is not None and isinstance(tokenizer, HuggingFace)):
@@ -131,6 +154,7 @@ def settings_of(tuning: Tuning | None) -> dict[str, Any]:
     if tuning is None:
         return {"chat": False}
     rare = {"tool_use_template": _recorded(tuning.tool_template), "escape_special_tokens": tuning.escape_special_tokens}
+    rare["prompts"] = tuning.prompts
     return {
         "chat": tuning.chat,
         "mask_prompt": tuning.mask_prompt,

@@ -10,7 +10,7 @@ from fastloader.text.conversations.chat import Chat
 from fastloader.text.conversations.flags import FLAGS, check_record, possible_flags
 from fastloader.text.conversations.messages import ROLES, Conversation
 from fastloader.text.conversations.options import Tuning
-from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, Record
+from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, TEXT, Record
 from fastloader.text.fields import MISSING, RECORD, look_up, with_outer
 from fastloader.text.fragments import MAX_UNBROKEN, SURROGATES, Fragment, replace_surrogates
 from fastloader.text.readers.base import Fault, TableRow, Wanted
@@ -36,21 +36,27 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _texts(conversation: Conversation) -> list[str]:
+    messages = conversation.messages
+    if conversation.tools or conversation.options or any(m.calls or m.reasoning for m in messages):
+        raise Fault("needs a chat template", "only a template can show tools, reasoning or options. Use chat=True")
+    texts = [message.content if conversation.continues else message.content.strip() for message in messages]
+    if sum(len(text) + 2 for text in texts) - 2 > MAX_UNBROKEN:
+        raise Fault("record too large", f"the limit is {MAX_UNBROKEN:,} characters. Shorten the record")
+    return texts
+
+
 def _without_template(conversation: Conversation, altered: Counter[str]) -> Fragment:
     """Joins the messages with blank lines, like the fields of plain text. Only the last message is learned."""
-    *before, answer = messages = conversation.messages
-    if conversation.tools or conversation.options or any(m.calls or m.reasoning for m in messages):
-        raise Fault("needs a chat template", "mask_prompt=True cannot show tools, reasoning or options. Use chat=True")
+    (*before, answer), parts = conversation.messages, _texts(conversation)
     if not answer.learned or not answer.content.strip():
         detail = f"mask_prompt=True learns the last message, which is {answer.role}: {answer.content!r:.40}"
         raise Fault("no assistant turn", f"{detail}. End with a reply to learn, or use chat=True")
     if n_replies := sum(message.learned for message in before):
         altered["earlier replies that became part of the prompt"] += n_replies
-    parts = [message.content if conversation.continues else message.content.strip() for message in messages]
     prompt = "\n\n".join(filter(None, parts[:-1]))
     prompt += "\n\n" * bool(prompt and not conversation.continues)
-    if len(text := prompt + parts[-1]) > MAX_UNBROKEN:
-        raise Fault("record too large", f"the limit is {MAX_UNBROKEN:,} characters. Shorten the record")
+    text = prompt + parts[-1]
     origin = len(prompt) - answer.content.index(parts[-1])  # where the answer's content would start, unstripped
     holes = tuple((max(origin + start, len(prompt)), origin + end) for start, end in answer.holes)
     return Fragment(text, turns=((len(prompt), len(text)),), holes=holes)
@@ -66,6 +72,7 @@ class ConversationReader:
         self._chat = _chat(cast(HuggingFace, tokenizer), tuning) if tuning.chat else None
         self._nested = [name for name in named if "." in name]
         main = (*with_outer(named), *(SIDES if tuning.preferences else ())) if named else MAIN_FIELDS
+        main += (TEXT,) * (tuning.prompts and not named)
         read = Names((*main, *OTHER_FIELDS))
         self.wanted = Wanted(
             main, (*OTHER_FIELDS, *keep, *FLAGS), True, as_json=read, may_be_flag=may_say_what_to_learn
@@ -75,7 +82,13 @@ class ConversationReader:
         if self._chat and (unread := self._chat.unread_options):
             self.hints["options"] = f"The chat template does not read {unread}. Check the names in template_options."
 
-    def _render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
+    def _render_prompt(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
+        if self._chat:
+            return self._chat.render(conversation, altered)
+        before_answer = "\n\n" * (self._tuning.mask_prompt and not conversation.continues)
+        return Fragment("\n\n".join(filter(None, _texts(conversation))) + before_answer)
+
+    def _render_replies(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         roles = {message.role for message in conversation.messages}
         if not (replies := [message for message in conversation.messages if message.learned]):
             raise Fault(
@@ -95,7 +108,10 @@ class ConversationReader:
                 self.hints["empty"] = (
                     "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
                 )
-        fragment = (self._chat.render if self._chat else _without_template)(conversation, altered)
+        return (self._chat.render if self._chat else _without_template)(conversation, altered)
+
+    def _render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
+        fragment = (self._render_prompt if self._tuning.prompts else self._render_replies)(conversation, altered)
         if (clean := replace_surrogates(fragment.text)) is fragment.text:
             return fragment
         altered[SURROGATES] += 1
@@ -103,7 +119,9 @@ class ConversationReader:
 
     def read(self, fields: Any) -> Rendered:
         if not isinstance(fields, RECORD):
-            raise Fault("unknown schema", f"expected a record with fields, not {fields!r:.60}. Fix the record")
+            if not (self._tuning.prompts and isinstance(fields, str)):
+                raise Fault("unknown schema", f"expected a record with fields, not {fields!r:.60}. Fix the record")
+            fields = {"prompt": fields}
         if isinstance(fields, TableRow):
             fields = {name: _without_nulls(value) for name, value in fields.items()}
         fields, prompt = self._speller.spell(fields), None
@@ -111,10 +129,12 @@ class ConversationReader:
             if (value := look_up(fields, name)) is not MISSING:
                 fields = {**fields, name: value}
         altered: Counter[str] = Counter()
-        if possible_flags(tuple(fields)):
+        if possible_flags(tuple(fields)) and not self._tuning.prompts:
             check_record(fields, self._data, altered, is_pair=self._tuning.preferences)
         record = Record(fields, self._named, altered, has_template=self._tuning.chat)
-        if not self._tuning.preferences:
+        if self._tuning.prompts:
+            conversations = record.prompt(verbatim=not self._strip)
+        elif not self._tuning.preferences:
             conversations = record.conversation(verbatim=not self._strip)
         elif conversations := record.pair(verbatim=not self._strip):
             if others := record.guessed_prompt_beside:

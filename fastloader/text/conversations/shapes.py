@@ -25,6 +25,7 @@ from fastloader.text.conversations.messages import (
     said,
 )
 from fastloader.text.fields import as_string
+from fastloader.text.findings import LEFT_OFF
 from fastloader.text.readers.base import Fault
 
 _LISTS = ("messages", "conversations", "conversation")
@@ -33,6 +34,7 @@ _ANSWERS = ("completion", "answer", "response", "output")
 _SIDES, _LISTED_SIDES = ("chosen", "rejected"), ("chosen_messages", "rejected_messages")
 SIDES = (*_SIDES, *_LISTED_SIDES)
 MAIN_FIELDS = (*_LISTS, *_QUESTIONS, "input", *_ANSWERS, *SIDES)
+TEXT = "text"  # with `prompts`, a prompt that is in none of those
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
 OTHER_FIELDS = ("context", *_SYSTEMS, "history", *_TOOLS, "chat_template_kwargs", *MEDIA)
 _SPELLER = Speller((*_LISTS, *OTHER_FIELDS))
@@ -210,6 +212,37 @@ class Record:
         if isinstance(reply, list) and prompt and _given(replies[: len(prompt)]) == _given(prompt):
             replies = replies[len(prompt) :]  # the answer's messages repeat the prompt
         return self._complete(prompt + replies, continues=verbatim and bool(named or "prompt" in fields))
+
+    def prompt(self, *, verbatim: bool) -> list[Conversation]:
+        """Returns the conversation before the record's final reply, if it has one, or none for a blank record."""
+        named, fields, answer = self._named, self._fields, None
+        continues = verbatim and bool(named or "prompt" in fields or TEXT in fields)
+        if not named and self._first(SIDES):
+            chosen, rejected = self.pair(verbatim=verbatim)
+            n = next(i for i, (a, b) in enumerate(zip(chosen.messages, rejected.messages, strict=False)) if a != b)
+            self._altered[LEFT_OFF] += 1
+            return [chosen._replace(messages=_given(chosen.messages[:n]))]
+        if name := named[-1] if len(named) > 1 else None if named else self._first(_ANSWERS):
+            answer = self.unread.pop(name, None)
+        if not named and (name := self._first(_LISTS)):
+            messages = read_messages(self.unread.pop(name), name, self._altered)
+        else:
+            messages = self._prompt(named[:-1] or named)[0] or ([] if named else self._prompt((TEXT,))[0])
+        n = len(messages)
+        while n and messages[n - 1].role == "assistant" and is_blank(answer):
+            n -= 1
+        if n < len(messages) or not is_blank(answer):
+            self._altered[LEFT_OFF] += 1
+        if any(message.content.strip() for message in messages[:n]):
+            return self._complete(_given(messages[:n]), continues=continues)
+        if IDS in Names(fields):
+            raise self._unknown(f"those are tokens. To store {IDS} as they are, remove prompts=True")
+        if self._altered[LEFT_OFF] or not (named or any(name in fields for name in (*MAIN_FIELDS, TEXT))):
+            raise self._unknown(
+                f"no prompt in any of {[*_LISTS, *_QUESTIONS, TEXT]}. Fill it in, or name its column with text_field= "
+                "(--text-field)"
+            )
+        return []
 
     def pair(self, *, verbatim: bool) -> list[Conversation]:
         """Returns the chosen and the rejected conversation. Messages before their first difference are not learned."""
