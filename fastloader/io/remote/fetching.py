@@ -6,14 +6,15 @@ that guessed wrong, or had no room, costs time but never changes the bytes.
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.arrays import Ints
+from fastloader.arrays import Ints, Mask
 from fastloader.io.remote.requests import Fetcher, Readable, Request
 from fastloader.ranges import disjoint, expand, overlaps, packed_starts
 from fastloader_kernels.files import copy_ranges
@@ -21,7 +22,8 @@ from fastloader_kernels.files import copy_ranges
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_GAP = 1 << 16  # unwanted bytes between two ranges that may be fetched to save a request
+# Unwanted bytes between two ranges that may be fetched to save a request: within a block, and anywhere else.
+MAX_GAP, _NEAR = 1 << 18, 1 << 16
 MAX_THREADS = 256
 _MAX_REQUEST = 4 << 20
 _LARGE = 1 << 19  # a range of this size is worth a request of its own
@@ -41,39 +43,80 @@ class Wanted(NamedTuple):
         return Wanted([file for part in parts for file in part.files], *arrays)
 
 
-def make_requests(wanted: Wanted, waste: float, labels: Ints | None = None) -> tuple[list[Request], Ints]:
-    """Returns disjoint requests that cover the ranges, soonest needed first, and the `needs` value of each.
+def _joins(starts: Ints, stops: Ints, waste: float, allowed: Any = True) -> Mask:
+    """Whether to merge each range with the next: closest first, while the gaps stay within `waste` times the ranges."""
+    gaps, small = starts[1:] - stops[:-1], stops - starts < _LARGE
+    candidates = np.flatnonzero(allowed & (gaps <= _NEAR) & small[1:] & small[:-1])
+    candidates = candidates[np.argsort(gaps[candidates], kind="stable")]
+    joins = np.zeros(len(gaps), bool)
+    joins[candidates[np.cumsum(gaps[candidates]) <= waste * (stops - starts).sum()]] = True
+    return joins
 
-    Neighbours are merged, closest first, while the bytes between them stay within `waste` times the bytes wanted.
-    `labels` has shape `[n, ranges]`. Two ranges are never merged if their columns in it differ.
-    """
+
+def _requests(files: Sequence[Readable], starts: Ints, stops: Ints, parts: Iterable[Ints | None]) -> list[Request]:
+    files = sorted(files, key=lambda file: file.base)
+    which = np.searchsorted([file.base for file in files], starts, "right") - 1
+    ranges = zip(which.tolist(), starts.tolist(), stops.tolist(), parts, strict=False)
+    return [Request(files[i], start, stop, own) for i, start, stop, own in ranges]
+
+
+def make_requests(wanted: Wanted, waste: float) -> list[Request]:
+    """Returns disjoint requests that cover the ranges, soonest needed first. `waste` is as for `_joins`."""
     kept, starts, stops = disjoint(wanted.starts, wanted.stops)
     if len(kept) == 0:
-        return [], kept
-    gaps, small = starts[1:] - stops[:-1], stops - starts < _LARGE
-    close = (gaps <= MAX_GAP) & small[1:] & small[:-1]
-    if labels is not None:
-        close &= ~np.diff(labels[:, kept]).any(0)
-    candidates = np.flatnonzero(close)
-    candidates = candidates[np.argsort(gaps[candidates], kind="stable")]
-    opens = np.ones(len(kept), bool)
-    opens[1 + candidates[np.cumsum(gaps[candidates]) <= waste * (stops - starts).sum()]] = False
-    firsts = np.flatnonzero(opens)
+        return []
+    firsts = np.flatnonzero(np.append(True, ~_joins(starts, stops, waste)))
     needs = np.minimum.reduceat(wanted.needs[kept], firsts)
     starts, stops = starts[firsts], np.maximum.reduceat(stops, firsts)
 
     owners, nth = expand(-(-(stops - starts) // _MAX_REQUEST))
     order = np.argsort(needs[owners], kind="stable")
     owners, starts = owners[order], (starts[owners] + nth * _MAX_REQUEST)[order]
-    stops = np.minimum(starts + _MAX_REQUEST, stops[owners])
-    files = sorted(wanted.files, key=lambda file: file.base)
-    which = np.searchsorted([file.base for file in files], starts, "right") - 1
-    ranges = zip(which.tolist(), starts.tolist(), stops.tolist(), strict=True)
-    return [Request(files[i], start, stop) for i, start, stop in ranges], needs[owners]
+    return _requests(wanted.files, starts, np.minimum(starts + _MAX_REQUEST, stops[owners]), itertools.repeat(None))
 
 
-def bounds(requests: Sequence[Request]) -> tuple[Ints, Ints]:
-    return np.array([r.start for r in requests], np.int64), np.array([r.stop for r in requests], np.int64)
+def make_lasting_requests(wanted: Wanted, waste: float, by_block: Mask) -> tuple[list[Request], Ints]:
+    """Returns requests that keep exactly the wanted bytes, soonest needed first, and the `needs` value of each.
+
+    Only ranges with the same need are merged. Where `by_block[need]` is true, they are merged across any gap up to
+    `MAX_GAP`, if most were given in stored order. The blocks of a shuffled selection would each fetch the same gaps.
+    """
+    kept, starts, stops = disjoint(wanted.starts, wanted.stops)
+    if len(kept) == 0:
+        return [], kept
+    order = np.argsort(wanted.needs[kept], kind="stable")
+    kept, starts, stops = kept[order], starts[order], stops[order]
+    needs, ranks = wanted.needs[kept], np.cumsum(np.bincount(kept))[kept]
+    same = np.diff(needs) == 0
+    in_order = np.bincount(needs[1:], np.where(np.diff(ranks) == 1, 1, -1) * same, len(by_block)) > 0
+    across = same & (by_block & in_order)[needs[1:]] & (starts[1:] - stops[:-1] <= MAX_GAP)
+    opens = np.append(True, ~(_joins(starts, stops, waste, same) | across))
+
+    # Each run is cut into cells, of twice the usual size if it has gaps. A request takes what is wanted of one cell.
+    runs, firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
+    has_gaps = np.add.reduceat(stops - starts, firsts) < np.maximum.reduceat(stops, firsts) - starts[firsts]
+    origins, sizes = starts[firsts][runs], (_MAX_REQUEST * (1 + has_gaps))[runs]
+    cells = (starts - origins) // sizes
+    owners, nth = expand((stops - 1 - origins) // sizes - cells + 1)
+    edges = origins[owners] + (cells[owners] + nth) * sizes[owners]
+    parts = np.stack([np.maximum(starts[owners], edges), np.minimum(stops[owners], edges + sizes[owners])])
+    firsts = np.flatnonzero(np.append(True, (np.diff(edges) != 0) | (np.diff(runs[owners]) != 0)))
+    ends = np.append(firsts[1:], len(owners))
+    own = (parts[:, a:b].copy() if b - a > 1 else None for a, b in zip(firsts.tolist(), ends.tolist(), strict=True))
+    return _requests(wanted.files, parts[0, firsts], parts[1, ends - 1], own), needs[owners[firsts]]
+
+
+def bounds(requests: Sequence[Request]) -> tuple[Ints, Ints, Ints]:
+    """The ranges that some requests keep, in order: the index of each one's request, its start and its stop."""
+    starts, stops = np.array([r.start for r in requests], np.int64), np.array([r.stop for r in requests], np.int64)
+    if not (parts := {i: r.parts for i, r in enumerate(requests) if r.parts is not None}):
+        return np.arange(len(requests)), starts, stops
+    counts = np.ones(len(requests), np.int64)
+    counts[list(parts)] = [own.shape[1] for own in parts.values()]
+    owners = np.repeat(np.arange(len(requests)), counts)
+    starts, stops, in_parts = starts[owners], stops[owners], counts[owners] > 1
+    starts[in_parts], stops[in_parts] = np.concatenate(list(parts.values()), axis=1)
+    return owners, starts, stops
 
 
 class Fetched:
@@ -83,10 +126,15 @@ class Fetched:
         self.fetcher, self._requests = fetcher, requests
         if not requests:  # as for every iterator over local files
             return
-        starts, stops = bounds(requests)
-        self._numbers, self._starts, self._stops = disjoint(starts, stops)
-        self._skipped = self._starts - starts[self._numbers]
-        self._addresses = np.zeros(len(self._numbers), np.int64)  # 0 until a reader has waited for the request
+        owners, starts, stops = bounds(requests)
+        places = packed_starts(stops - starts)
+        places -= places[np.diff(owners, prepend=-1) > 0][owners]
+        kept, self._starts, self._stops = disjoint(starts, stops)
+        self._numbers, self._moves = (
+            owners[kept],
+            (places - starts)[kept],
+        )  # from a byte's number to its place in `data`
+        self._addresses = np.zeros(len(requests), np.int64)  # 0 until a reader has waited for the request
 
     def copy(self, starts: Ints, stops: Ints, at: Ints, out: NDArray[np.uint8]) -> Ints:
         """Copies range `i` to `out[at[i]:]`, waiting as needed. Returns the indices of incomplete ranges."""
@@ -94,13 +142,11 @@ class Fetched:
             return np.flatnonzero(starts < stops)
         parts = overlaps(self._starts, self._stops, starts, stops)
         if len(parts.ranges):
-            unseen = np.unique(parts.intervals[self._addresses[parts.intervals] == 0])
-            if len(unseen):
-                requests = [self._requests[number] for number in np.sort(self._numbers[unseen]).tolist()]
-                self.fetcher.wait(requests)
-                addresses = [self._requests[number].address for number in self._numbers[unseen].tolist()]
-                self._addresses[unseen] = addresses + self._skipped[unseen]
-            origins = self._addresses[parts.intervals] + parts.starts - self._starts[parts.intervals]
+            numbers = self._numbers[parts.intervals]
+            if len(unseen := np.unique(numbers[self._addresses[numbers] == 0])):
+                self.fetcher.wait(requests := [self._requests[number] for number in unseen.tolist()])
+                self._addresses[unseen] = [request.address for request in requests]
+            origins = self._addresses[numbers] + parts.starts + self._moves[parts.intervals]
             destinations = at[parts.ranges] + parts.starts - starts[parts.ranges]
             copy_ranges(origins, parts.stops - parts.starts, destinations, out)
         return np.flatnonzero(np.bincount(parts.ranges, parts.stops - parts.starts, len(starts)) < stops - starts)
@@ -135,7 +181,7 @@ def fetch_ranges(files: Sequence[Readable], which: Ints, offsets: Ints, sizes: I
     stops, at, out = starts + sizes, packed_starts(sizes), np.empty(sizes.sum(), np.uint8)
     with current() as ahead:
         if len(rest := ahead.copy(starts, stops, at, out)):
-            requests, _ = make_requests(Wanted(files, starts[rest], stops[rest], rest), waste=1 / 8)
+            requests = make_requests(Wanted(files, starts[rest], stops[rest], rest), waste=1 / 8)
             ahead.fetcher.submit(requests, urgent=True)
             Fetched(ahead.fetcher, requests).copy(starts[rest], stops[rest], at[rest], out)
     return out

@@ -13,9 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.arrays import Ints
 from fastloader.errors import OutageError, StorageError
 from fastloader.io.remote.client import check_process
 from fastloader.io.remote.connections import allowance, turn
+from fastloader.ranges import packed_starts
+from fastloader_kernels.files import copy_ranges
 
 _MAX_IN_FLIGHT, _MAX_BYTES_IN_FLIGHT = 256, 128 << 20
 
@@ -45,15 +48,28 @@ class Traffic:
 
 
 class Request:
-    """Bytes `[start, stop)`, numbered as in `Readable`. Once it has ended, either `address` or `error` is set."""
+    """Bytes `[start, stop)`, numbered as in `Readable`. Once it has ended, either `address` or `error` is set.
 
-    __slots__ = ("address", "awaited", "data", "error", "file", "start", "stop")
+    With `parts`, which has the starts and the stops of some ranges, `data` keeps only those, end to end. It has
+    `n_bytes`.
+    """
 
-    def __init__(self, file: Readable, start: int, stop: int) -> None:
-        self.file, self.start, self.stop = file, start, stop
+    __slots__ = ("address", "awaited", "data", "error", "file", "n_bytes", "parts", "start", "stop")
+
+    def __init__(self, file: Readable, start: int, stop: int, parts: Ints | None = None) -> None:
+        self.file, self.start, self.stop, self.parts = file, start, stop, parts
+        self.n_bytes = stop - start if parts is None else int((parts[1] - parts[0]).sum())
         self.data: NDArray[np.uint8] | None = None
         self.error: Exception | None = None
         self.address, self.awaited = 0, False
+
+    def keep(self, reply: NDArray[np.uint8]) -> None:
+        if self.parts is None:
+            self.data = reply
+        else:
+            sizes, data = self.parts[1] - self.parts[0], np.empty(self.n_bytes, np.uint8)
+            copy_ranges(self.parts[0] - self.start + reply.ctypes.data, sizes, packed_starts(sizes), data)
+            self.data = data
 
 
 _loop_lock = threading.Lock()
@@ -161,7 +177,7 @@ class Fetcher:
                     await asyncio.wrap_future(waiter)
                     if self._failure:
                         raise self._failure
-                request.data = await request.file.get(request.start - request.file.base, size)
+                request.keep(await request.file.get(request.start - request.file.base, size))
             self._traffic.bytes_fetched += size
         except Exception as error:
             failure = error

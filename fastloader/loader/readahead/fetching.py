@@ -137,7 +137,7 @@ class ReadAhead:
     def _submit(self, foresight: Foresight, needs: Needs, steps: range) -> None:
         """Submits the requests as room comes free, and then hands the window to the workers."""
         new, n_submitted = needs.new, 0
-        ends = np.cumsum([request.stop - request.start for request in new])
+        ends = np.cumsum([request.n_bytes for request in new])
         window = _Window(steps, Fetched(self._fetcher, needs.reused + new), len(needs.pieces), size_of(needs.pieces))
         with self._changed:
             while True:

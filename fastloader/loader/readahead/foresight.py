@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastloader.arrays import Mask
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.extents import Extents
 from fastloader.errors import MAX_COUNT
-from fastloader.io.remote.fetching import Wanted, bounds, make_requests
+from fastloader.io.remote.fetching import Wanted, bounds, make_lasting_requests, make_requests
 from fastloader.io.remote.requests import Request
 from fastloader.loader.building import Builder
 from fastloader.loader.readahead.budget import Budget
@@ -27,38 +28,39 @@ from fastloader.samplers.rows.piece_sampler import PieceSampler, token_routes
 _CHUNK_TOKENS, _CHUNK_BYTES = 1 << 20, 16 << 20  # what is kept whole is fetched in chunks of at most this
 _SMALL_BYTES = 8 << 20  # one this small arrives about as quickly as the pieces of one batch
 _FOR_EVER = 1 << 50  # a row past this is as good as never reached
-# How many unwanted bytes may be fetched, for each wanted one, to merge requests. Blocks have gaps only in a selection.
+# How many unwanted bytes may be fetched, for each wanted one, to merge requests, besides the gaps in a block.
 _PIECE_WASTE, _LASTING_WASTE = 1 / 8, 1 / 4
 
 
 def size_of(requests: list[Request]) -> int:
-    return sum(request.stop - request.start for request in requests)
+    return sum(request.n_bytes for request in requests)
 
 
 class _Held:
-    """Disjoint lasting requests that all expire after the same step."""
+    """Lasting requests that all expire after the same step. The ranges that they keep are disjoint."""
 
     def __init__(self) -> None:
-        self.n_bytes, self._requests = 0, np.empty(0, object)
-        self._starts, self._stops = bounds([])
+        self.n_bytes, self._requests = 0, list[Request]()
+        self._owners, self._starts, self._stops = bounds([])
 
     def add(self, requests: list[Request]) -> None:
-        starts, stops = bounds(requests)
+        owners, starts, stops = bounds(requests)
         order = np.argsort(starts := np.concatenate([self._starts, starts]), kind="stable")
         self._starts, self._stops = starts[order], np.concatenate([self._stops, stops])[order]
-        self._requests = np.concatenate([self._requests, np.array(requests, object)])[order]
+        self._owners = np.concatenate([self._owners, owners + len(self._requests)])[order]
+        self._requests += requests
         self.n_bytes += size_of(requests)
 
-    def cover(self, wanted: Wanted) -> tuple[list[Request], list[Request], Ints]:
-        """Returns the held requests that `wanted` touches, new ones for the rest, and when each is needed."""
-        touched = np.unique(overlaps(self._starts, self._stops, wanted.starts, wanted.stops).intervals)
+    def cover(self, wanted: Wanted, by_block: Mask) -> tuple[list[Request], list[Request], Ints]:
+        """Returns the held requests that `wanted` touches, new ones for the rest, and when each is needed.
+
+        The ranges of a block all have one need. `by_block[need]` says whether a need is such a one.
+        """
+        touched = np.unique(self._owners[overlaps(self._starts, self._stops, wanted.starts, wanted.stops).intervals])
         firsts, ends = np.append(0, self._stops), np.append(self._starts, np.iinfo(np.int64).max)
         gaps = overlaps(firsts[firsts < ends], ends[firsts < ends], wanted.starts, wanted.stops)
         rest = Wanted(wanted.files, gaps.starts, gaps.stops, wanted.needs[gaps.ranges])
-        # Merge only within a block, whose ranges have one need, and never across a request that is held.
-        return self._requests[touched].tolist(), *make_requests(
-            rest, _LASTING_WASTE, np.stack([gaps.intervals, rest.needs])
-        )
+        return [self._requests[i] for i in touched.tolist()], *make_lasting_requests(rest, _LASTING_WASTE, by_block)
 
 
 @dataclasses.dataclass
@@ -83,7 +85,7 @@ class Needs:
 
     def trimmed(self, n_bytes: int) -> "Needs":
         """With only as many of the new requests as fit, those for pieces first."""
-        n = int(np.searchsorted(np.cumsum([request.stop - request.start for request in self.new]), n_bytes, "right"))
+        n = int(np.searchsorted(np.cumsum([request.n_bytes for request in self.new]), n_bytes, "right"))
         return dataclasses.replace(self, pieces=self.pieces[:n], lasting=self.lasting[: max(0, n - len(self.pieces))])
 
 
@@ -131,6 +133,7 @@ class Foresight:
         """Lists what steps `[step, stop)` read. To start quickly, the `first` window fetches as little as it can."""
         needs, pieces, lasting = Needs(), [], defaultdict(list)
         rows = self._builder.own_rows(step, stop)
+        by_block = np.zeros(len(rows), bool)
         for sampler, route, data in self._remote_data(rows):
             blocks, footprint = sampler.blocks, sampler.footprint_of(data.extents)
             resident = self._budget.keeps(footprint)
@@ -141,7 +144,7 @@ class Foresight:
             if blocks is not None and (resident or self._budget.columns_by_block or not data.is_column):
                 ranges, last_rows = blocks.ranges(route.numbers)
                 needs.to_prepare += [] if locates else [(blocks, route.numbers[ranges.rows])]
-                ranges = data.entries(ranges)
+                ranges, by_block[route.where] = data.entries(ranges), True
             elif data.is_column and locates and sampler.contents.extents.remote_bytes:
                 continue  # its pieces are not known until the tokens have arrived
             elif resident:
@@ -157,13 +160,13 @@ class Foresight:
 
         order: list[int] = []
         for last, parts in lasting.items():
-            reused, new, own_needs = (self._held.get(last) or _Held()).cover(Wanted.join(parts))
+            reused, new, own_needs = (self._held.get(last) or _Held()).cover(Wanted.join(parts), by_block)
             needs.reused += reused
             needs.lasting += [(request, last) for request in new]
             order += own_needs.tolist()
         needs.lasting = [needs.lasting[i] for i in np.argsort(order, kind="stable")]
         if pieces:
-            needs.pieces = make_requests(Wanted.join(pieces), _PIECE_WASTE)[0]
+            needs.pieces = make_requests(Wanted.join(pieces), _PIECE_WASTE)
         return needs
 
     def _remote_data(self, rows: Ints) -> Iterator[tuple[PieceSampler, Route, _Data]]:

@@ -39,7 +39,8 @@ from fastloader.samplers.tree import ambiguous, evidence_of, repeated_names, sou
 from fastloader.state.fingerprint import SOURCE_INDEX
 
 _SAME_OPTIONS = (
-    "Give all sources one seq_len, shift and max_segments; segments=True gives windows the fields of Packed."
+    "Give all sources one seq_len, shift and max_segments; segments=True gives windows the fields of Packed. "
+    "Padded mixes only with Padded."
 )
 _SAME_WRAPPERS = "Wrap every source so that all have that field, or put the wrapper around the whole Mix."
 

@@ -60,7 +60,7 @@ def test_neighbours_are_merged(server, corpus, make):
 def test_a_corpus_that_fits_the_budget_is_fetched_once(server, corpus, view, shuffle):
     sampler = fl.Packed(view(corpus), SEQ_LEN, shuffle=shuffle)
     _, ratio = traffic(server, sampler, 4 * sampler.rows_per_epoch // 32, read_ahead_bytes=3 << 20)
-    assert 4 * ratio < (1.01 if sampler.corpus.n_documents > 1000 else 1.3)
+    assert 4 * ratio < (1.01 if sampler.corpus.n_documents > 1000 else 1.3 if shuffle is True else 3.3)  # with gaps
 
 
 @pytest.mark.parametrize("room", [1.01, 4])
@@ -90,8 +90,12 @@ def test_a_rare_source_keeps_its_blocks_between_visits(server, corpus):
     assert sum(rare) < 1.05 * GROUP_BYTES
 
 
-@pytest.mark.parametrize("shuffle, room", [(True, 100_000), (BLOCKS, 3 * GROUP_BYTES // 2), (BLOCKS, GROUP_BYTES // 3)])
-def test_what_is_read_ahead_stays_within_the_budget(server, corpus, shuffle, room, monkeypatch):
+@pytest.mark.parametrize(
+    "shuffle, room, every",
+    [(True, 100_000, 1), (BLOCKS, 3 * GROUP_BYTES // 2, 1), (BLOCKS, GROUP_BYTES // 3, 1), (BLOCKS, GROUP_BYTES, 3)],
+)
+def test_what_is_read_ahead_stays_within_the_budget(server, corpus, shuffle, room, every, monkeypatch):
+    corpus = corpus.select(range(0, corpus.n_documents, every))
     held, peak, lock, submit = [0], [0], threading.RLock(), readahead.Fetcher.submit
 
     class Counted(Request):
@@ -104,7 +108,7 @@ def test_what_is_read_ahead_stays_within_the_budget(server, corpus, shuffle, roo
     def counting(fetcher, requests, *, urgent):
         with lock:
             for request in () if urgent else requests:
-                request.size = request.stop - request.start
+                request.size = request.n_bytes
                 held[0] += request.size
             peak[0] = max(peak[0], held[0])
         submit(fetcher, requests, urgent=urgent)
