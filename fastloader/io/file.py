@@ -4,7 +4,7 @@ import abc
 import contextlib
 import io
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,10 @@ class File(abc.ABC):
     def identity(self) -> Hashable:
         """Equal for two openings of one file in this process, and for no others."""
         return self.name, self.size
+
+    def here(self) -> Self:
+        """Returns this version of the file as a worker's machine sees it."""
+        return self
 
     @abc.abstractmethod
     def read(self, offset: int = 0, size: int | None = None) -> bytes:

@@ -78,6 +78,13 @@ class LocalFile(File):
     def identity(self) -> Hashable:
         return self.device, self.stamp, self.size  # not the name, which may be a link's
 
+    def here(self) -> "LocalFile":
+        """Another mount of a shared file system may give it another inode."""
+        found = LocalFile.at(self.path, "Check the path and its permissions, on every worker.")
+        if (found.size, found.stamp[1]) != (self.size, self.stamp[1]):
+            raise self.changed()
+        return found
+
     def changed(self) -> StorageError:
         return StorageError(f"{self.path} changed, or could not be read, after it was opened. Open it again.")
 

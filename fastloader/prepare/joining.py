@@ -49,7 +49,7 @@ def _join_split(home: LocalFolder, manifest: prepared.Manifest, stem: Path) -> p
     for suffix in checksums:
         fsync(files.path(suffix))
     named = {stem.name + suffix: checksum for suffix, checksum in checksums.items()}
-    return dataclasses.replace(split, checksums=named, first_document=0, first_token=0)
+    return dataclasses.replace(split, checksums=named | split.checksums, first_document=0, first_token=0)
 
 
 def join(home: LocalFolder, manifest: prepared.Manifest) -> tuple[prepared.Manifest, Path]:

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
+from fastloader.corpus.formats.native import column_file
 from fastloader.corpus.manifest import ShardEntry
 from fastloader.errors import FastloaderError
 from fastloader.prepare.workspace import FINISHED, Run
@@ -54,5 +55,8 @@ class Outcome:
         findings = Findings(**{name: Counter(counts) for name, counts in fields.pop("findings").items()}, hints=hints)
         for entry in (part.entry for part in parts):
             if not all(run.home.holds(entry.file_name(s), entry.sizes[s], entry.checksums[s]) for s in entry.sizes):
+                return None
+        for digest, size in (stored for part in parts for stored in part.attached.values()):
+            if not run.out.holds(column_file(digest), size, digest):
                 return None
         return Outcome(parts, findings=findings, **fields)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from fastloader.errors import BadTypeError, StorageError
+from fastloader.prepare.copying import CopyJob, CopyTask, copy_task
 from fastloader.prepare.outcomes import Outcome
 from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.prepare.tally import Tally
@@ -59,7 +61,7 @@ def workers_for(
 
 @dataclass(eq=False)
 class _Entry:
-    task: Task
+    task: Any  # a `Task`, or a `CopyTask` if the job is a `CopyJob`
     key: str
     future: "Future[Outcome] | None" = None  # None for a pipe, which is read here when its turn comes
 
@@ -75,7 +77,7 @@ class Runner:
 
     def __init__(
         self,
-        job: Job,
+        job: Job | CopyJob,
         executor: Executor,
         max_submitted: int | None,
         threads: int,
@@ -83,6 +85,7 @@ class Runner:
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
         self._job, self._executor, self._limit = job, executor, limit
+        self._perform: Callable[..., Outcome] = run_task if isinstance(job, Job) else copy_task
         self._max_submitted = max_submitted or _MAX_SUBMITTED
         self._threads, self._on_progress = min(threads, _MAX_THREADS), on_progress
         self._finished = (job.run.work / FINISHED).listing()[0].keys()
@@ -93,14 +96,14 @@ class Runner:
         self._reports: dict[_Entry, list[int]] = {}
         self._last_look = time.monotonic()
 
-    def _submit(self, task: Task, limit: int | None) -> _Entry:
+    def _submit(self, task: Any, limit: int | None) -> _Entry:
         entry = _Entry(task, self._job.key(task, limit))
         if isinstance(task, FileTask) and task.files[0].is_pipe:
             return entry
         arguments = self._job, task, entry.key, limit, self._threads, entry.key in self._finished
-        entry.future = self._executor.submit(run_task, *arguments)
+        entry.future = self._executor.submit(self._perform, *arguments)
         self._running.add(entry)
-        self._held += task.n_characters if isinstance(task, RecordTask) else 0
+        self._held += 0 if isinstance(task, FileTask) else task.n_characters
         entry.future.add_done_callback(lambda _: self._ended.put(entry))
         return entry
 
@@ -130,15 +133,15 @@ class Runner:
             if entry.future and not entry.future.cancelled() and entry.future.exception() is None:
                 self._n_documents += entry.future.result().n_documents
             self._n_bytes, self._n_ended = self._n_bytes + entry.task.n_bytes, self._n_ended + 1
-            if isinstance(entry.task, RecordTask):
+            if not isinstance(entry.task, FileTask):
                 self._held -= entry.task.n_characters
-                entry.task.documents = []
+                entry.task = RecordTask()  # frees the documents
         self._show_progress()
 
     def _outcome(self, entry: _Entry, tally: Tally) -> Outcome:
         remaining = self._limit and self._limit - tally.n_documents
         if entry.future is None:
-            outcome = run_task(self._job, entry.task, entry.key, remaining, _MAX_THREADS, False)
+            outcome = self._perform(self._job, entry.task, entry.key, remaining, _MAX_THREADS, False)
             self._n_documents += outcome.n_documents
             self._n_bytes += entry.task.n_bytes
             self._show_progress()
@@ -164,7 +167,7 @@ class Runner:
                 return True
             self._wait()
 
-    def run(self, tasks: Iterator[Task | None], tally: Tally) -> None:
+    def run(self, tasks: Iterator[Task | CopyTask | None], tally: Tally) -> None:
         """Adds each outcome to `tally`, until the input or the limit ends. A None task waits for earlier ones."""
         until: Callable[[], bool] = self._has_room
         while self._collect(tally, until):

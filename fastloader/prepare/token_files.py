@@ -41,10 +41,16 @@ class TokenFiles(contextlib.ExitStack):
 
     def append(self, tokens: NDArray[Any], mask: Mask | None) -> None:
         """Writes tokens and their mask. If `mask` is None, all the tokens are learned."""
-        self._write(self._token_suffix, tokens)
+        self.append_tokens(tokens)
         if prepared.MASK in self._files:
-            self._write(prepared.MASK, np.ones(len(tokens), bool) if mask is None else mask)
+            self.append_mask(np.ones(len(tokens), bool) if mask is None else mask)
+
+    def append_tokens(self, tokens: NDArray[Any]) -> None:
+        self._write(self._token_suffix, tokens)
         self.n_tokens += len(tokens)
+
+    def append_mask(self, mask: Mask) -> None:
+        self._write(prepared.MASK, mask)
 
     def finish(self) -> dict[str, str]:
         """Closes the files. Returns the SHA-256 of each, by suffix."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastloader.corpus import manifest as prepared
+from fastloader.corpus.formats.native import ATTACHED, column_file
 from fastloader.errors import BadValueError, ExistsError, StorageError, file_errors
 from fastloader.io.folders import DISK_REMEDY, Folder, fsync
 
@@ -30,6 +31,7 @@ class Stopped(StorageError):
 class Run:
     """The folders that a worker uses. It writes shards below `home`. `token` marks `work` as belonging to this run."""
 
+    out: Folder
     work: Folder
     home: Folder
     sharded: bool
@@ -49,7 +51,7 @@ class Workspace:
 
     def __init__(self, out: Folder, *, overwrite: bool, sharded: bool) -> None:
         self._out, self._overwrite, self._work = out, overwrite, out / prepared.WORK
-        self.run = Run(self._work, out if sharded else self._work, sharded, uuid.uuid4().hex.encode())
+        self.run = Run(out, self._work, out if sharded else self._work, sharded, uuid.uuid4().hex.encode())
         # If a working folder exists, the output may come from a killed run of the same command. Only `commit` can tell,
         # so it checks then.
         if prepared.WORK not in out.listing()[1]:
@@ -147,13 +149,15 @@ class Workspace:
         # An identical manifest means that the last run was killed after its commit, while it was cleaning up.
         if out.read(prepared.MANIFEST) != text:
             self._check_overwrite()
-        for shard in manifest.shards:
-            for suffix, size in shard.sizes.items():
-                if present.get(name := shard.file_name(suffix)) != size:
-                    raise StorageError(
-                        f"{out.path / name} is missing or incomplete. Check that all workers write to the same place, "
-                        "then run it again."
-                    )
+        sizes = {shard.file_name(suffix): size for shard in manifest.shards for suffix, size in shard.sizes.items()}
+        for column in manifest.settings.get(ATTACHED, {}).values():
+            sizes |= zip(map(column_file, column["checksums"]), column["sizes"], strict=True)
+        for name, size in sizes.items():
+            if present.get(name) != size:
+                raise StorageError(
+                    f"{out.path / name} is missing or incomplete. Check that all workers write to the same place, "
+                    "then run it again."
+                )
         for name, data in files.items():
             out.write(name, data, durable=True)
         if staged is not None:

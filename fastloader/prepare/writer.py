@@ -7,7 +7,7 @@ changes a file of the one that it replaces.
 import contextlib
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +38,13 @@ class WrittenShard:
     label: int = 0
     n_skipped: int = 0
     carried: int = 0
+    attached: dict[str, tuple[str, int]] = field(default_factory=dict)  # the SHA-256 and size of each column's file
 
 
 class ShardWriter(contextlib.ExitStack):
-    """Writes one label's shards, listed in `parts`. `columns` names the kept columns; None stores no origins."""
+    """Writes one label's shards, listed in `parts`. `columns` names the kept columns."""
 
-    def __init__(self, run: Run, scratch: Path, label: int, columns: Sequence[str] | None) -> None:
+    def __init__(self, run: Run, scratch: Path, label: int, columns: Sequence[str]) -> None:
         super().__init__()
         self._run, self._stem, self._label, self._columns = run, scratch / str(label), label, columns
         self._files: TokenFiles | None = None
@@ -70,18 +71,24 @@ class ShardWriter(contextlib.ExitStack):
             return
         checksums, rows = files.finish(), self._rows
         self._files, self._rows, self._rows_bytes = None, [], 0
-        if self._columns is not None:
-            types = {name: type_of(row.columns[i] for row in rows) for i, name in enumerate(self._columns)}
-            write_tables(files.path(prepared.ORIGINS), [table_of(rows, types)], types)
-            checksums[prepared.ORIGINS] = sha256_of(files.path(prepared.ORIGINS))
-        entry = prepared.ShardEntry(
-            name=hashlib.sha256(repr(checksums).encode()).hexdigest()[:32],
-            n_documents=files.n_documents,
-            n_tokens=files.n_tokens,
-            n_bytes=sum(row.n_bytes for row in rows),
-            sizes={suffix: files.path(suffix).stat().st_size for suffix in checksums},
-            checksums=checksums,
-        )
-        for suffix in checksums:
-            self._run.home.move_in(files.path(suffix), entry.file_name(suffix), durable=self._run.sharded)
+        types = {name: type_of(row.columns[i] for row in rows) for i, name in enumerate(self._columns)}
+        write_tables(files.path(prepared.ORIGINS), [table_of(rows, types)], types)
+        entry = publish(self._run, files, checksums, sum(row.n_bytes for row in rows))
         self.parts.append(WrittenShard(entry, self._label, sum(row.n_skipped for row in rows)))
+
+
+def publish(run: Run, files: TokenFiles, checksums: dict[str, str], n_bytes: int) -> prepared.ShardEntry:
+    """Names a shard's finished files by their content, and moves them into place, with any table of origins."""
+    if files.path(prepared.ORIGINS).exists():
+        checksums[prepared.ORIGINS] = sha256_of(files.path(prepared.ORIGINS))
+    entry = prepared.ShardEntry(
+        name=hashlib.sha256(repr(checksums).encode()).hexdigest()[:32],
+        n_documents=files.n_documents,
+        n_tokens=files.n_tokens,
+        n_bytes=n_bytes,
+        sizes={suffix: files.path(suffix).stat().st_size for suffix in checksums},
+        checksums=checksums,
+    )
+    for suffix in checksums:
+        run.home.move_in(files.path(suffix), entry.file_name(suffix), durable=run.sharded)
+    return entry

@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 import fastloader as fl
 from fastloader.cli import main
 from fastloader.corpus import recorded_tokenizer
-from fastloader.prepare import from_tokens as tokens
-from fastloader.prepare import origins
+from fastloader.prepare import array_tasks, origins
 from fastloader.tokenizers import hub, load_tokenizer
 from helpers import CHAT_MODEL, DATA, assert_same, prepare_bytes, refuses, small_tasks, write_jsonl
 
@@ -36,7 +35,7 @@ def tasks_of_1_kb():
 def corpora(tmp_path_factory):
     folder = tmp_path_factory.mktemp("origins")
     source = write_jsonl(folder / "a.jsonl", RECORDS)
-    with small_tasks(1000), mock.patch.object(origins, "_GROUP_ROWS", 7):
+    with small_tasks(1000), mock.patch.object(origins, "GROUP_ROWS", 7):
         for name in "plain", "sharded":
             prepare_bytes(source, folder / name, keep="n", sharded=name == "sharded", **WHOLE)
     return [fl.open_corpus(folder / name) for name in ("plain", "sharded")]
@@ -182,7 +181,7 @@ def test_a_moved_corpus_decodes_with_its_stored_tokenizer(tmp_path):
 def test_write_corpus_checks_ids_and_widens_across_batches(tmp_path, monkeypatch):
     with refuses(ValueError, 257, "0 to 256"):
         fl.write_corpus(tmp_path, [[1, 257]], tokenizer="bytes")
-    monkeypatch.setattr(tokens, "BATCH_TOKENS", 1)
+    monkeypatch.setattr(array_tasks, "BATCH_TOKENS", 1)
     corpus = fl.write_corpus(tmp_path, [[], [65535], ([70_000, 2], [0, 1]), [], [-1], []])
     assert corpus.tokens(0, 4).tolist() == [65535, 70_000, 2, -1] and corpus.n_bytes is None
     assert corpus.loss_mask(0, 4).tolist() == [1, 0, 1, 1] and corpus.document_lengths.tolist() == [0, 1, 2, 0, 1, 0]

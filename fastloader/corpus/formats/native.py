@@ -3,13 +3,17 @@
 The path `train.bin` stands for the split even in a sharded folder, which has no such file.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from fastloader.arrays import digest_of
 from fastloader.corpus import manifest as prepared
+from fastloader.corpus.annotations import kind_from_json
+from fastloader.corpus.columns import Column, FileColumn, Run
 from fastloader.corpus.documents import Documents, Sliced
 from fastloader.corpus.formats.npy import read_header
 from fastloader.corpus.indexes import OffsetsFile
@@ -20,12 +24,19 @@ from fastloader.errors import BadValueError, MissingFileError
 from fastloader.io.paths import AnyFile, AnyPath, file_at, listed_file
 
 FORMAT = "fastloader"
+# What `write_corpus` adds to a manifest's settings. A reader that ignores them still reads the right tokens.
+ATTACHED, IS_TUNING, NO_DOCUMENTS = "attached", "is_tuning", "no_documents"
+
+
+def column_file(checksum: str) -> str:
+    """Returns the path, in a prepared folder, of the file that holds one shard's entries of an attached column."""
+    return f"{prepared.SHARDS}/{checksum[:32]}{prepared.COLUMN}"
 
 
 def _common(folder: AnyPath, manifest: prepared.Manifest) -> dict[str, Any]:
     """Returns the fields of `Shard` that are the same throughout a prepared folder."""
     name, settings = manifest.tokenizer, manifest.settings
-    is_tuning = any(map(settings.get, ("chat", "mask_prompt", "preferences")))
+    is_tuning = any(map(settings.get, ("chat", "mask_prompt", "preferences", IS_TUNING)))
     return {
         "format": FORMAT,
         "dtype": np.dtype(manifest.dtype),
@@ -102,7 +113,7 @@ def _shards_of_split(folder: AnyPath, manifest: prepared.Manifest, split: prepar
             index=index,
             documents=documents if whole else Sliced(documents, rows, tokens),
             mask=file(prepared.MASK) if manifest.has_loss_mask else None,
-            records=records,
+            records=None if manifest.columns is None else records,
             checksums=tuple(entry.checksums.get(s) for s in (prepared.SHARD_TOKENS, prepared.OFFSETS, prepared.MASK)),
             **common,
         )
@@ -142,8 +153,20 @@ def open_split(path: AnyPath) -> list[Shard] | None:
         if path.with_suffix(prepared.OFFSETS).is_file():
             raise BadValueError(f"{path} is left over: {folder / prepared.MANIFEST} lists no such split. Delete it.")
         return None
-    if not manifest.shards:
-        return [_whole_split(path, manifest)]
-    if not split.n_tokens:
+    if manifest.shards and not split.n_tokens:
         raise BadValueError(f"The {path.stem} split of {folder} is empty. Prepare it again with a larger fraction.")
-    return list(_shards_of_split(folder, manifest, split))
+    shards = list(_shards_of_split(folder, manifest, split)) if manifest.shards else [_whole_split(path, manifest)]
+    if manifest.settings.get(NO_DOCUMENTS):
+        return [dataclasses.replace(shard, index=None, documents=None) for shard in shards]
+    return shards
+
+
+def attached_columns(path: AnyPath) -> dict[str, Column]:
+    """Returns the columns that `write_corpus` stored with a split, in files like those of `annotate`. It reads none."""
+    folder, columns = path.parent, dict[str, Column]()
+    manifest = prepared.read_manifest(folder)
+    for name, stored in manifest.settings.get(ATTACHED, {}).items() if manifest else ():
+        kind, files = kind_from_json(stored["kind"]), zip(stored["checksums"], stored["sizes"], strict=True)
+        runs = [Run(listed_file(folder / column_file(digest), n, digest), 0, n // kind.width) for digest, n in files]
+        columns[name] = FileColumn(f"column {name!r} of {folder}", kind, runs, digest_of(stored["checksums"]))
+    return columns

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastloader.arrays import SCAN_TOKENS, Ints
+from fastloader.corpus.columns import join_columns
 from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
 from fastloader.corpus.documents import Documents, EqualLengths, Joined, Separated
 from fastloader.corpus.extents import Extents
-from fastloader.corpus.formats import open_shards
+from fastloader.corpus.formats import native, open_shards
 from fastloader.corpus.open.agreement import check_agreement, without_empty
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.records import JoinedRecords, Records
@@ -71,6 +72,10 @@ class FileContents(Contents):
         self.name = f"{first}" + (f" with {len(paths) - 1} more files" if len(paths) > 1 else "")
         self.dtype, self.n_tokens = shards[0].dtype, sum(shard.n_used for shard in shards)
         self.has_loss_mask = any(shard.has_mask for shard in shards)
+
+        prepared = [path for path in paths if firsts[str(path)].format == native.FORMAT]
+        if any((stored := {path: native.attached_columns(path) for path in prepared}).values()):
+            self.columns, self.column_faults = join_columns([(str(path), stored.get(path, {})) for path in paths])
 
         separators = options.eos_id, options.bos_id
         self._guessed_separator = separators == (None, None)
