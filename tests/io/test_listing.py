@@ -58,6 +58,8 @@ TABLE = [
     (["a/s{2,10}@"], None),
     (["A/*@"], None),
     (["a/b/**/"], "a/b/c/s5 a/b/s1"),
+    (["a/b/*/"], "a/b/c/s5"),
+    (["a/b/c/*/"], None),
     (["a/b/c/*/*"], None),
     (["nothing"], None),
 ]
