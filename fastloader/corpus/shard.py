@@ -58,11 +58,6 @@ class Shard:
         return self.mask is not None or self.derived_mask is not None
 
     @property
-    def is_aligned(self) -> bool:
-        """Whether a map of the file has every token at a multiple of its width, as kernels assume."""
-        return not any((self.header_bytes + shift) % self.dtype.itemsize for shift in self.shifts)
-
-    @property
     def n_used(self) -> int:
         return len(self.used) if self.runs is None else int(self.runs[1].sum())
 

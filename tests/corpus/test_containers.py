@@ -40,11 +40,11 @@ def test_each_sample_is_a_document(name, read, caplog):
     assert documents(corpus.select([5, 1])) == [DOCUMENTS[5], DOCUMENTS[1]]
 
 
-def test_only_aligned_tokens_are_mapped():
-    mapped = {name: contents_of(fl.open_corpus(SAMPLES / name)).extents.addresses for name in DTYPES}
-    assert mapped["litdata-uint16"] and not (mapped["mds-int32"] or mapped["mds-columns"] or mapped["litdata-int64"])
-    for name, addresses in mapped.items():
-        assert not addresses or not (addresses["tokens"] % np.dtype(DTYPES[name]).itemsize).any()
+@pytest.mark.parametrize("name", ["mds-int32", "mds-columns", "litdata-int64"])
+def test_misaligned_tokens_are_read_in_place(name):
+    corpus = fl.open_corpus(SAMPLES / name)
+    assert (contents_of(corpus).extents.addresses["tokens"] % corpus.dtype.itemsize).any()
+    assert_same(epoch(fl.Windows(corpus, 256)), epoch(fl.Windows(PLAIN, 256)))  # long enough for vector loads
 
 
 @pytest.mark.parametrize("name", ["mds-merged", "mds-columns", "litdata-int64"])

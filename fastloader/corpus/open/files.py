@@ -83,8 +83,7 @@ class FileContents(Contents):
             separators = shared_value(shards, "eos_id"), shared_value(shards, "bos_id")
         self.set_document_options(*separators, options.doc_len or shared_value(shards, "doc_len"))
 
-        # Kernels read a map as an aligned array. One way of reading for all shards takes the fewest calls a batch.
-        mapped = options.read != "pread" and all(shard.is_aligned for shard in shards)
+        mapped = options.read != "pread"
         self._stores = {
             Store.of_shard(s, shift, mapped=mapped and not s.file.is_remote): s for s in shards for shift in s.shifts
         }
