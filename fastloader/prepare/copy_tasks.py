@@ -14,7 +14,6 @@ from fastloader.corpus import Contents
 from fastloader.corpus.annotations import kind_to_json
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.formats.native import IS_TUNING, NO_DOCUMENTS
-from fastloader.corpus.manifest import read_manifest
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.corpus.stores import LOSS_MASK, TOKENS, FileArray, Store
 from fastloader.corpus.views import are_pairs
@@ -62,17 +61,16 @@ def _kept_types(contents: Contents) -> dict[str, str] | None:
     return types
 
 
-def tokenizer_of(contents: Contents) -> tuple[RecordedTokenizer | None, int | None]:
-    """Returns what the copy records of the corpus's tokenizer, and its size. One known by name is not loaded."""
+def tokenizer_of(contents: Contents) -> RecordedTokenizer | None:
+    """Returns what the copy records of the corpus's tokenizer. One that a manifest only names is not loaded."""
     if (recorded := contents.tokenizer) is None:
-        return None, None
+        return None
     if recorded.files or recorded.folder is None:
         try:
-            return RecordedTokenizer.of(loaded := recorded.load()), loaded.vocab_size
+            return RecordedTokenizer.of(recorded.load())
         except FastloaderError as error:
             _log.warning("The copy of %s records only the name of its tokenizer. %s", contents.name, error)
-    manifest = recorded.folder and read_manifest(recorded.folder)
-    return dataclasses.replace(recorded, files={}), manifest.vocab_size if manifest else None
+    return dataclasses.replace(recorded, files={})
 
 
 def bos_and_settings(contents: Contents) -> tuple[int | None, dict[str, Any]]:

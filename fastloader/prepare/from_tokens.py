@@ -26,7 +26,7 @@ from fastloader.prepare.tally import Tally
 from fastloader.prepare.workspace import Workspace
 from fastloader.prepare.writer import WrittenShard
 from fastloader.text.fields import check_switches
-from fastloader.tokenizers import Tokenizer, load_tokenizer
+from fastloader.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 
 Plan = ArrayPlan | CopyPlan
 
@@ -35,7 +35,7 @@ def _planned(
     documents: object, eos_id: int | None, loaded: Tokenizer | None
 ) -> tuple[Plan, Manifest, RecordedTokenizer | None]:
     """Returns the tasks, what the manifest will say that does not depend on them, and the tokenizer to store."""
-    recorded, vocab_size = (RecordedTokenizer.of(loaded), loaded.vocab_size) if loaded else (None, None)
+    recorded = RecordedTokenizer.of(loaded) if loaded else None
     plan: Plan
     if isinstance(documents, Iterable):  # even if it is also a user's subclass of `Corpus`
         eos_id = loaded.eos_id if loaded and eos_id is None else eos_id
@@ -46,8 +46,7 @@ def _planned(
             raise BadValueError(
                 f"eos_id is {eos_id}, which does not fit the {plan.dtype} of {contents.name}. Check it."
             )
-        if not loaded:
-            recorded, vocab_size = tokenizer_of(contents)
+        recorded = recorded or tokenizer_of(contents)
         eos_id, kept = contents.eos_id if eos_id is None else eos_id, plan.kept
         bos_id, settings = bos_and_settings(contents)
     else:
@@ -57,7 +56,7 @@ def _planned(
     draft = Manifest(
         dtype=plan.dtype.name,
         tokenizer=recorded.name if recorded else None,
-        vocab_size=vocab_size,
+        vocab_size=recorded.vocab_size if recorded else None,
         eos_id=eos_id,
         bos_id=bos_id,
         has_loss_mask=False,
@@ -100,7 +99,7 @@ def write_corpus(
     *,
     eos_id: int | None = None,
     overwrite: bool = False,
-    tokenizer: PathLike | None = None,
+    tokenizer: TokenizerLike | None = None,
     sharded: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,

@@ -35,7 +35,7 @@ def column_file(checksum: str) -> str:
 
 def _common(folder: AnyPath, manifest: prepared.Manifest) -> dict[str, Any]:
     """Returns the fields of `Shard` that are the same throughout a prepared folder."""
-    name, settings = manifest.tokenizer, manifest.settings
+    name, files, settings = manifest.tokenizer, manifest.tokenizer_files, manifest.settings
     is_tuning = any(map(settings.get, ("chat", "mask_prompt", "preferences", IS_TUNING)))
     return {
         "format": FORMAT,
@@ -43,7 +43,7 @@ def _common(folder: AnyPath, manifest: prepared.Manifest) -> dict[str, Any]:
         "eos_id": manifest.eos_id,
         "bos_id": manifest.bos_id,
         "preferences": bool(settings.get("preferences")) if is_tuning else None,
-        "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, manifest.tokenizer_files, folder),
+        "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, files, folder, manifest.vocab_size),
     }
 
 
