@@ -9,7 +9,7 @@ from fastloader.arrays import Ints
 from fastloader.ranges import overlaps
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader_kernels.columns import COUNT, EMPTY, N_EMPTY, ROW, SLOT, TABLE_ROWS, list_slots
-from fastloader_kernels.pieces import FLAG_BITS
+from fastloader_kernels.pieces import FLAG_BITS, Segments
 
 
 class Runs(NamedTuple):
@@ -29,8 +29,8 @@ class Places:
     Each method returns the runs that get entries, and a list of the runs that then get the fill.
     """
 
-    def __init__(self, sampler: PieceSampler, numbers: Ints, where: Ints) -> None:
-        self._sampler, self._segments = sampler, (segments := sampler.piece_reader.segments(numbers))
+    def __init__(self, sampler: PieceSampler, numbers: Ints, segments: Segments, where: Ints) -> None:
+        self._sampler, self._segments = sampler, segments
         self._numbers, self._where, self._sides = numbers, where, sampler.__traits__().sides
         list_slots(
             segments, where, sampler.seq_len, self._sides, table := np.empty((TABLE_ROWS, len(segments)), np.int64)

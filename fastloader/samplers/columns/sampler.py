@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fastloader.errors import BadTypeError, BadValueError, check_flag
 from fastloader.fixed import fixed
 from fastloader.samplers.base import Arrays, Ints, Route, Sampler, check_fill
 from fastloader.samplers.columns.writer import ColumnWriter, check_keeps_slots
 from fastloader.samplers.fields import Role, role_of
 from fastloader.samplers.rows.piece_sampler import PieceSampler
-from fastloader.samplers.traits import Footprint, Traits, transparent
+from fastloader.samplers.traits import Footprint, Traits, is_transparent, transparent
 from fastloader.samplers.tree import is_lasting, routes, under, walk
 from fastloader.samplers.wrappers import Wrapper
 
@@ -80,8 +82,13 @@ class Columns(Wrapper):
     @transparent
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
+        inner = self.sampler
+        if isinstance(inner, PieceSampler) and is_transparent(inner):  # the usual case, which locates the rows once
+            segments = inner.piece_reader.fill(numbers, out)
+            self.writer.write(Route(inner, np.arange(len(numbers)), numbers), out, segments)
+            return
         super().fill(numbers, out)
-        for route in routes(self.sampler, numbers) if len(numbers) else ():
+        for route in routes(inner, numbers):
             self.writer.write(route, out)
 
     def identity(self, n_rows: int) -> dict[str, Any]:

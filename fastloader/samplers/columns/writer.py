@@ -19,6 +19,7 @@ from fastloader.samplers.fields import Field, Role, with_role
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader.samplers.traits import is_built_in, is_transparent
 from fastloader_kernels.columns import as_bytes, repeat_entries_into
+from fastloader_kernels.pieces import Segments
 
 DOCUMENT = "_document"
 
@@ -146,11 +147,15 @@ class ColumnWriter:
         axes = (*[None] * len(sides), *["sequence" if by_slot else None] * len(sizes), *[None] * len(kind.shape))
         return with_role(name, Field((*sides, *sizes, *kind.shape), kind.dtype, axes=axes), Role.COLUMN)
 
-    def write(self, route: Route, out: Arrays) -> None:
-        """Writes these fields for the rows of a route that ends at a token sampler. `out` has passed `check_fill`."""
+    def write(self, route: Route, out: Arrays, segments: Segments | None = None) -> None:
+        """Writes these fields for the rows of a route that ends at a token sampler, whose `segments` may be known.
+
+        `out` must have passed `check_fill`.
+        """
         columns = self.columns_of(sampler := route.sampler, route.source)
         assert isinstance(sampler, PieceSampler)
-        places = Places(sampler, route.numbers, route.where)
+        segments = sampler.piece_reader.segments(route.numbers) if segments is None else segments
+        places = Places(sampler, route.numbers, segments, route.where)
         for field, kind in self.kinds.items():
             if (array := out.get(field)) is None:
                 continue
