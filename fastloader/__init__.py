@@ -13,6 +13,7 @@ from fastloader.loader.schedule import first_row
 from fastloader.prepare import prepare, write_corpus
 from fastloader.samplers import (
     BlockShuffle,
+    Columns,
     Exclude,
     Field,
     Layout,
@@ -20,6 +21,7 @@ from fastloader.samplers import (
     MarkPattern,
     Mix,
     Packed,
+    Padded,
     PerEpoch,
     Preferences,
     RandomWindows,
@@ -28,12 +30,14 @@ from fastloader.samplers import (
     Streams,
     Windows,
     Wrapper,
+    cap_weights,
 )
 from fastloader.streaming.atomizer import SpanAtomizer
 from fastloader.streaming.buffer import PackBuffer
 
 if TYPE_CHECKING:
     from fastloader.audio.pooling import mean_pool
+    from fastloader.loader.annotating import annotate
     from fastloader.loader.loader import Loader
     from fastloader.loader.output.compact_batch import expand
     from fastloader.loader.output.to_device import to_device
@@ -46,24 +50,22 @@ if TYPE_CHECKING:
 # These need JAX or Grain, which take seconds to import.
 _LAZY = {
     "Loader": "loader.loader",
-    "Columns": "samplers.columns.sampler",
-    "FillInMiddle": "text.fill_in_middle",
-    "Padded": "samplers.padded",
-    "annotate": "loader.annotating",
-    "cap_weights": "samplers.mix.caps",
-    "segment_bounds": "loader.output.segment_bounds",
     "PacketBatches": "streaming.batches",
     "PacketPairs": "streaming.pairs",
     "TextChunks": "streaming.chunks",
     "TokenizedDocuments": "streaming.documents",
+    "annotate": "loader.annotating",
     "expand": "loader.output.compact_batch",
     "mean_pool": "audio.pooling",
     "pack_stream": "streaming.packing",
+    "FillInMiddle": "text.fill_in_middle",
+    "segment_bounds": "loader.output.segment_bounds",
     "to_device": "loader.output.to_device",
 }
 
 __all__ = [
     "BlockShuffle",
+    "Columns",
     "Corpus",
     "Exclude",
     "FastloaderError",
@@ -79,6 +81,7 @@ __all__ = [
     "Packed",
     "PacketBatches",
     "PacketPairs",
+    "Padded",
     "PerEpoch",
     "Preferences",
     "RandomWindows",
@@ -91,6 +94,8 @@ __all__ = [
     "TokenizedDocuments",
     "Windows",
     "Wrapper",
+    "annotate",
+    "cap_weights",
     "concatenate",
     "expand",
     "first_row",

@@ -121,7 +121,7 @@ def attach(contents: Contents, given: Any, per: str | None, fill: Any, storage_o
             )
         if fill is not None:
             found[name] = column = copy.copy(column)
-            column.kind = column.kind._replace(fill=checked_value("fill", fill, column.kind.dtype).item())
+            column.kind = column.kind._replace(fill=checked_value("fill", fill, column.kind.dtype).item() or 0)
     faults = {name: fault for name, fault in contents.column_faults.items() if name not in found}
     return Attached(contents, {**contents.columns, **found}, faults)
 
