@@ -21,9 +21,7 @@ parser.add_argument(
     type=Path,
     help="for 30 GB of data, on a real disk",
 )
-parser.add_argument(
-    "--publish", action="store_true", help="write the latest results of all, or of accelerator alone, to the docs"
-)
+parser.add_argument("--publish", action="store_true", help="write the results to the docs")
 options = parser.parse_args()
 if unknown := set(options.names) - set(NAMES):
     parser.error(f"there is no benchmark {unknown.pop()!r}")
@@ -33,8 +31,8 @@ for name in options.names or NAMES:
     items = in_new_process(measure, name, options.scratch, options.corpus, options.text)
     (options.scratch / f"{name}.json").write_text(json.dumps(items))
     print(report.tables(items), report.targets(items), sep="\n\n", end="\n\n", flush=True)
-if options.publish:
-    results = {name: options.scratch / f"{name}.json" for name in NAMES}
-    report.publish_accelerator(json.loads(results.pop("accelerator").read_text()))
-    if options.names != ["accelerator"]:
-        report.publish([item for path in results.values() for item in json.loads(path.read_text())])
+    if options.publish and report.has_section(name):
+        report.publish_section(name, items)
+if options.publish and not all(map(report.has_section, options.names or NAMES)):
+    shared = [options.scratch / f"{name}.json" for name in NAMES if not report.has_section(name)]
+    report.publish([item for path in shared for item in json.loads(path.read_text())])

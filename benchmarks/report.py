@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.harness import duration
 
 ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "performance.md"
 PACKAGES = (
     "jax grain numba numpy obstore tokenizers tiktoken gigatoken datatrove dask torch torchdata megatron-core litdata "
     "lightbinpack"
@@ -65,23 +66,27 @@ def _replace(path, text, section="benchmarks"):
     path.write_text(before + start + text + end + rest.partition(end)[2])
 
 
-def _write_tables(items, section, ratios_title):
+def publish_section(section, items):
     hardware, versions = machine()
     summary = markdown(["measure", "figure"], [[item["what"], item["measured"]] for item in items if "goal" in item])
-    text = f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### {ratios_title}\n\n{summary}"
-    _replace(ROOT / "docs" / "performance.md", text, section)
+    if section in ("benchmarks", "accelerator"):
+        title = "Ratios and memory" if section == "benchmarks" else "Ratios of placement"
+        text = f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### {title}\n\n{summary}"
+    else:
+        text = f"`python -m benchmarks {section}`, on {hardware}.\n\n{tables(items)}\n\n{summary}"
+    _replace(PAGE, text, section)
 
 
-def publish_accelerator(items):
-    """It has a section of its own, since it is run on other machines than the rest."""
-    _write_tables(items, "accelerator", "Ratios of placement")
+def has_section(name):
+    """Whether a benchmark has a part of the page to itself, and so can be published alone."""
+    return f"<!-- {name} -->" in PAGE.read_text()
 
 
 def publish(items):
     hardware, _ = machine()
     draw(next(item["chart"] for item in items if item.get("chart")), hardware, ROOT / "docs" / "performance.svg")
     figures = {item["what"]: item["measured"] for item in items if "goal" in item}
-    _write_tables(items, "benchmarks", "Ratios and memory")
+    publish_section("benchmarks", items)
     # The lowest ratio, rounded down, since those at large batches vary widely from run to run.
     lowest = min(float(figure.removesuffix("x")) for what, figure in figures.items() if what.endswith(HEADLINE))
     _replace(
