@@ -135,7 +135,8 @@ class AnnotationWriter:
         # Keyed by the plan, since two runs with other settings may both have found the folder empty.
         record = json.dumps({self._plan_digest(): checksums}, sort_keys=True)
         self._work.write(f"{shard}.json", record.encode(), durable=True)
-        self._work.sync()
+        with self._unless_finished():  # with that record, another process may already have finished the folder
+            self._work.sync()
 
     def finish(self) -> None:
         """Completes the folder if every shard is stored, by whichever process."""
