@@ -25,7 +25,7 @@ from fastloader.io.paths import AnyFile, AnyPath, file_at, parse_path
 from fastloader.loader.schedule import first_row
 from fastloader.samplers import Packed, Windows
 from fastloader.samplers.packed.sampler import POLICIES
-from fastloader.tokenizers import Tokenizer, load_tokenizer
+from fastloader.tokenizers import Tokenizer
 
 _HASH_BYTES = 1 << 25
 
@@ -81,8 +81,8 @@ def _verify(corpus: FileContents) -> dict[str, Any]:
                 if _sha256(file_at(path.parent / name)) != expected:
                     raise BadValueError(f"{path.parent / name} does not match its checksum. Copy or prepare it again.")
                 checked.append(name)
-    if corpus.options.tokenizer:
-        limit = load_tokenizer(corpus.options.tokenizer).vocab_size
+    if corpus.options.tokenizer and corpus.tokenizer:
+        limit = corpus.tokenizer.load().vocab_size
     low, high = limit, 0
     for at in range(0, corpus.n_tokens, SCAN_TOKENS):
         ids = corpus.tokens(at, min(at + SCAN_TOKENS, corpus.n_tokens))

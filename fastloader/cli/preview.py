@@ -20,6 +20,7 @@ _TUNING = (
     "chat",
     "mask_prompt",
     "preferences",
+    "prompts",
     "chat_template",
     "template_options",
     "eos_token",
@@ -49,8 +50,9 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
     )
     listed.list_datasets()
     tuning = Tuning.checked(**{name: given[name] for name in _TUNING})
-    encoder = Encoder.for_tokenizer(given["tokenizer"], eos_token=given["eos_token"], bos=given["bos"], tuning=tuning)
-    reader, number, is_unnamed, has_mask = DocumentReader(options, encoder), -1, False, tuning is not None
+    separators = {name: given[name] for name in ("eos_token", "bos", "bos_token")}
+    encoder = Encoder.for_tokenizer(given["tokenizer"], **separators, tuning=tuning)
+    reader, number, is_unnamed, has_mask = DocumentReader(options, encoder), -1, False, encoder.has_mask
     documents = itertools.chain.from_iterable(map(reader.read, listed.items))
     documents_read = itertools.islice(documents, records_within(given["max_documents"], tuning))
     for number, document in enumerate(itertools.islice(_sides(documents_read), n + n % 2 * given["preferences"])):
