@@ -15,6 +15,7 @@ from fastloader.errors import BadValueError, StorageError, check_int, check_opti
 from fastloader.prepare import prepare
 from fastloader.prepare.processes import ProcessPool, usable_cores
 from fastloader.text.encoding import DEFAULT_TOKENIZER
+from fastloader.text.fill_in_middle import FillInMiddle
 from fastloader.text.inputs import Named
 from fastloader.text.readers import FORMATS
 
@@ -55,6 +56,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="the encoding of files with no byte-order mark (default: UTF-8)")
     add("--separator", type=_unescape, metavar="TEXT", help=r"splits a text file into documents, for example '\n\n'")
     add("--max-documents", type=int, metavar="N", help="stop reading after this many documents")
+    add("--sample", type=float, metavar="FRACTION", help="read only this share of the input files")
+    add("--fim", nargs=3, metavar=("PREFIX", "MIDDLE", "SUFFIX"), help="fill in the middle, with these special tokens")
+    add("--fim-rate", type=float, metavar="FRACTION", help="the share of documents that --fim cuts (default: 0.5)")
+    add(
+        "--fim-suffix-first",
+        type=float,
+        metavar="FRACTION",
+        help="the share of those that start with the suffix (default: 0.5)",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="decides the choices of --sample and --fim (default: 0)")
     add("--val", type=float, default=0.01, metavar="FRACTION", help="fraction for validation (default: 0.01)")
     add("--test", type=float, default=0.01, metavar="FRACTION", help="fraction for testing (default: 0.01)")
     add("--split-by", choices=("order", "hash"), default="order", help="split in order, or by a hash of the text")
@@ -104,6 +115,7 @@ def table(manifest: Manifest) -> str:
     ]
     lines += [f"skipped {count:,}: {reason}" for reason, count in manifest.skipped.items()]
     lines += [f"altered {count:,}: {what}" for what, count in manifest.altered.items()]
+    lines += [f"sampled {share:.2%} of the input"] if (share := manifest.settings.get("sampled_share")) else []
     tokenizer = manifest.tokenizer or "no recorded tokenizer"
     return "\n".join([*lines, f"{manifest.dtype} tokens of {tokenizer}, split by {manifest.split_by}"])
 
@@ -120,8 +132,15 @@ def _executor(stack: contextlib.ExitStack, dask: str | None, options: dict[str, 
     return cast(Executor, client.get_executor(pure=False))
 
 
+def _fim(options: dict[str, Any]) -> FillInMiddle | None:
+    shares = {name: value for name in ("rate", "suffix_first") if (value := options.pop(f"fim_{name}")) is not None}
+    if shares and not options["fim"]:
+        raise BadValueError("--fim-rate and --fim-suffix-first need --fim PREFIX MIDDLE SUFFIX. Add that.")
+    return FillInMiddle(*options["fim"], **shares) if options["fim"] else None
+
+
 def run(inputs: list[str], dask: str | None, preview: int | None, storage_options: Any, **options: Any) -> None:
-    options |= {"inputs": Named(inputs), "storage_options": dict(storage_options)}
+    options |= {"inputs": Named(inputs), "storage_options": dict(storage_options), "fim": _fim(options)}
     if preview is not None:
         show_preview(check_int("--preview", preview), **options)
         return

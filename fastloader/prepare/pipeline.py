@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
 from fastloader.corpus import Manifest
 from fastloader.corpus import manifest as prepared
-from fastloader.errors import BadTypeError, BadValueError, ExistsError, check_choice, check_optional_int
+from fastloader.errors import BadTypeError, BadValueError, ExistsError, check_choice, check_optional_int, check_seed
 from fastloader.io.file import File
 from fastloader.io.folders import LocalFolder, folder_at
 from fastloader.io.paths import PathLike
@@ -19,9 +19,10 @@ from fastloader.io.remote.client import check_options
 from fastloader.prepare.joining import join
 from fastloader.prepare.repeats import CALL, call_digest, finished_manifest
 from fastloader.prepare.runner import Runner, check_executor, workers_for
+from fastloader.prepare.sampling import DIVISIBLE, Sample
 from fastloader.prepare.splits import Fractions, check_fractions, make_splits
 from fastloader.prepare.tally import Tally
-from fastloader.prepare.tasks import Planner
+from fastloader.prepare.tasks import Planner, Task
 from fastloader.prepare.worker import Job
 from fastloader.prepare.workspace import Run, Workspace
 from fastloader.prepare.writer import WrittenShard
@@ -29,6 +30,7 @@ from fastloader.text.conversations.options import Tuning, records_within, settin
 from fastloader.text.documents import DocumentReader
 from fastloader.text.encoding import DEFAULT_TOKENIZER, Encoder
 from fastloader.text.fields import check_switches
+from fastloader.text.fill_in_middle import FillInMiddle
 from fastloader.text.inputs import Inputs
 from fastloader.text.read_options import ReadOptions
 from fastloader.text.readers import format_of
@@ -115,6 +117,9 @@ def prepare(
     escape_special_tokens: bool = False,
     prompts: bool = False,
     bos_token: str | None = None,
+    sample: float | None = None,
+    fim: FillInMiddle | None = None,
+    seed: int = 0,
 ) -> Manifest:
     """Tokenizes text into `train`, `val` and `test` splits in the folder `out`. A rerun reuses finished work.
 
@@ -156,6 +161,9 @@ def prepare(
         prompts: store each record up to its final reply, with no end token and no mask, to generate from. With `chat`,
             it ends with the generation prompt.
         bos_token: the text of a token to put before each document. With `chat`, it is the template's `bos_token`.
+        sample: read only this share of the input files' tasks. A larger share contains a smaller one.
+        fim: a `FillInMiddle`, which moves the middle of some documents to their end.
+        seed: decides the choices of `sample` and `fim`.
     """
     storage_options, fractions = check_options(storage_options), check_fractions(val, test)
     max_documents, workers = check_optional_int("max_documents", max_documents), check_optional_int("workers", workers)
@@ -165,7 +173,8 @@ def prepare(
             f"progress must be a function of (bytes_read, total_bytes, documents_done), not {progress!r}."
         )
     check_switches(overwrite=overwrite, sharded=sharded)
-    hash_limits = None
+    seed = check_seed(seed)
+    sampled, hash_limits = None if sample is None else Sample(sample, seed), None
     if check_choice("split_by", split_by, ("order", "hash")) == "hash":
         hash_limits = math.floor(fractions[1] * 2**64), math.floor(sum(fractions) * 2**64)
     options = ReadOptions.checked(
@@ -197,7 +206,11 @@ def prepare(
         )
         listed.list_datasets()
         encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, bos_token=bos_token, tuning=tuning)
-        return listed, encoder, call_digest(listed, encoder, (options, max_documents, fractions, split_by, sharded))
+        encoder, choices = (
+            encoder.with_fim(fim, seed),
+            (max_documents, fractions, split_by, sampled and sampled.settings),
+        )
+        return listed, encoder, call_digest(listed, encoder, (options, choices, sharded))
 
     try:
         workspace = Workspace(folder, overwrite=overwrite, sharded=sharded)
@@ -211,11 +224,15 @@ def prepare(
         encoder.load()  # these cannot hold ids, so a default tokenizer that cannot be fetched fails now
     recorded, total_bytes = encoder.tokenizer, listed.total_bytes
     stored_files, tally = recorded.contents(), Tally(options.keep)
+    planned: Iterable[Task | None] = Planner(listed, options, encoder, limit, lambda: tally.n_documents)
+    if sampled:
+        planned = chosen = sampled.choose(listed, planned)
+        total_bytes = sum(task.n_bytes for task in chosen)
 
     with workspace.opened(stored_files) as run, workers_for(executor, workers, total_bytes) as (pool, n_workers):
         # Workers load the tokenizer from the working folder, so they need no copy of their own.
         encoder = dataclasses.replace(encoder, tokenizer=dataclasses.replace(recorded, folder=run.work.path, held={}))
-        tasks = iter(Planner(listed, options, encoder, limit, lambda: tally.n_documents))
+        tasks = iter(planned)
         first = list(itertools.islice(tasks, n_workers)) if total_bytes is not None and n_workers else []
         runner = Runner(
             Job(run, options, encoder, hash_limits),
@@ -231,9 +248,8 @@ def prepare(
             runner.wind_down(workspace.stop_workers)
         skipped = dict(sorted((listed.skipped + tally.findings.skipped).items()))
         if not tally.parts:
-            raise BadValueError(
-                f"The inputs contain no documents (skipped: {skipped or 'nothing'}). Check the inputs and options."
-            )
+            remedy = f"{sampled.described}. {DIVISIBLE} Raise sample." if sampled else "Check the inputs and options."
+            raise BadValueError(f"The inputs contain no documents (skipped: {skipped or 'nothing'}). {remedy}")
         settings: dict[str, Any] = {
             "max_documents": max_documents,
             "val": float(fractions[0]),
@@ -246,6 +262,9 @@ def prepare(
             "eos_token": eos_token,
         }
         settings |= {name: value for name, value in {"bos_token": bos_token, CALL: call}.items() if value}
+        settings |= {"fim": dataclasses.asdict(fim), "seed": seed} if fim else {}
+        if sampled:
+            settings |= sampled.report(tally.findings, splits_by_order=split_by == "order" and any(fractions))
         if tally.tokenized and not tally.has_mask:
             for part in tally.parts:  # the commit deletes files that no shard lists
                 del part.entry.sizes[prepared.MASK], part.entry.checksums[prepared.MASK]

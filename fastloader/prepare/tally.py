@@ -12,7 +12,7 @@ from fastloader.text.findings import Findings
 
 
 def _continues_a_file(task: Task) -> bool:
-    return isinstance(task, FileTask) and task.span is not None and task.span.start > 0
+    return isinstance(task, FileTask) and task.span is not None and task.span.start > 0 and not task.alone
 
 
 class Tally:

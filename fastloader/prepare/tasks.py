@@ -39,10 +39,11 @@ def task_bytes(total: int | None) -> int:
 
 @dataclass
 class FileTask:
-    """Whole files, or a span of one file's bytes."""
+    """Whole files, or a span of one file's bytes. With `alone`, the span before it may not be read."""
 
     files: list[File]
     span: range | None = None
+    alone: bool = False
 
     @property
     def n_bytes(self) -> int:
@@ -50,7 +51,7 @@ class FileTask:
 
     @property
     def key(self) -> Any:
-        return [(file.name, file.size, file.version) for file in self.files], self.span
+        return [(file.name, file.size, file.version) for file in self.files], self.span, self.alone
 
 
 @dataclass

@@ -31,7 +31,7 @@ _FRAGMENT_COST = 128  # the memory that a fragment takes besides its text
 def tokenizer_key(encoder: Encoder) -> tuple[object, ...]:
     """Returns all that decides which ids an encoder gives, wherever its files are."""
     ids = encoder.digest, dict(encoder.tokenizer.files), encoder.eos_id, encoder.bos_id
-    return *ids, encoder.tuning, encoder.is_default, encoder.option_for_text
+    return *ids, encoder.tuning, encoder.is_default, encoder.option_for_text, encoder.cutter
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,10 @@ class _Batch:
 
 
 def _batches(job: Job, documents: Iterable[Document], outcome: Outcome) -> Iterator[_Batch]:
-    pending = [_Batch(label) for label in range(3)]
+    pending, is_cut = [_Batch(label) for label in range(3)], job.encoder.cutter is not None
     for document in documents:
         batch, n_bytes, n_skipped = pending[label := job.label(document)], 0, document.n_skipped
-        for fragment in document.fragments:
+        for fragment in job.encoder.arranged(document.fragments) if is_cut else document.fragments:
             if not outcome.n_documents:
                 outcome.tokenized, outcome.first_origin = bool(fragment.ids), (document.path, document.line)
             elif bool(fragment.ids) != outcome.tokenized:
@@ -140,7 +140,9 @@ def run_task(job: Job, task: Task, key: str, limit: int | None, threads: int, ma
     documents: Iterable[Document]
     if isinstance(task, FileTask):
         outcome = Outcome(findings=reader.findings, columns=reader.kept.seen)
-        documents = (document for file in task.files for document in reader.read_file(file, task.span))
+        documents = (
+            document for file in task.files for document in reader.read_file(file, task.span, alone=task.alone)
+        )
     else:
         outcome, documents = copy.deepcopy(task.read), task.documents
     last_report = time.monotonic()

@@ -105,6 +105,7 @@ class DocumentReader:
 
     def __init__(self, options: ReadOptions, encoder: Encoder, *, twice: bool = False, ids: bool = True) -> None:
         self._options, self._encoder, self._twice, self._reads_ids = options, encoder, twice, ids
+        self._twice |= encoder.cutter is not None
         named, keep = options.text_field, options.keep
         self._fields = TextFields(() if encoder.tuning else named, keep)
         self.findings, self.kept = Findings(characters=self._fields.characters), KeptColumns(keep)
@@ -285,22 +286,29 @@ class DocumentReader:
         if line == 0:
             self.note_no_records()
 
-    def read_file(self, file: File, span: range | None = None) -> Iterator[Document]:
-        """Yields the documents of a file, or of the records that start in a span of its bytes."""
-        options, self._opened = self._options, None
+    def read_file(self, file: File, span: range | None = None, *, alone: bool = False) -> Iterator[Document]:
+        """Yields the documents of a file, or of the records that start in a span of its bytes.
+
+        With `alone`, nobody counts the lines before the span. So if lines are numbered from it, the path says so.
+        """
+        options, self._opened, path = self._options, None, file.name
         unit = "row" if (options.format or format_of(file.name)) in ("parquet", "arrow", "array_record") else "line"
-        where = f"{file.name}, {unit}"
+        where = f"{path}, {unit}"
         try:
             with open_input(file, span, options.encoding) as opened:
                 self._opened, records = opened, read_records(opened, options.format, self._wanted)
+                if alone and span and span.start and opened.counts_from_span:
+                    where = f"{(path := f'{path}#byte={span.start}')}, {unit}"
                 self.findings.hints = opened.hints | self.findings.hints
                 if records is None and options.separator:
                     records = read_separated(opened, options.separator)
                 if records is None:
                     yield from self._read_plain_text(opened, file, where)
                 else:
-                    yield from self._read_records(records, file.name, where, span is None)
+                    yield from self._read_records(records, path, where, span is None)
                 self.n_lines = opened.line - 1 if opened.counts_from_span else 0
         except Fault as fault:
             self._raise_or_skip(fault, where, self._opened.line if self._opened else 1, rest_of_file=True)
+        if alone and self._opened:
+            self.findings.sampled[file.name] += self._opened.covered_bytes
         self._finished_bytes, self._opened = self._finished_bytes + (file.size if span is None else len(span)), None

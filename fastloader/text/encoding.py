@@ -1,6 +1,8 @@
 """`Encoder`: turns fragments of documents into token ids and loss masks, and adds the start and end tokens."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -8,10 +10,11 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
-from fastloader.errors import INT32_MAX, BadTypeError, BadValueError
+from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_seed
 from fastloader.text.conversations.masks import answer_masks, common_prefix_length, encode_chats
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.fields import check_switches
+from fastloader.text.fill_in_middle import Cutter, FillInMiddle
 from fastloader.text.fragments import Fragment
 from fastloader.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 from fastloader.tokenizers.huggingface import HuggingFace
@@ -23,17 +26,6 @@ class _Default(str):
 
 DEFAULT_TOKENIZER: str = _Default("gpt2")
 _GPT2_EOS_ID = 50256
-
-
-def _leaked(tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
-    if not tokenizer.leaked_tokens:
-        return {}
-    counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
-    return {
-        f"places where text became the special token {token}": int(counts[i])
-        for i, token in tokenizer.leaked_tokens.items()
-        if counts[i]
-    }
 
 
 def _named_token(tokenizer: Tokenizer, option: str, token: Any) -> int:
@@ -68,6 +60,7 @@ class Encoder:
     tuning: Tuning | None = None  # None for plain text
     is_default: bool = False  # no tokenizer was passed, so records of ids get none
     option_for_text: str | None = None  # an option that was passed, and that records of ids cannot obey
+    cutter: Cutter | None = None
 
     @property
     def has_mask(self) -> bool:
@@ -127,6 +120,20 @@ class Encoder:
             )
         return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, bos_id, tuning, is_default, option)
 
+    def with_fim(self, fim: FillInMiddle | None, seed: int) -> "Encoder":
+        if fim is None:
+            return self
+        if not isinstance(fim, FillInMiddle):
+            raise BadTypeError(f"fim must be a fl.FillInMiddle(prefix, middle, suffix), but is {fim!r}.")
+        if self.tuning:
+            raise BadValueError(f"fim= is for plain text, and cannot be used with {self.tuning.named}. Remove one.")
+        cutter = Cutter.of(fim, check_seed(seed), self.load(), self.bos_id, self.eos_id)
+        return replace(self, cutter=cutter, option_for_text="fim=")
+
+    def arranged(self, fragments: Iterable[Fragment]) -> Iterable[Fragment]:
+        """Returns a document's fragments in the order in which to encode them."""
+        return self.cutter.arranged(fragments, self.can_cut) if self.cutter else fragments
+
     def load(self) -> Tokenizer:
         if (tokenizer := self.tokenizer.load()).digest != self.digest:
             raise BadValueError(
@@ -152,24 +159,26 @@ class Encoder:
             tokens = np.concatenate(ids, dtype=tokenizer.dtype, casting="unsafe")
             return Encoded(tokens, np.array([len(mask) for mask in masks]), np.concatenate(masks), {})
         encoded = tokenizer.encode([fragment.context + fragment.text for fragment in fragments])
+        context_ids = functools.cache(lambda context: tokenizer.encode([context])[0])
         bodies = [
-            self._without_context(tokenizer, fragment.context, ids) if fragment.context else ids
+            self._without_context(context_ids, fragment.context, ids) if fragment.context else ids
             for fragment, ids in zip(fragments, encoded, strict=True)
         ]
         start, end = (np.array([] if token is None else [token], np.uint32) for token in (self.bos_id, self.eos_id))
         parts, lengths = [], []
         for fragment, body in zip(fragments, bodies, strict=True):
-            opens = self.bos_id is not None and not fragment.context
-            parts += [start, body] if opens else [body]
+            if (head := fragment.marks) is None and self.bos_id is not None and not fragment.context:
+                head = start
+            parts += [body] if head is None else [head, body]
             if fragment.last:
                 parts.append(end)
-            lengths.append(opens + len(body) + fragment.last)
+            lengths.append((0 if head is None else len(head)) + len(body) + fragment.last)
         tokens = np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
         mask = None
         if self.tuning:
             masks, around = answer_masks(tokenizer, fragments, bodies), (np.zeros(len(start), bool), np.ones(1, bool))
             mask = np.concatenate([part for body in masks for part in (around[0], body, around[1])])
-        return Encoded(tokens, np.array(lengths), mask, _leaked(tokenizer, bodies))
+        return Encoded(tokens, np.array(lengths), mask, self._leaked(tokenizer, bodies))
 
     def _encode_prompts(self, tokenizer: Tokenizer, tuning: Tuning, fragments: list[Fragment]) -> Encoded:
         texts = [fragment.text for fragment in fragments]
@@ -186,7 +195,17 @@ class Encoder:
             [part for ids in bodies for part in (start, ids)], dtype=tokenizer.dtype, casting="unsafe"
         )
         lengths = np.array([len(start) + len(ids) for ids in bodies])
-        return Encoded(tokens, lengths, None, {} if tuning.chat else _leaked(tokenizer, bodies))
+        return Encoded(tokens, lengths, None, {} if tuning.chat else self._leaked(tokenizer, bodies))
+
+    def _leaked(self, tokenizer: Tokenizer, bodies: list[NDArray[Any]]) -> dict[str, int]:
+        if not (leaked := tokenizer.leaked_tokens | (self.cutter.leaked if self.cutter else {})):
+            return {}
+        counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
+        return {
+            f"places where text became the special token {token}": int(counts[i])
+            for i, token in leaked.items()
+            if counts[i]
+        }
 
     def _join_ids(self, fragments: list[Fragment]) -> Encoded:
         """Always gives a mask and a dtype that holds any id, since other workers' records may need them."""
@@ -196,12 +215,12 @@ class Encoder:
         dtype = np.dtype(np.uint32) if self.is_default else self.load().dtype
         return Encoded(tokens.astype(dtype), np.array(lengths), np.frombuffer(mask, bool), {})
 
-    def _without_context(self, tokenizer: Tokenizer, context: str, ids: NDArray[Any]) -> NDArray[Any]:
+    def _without_context(self, encode: Callable[[str], NDArray[Any]], context: str, ids: NDArray[Any]) -> NDArray[Any]:
         """Removes the tokens of `context` from the start of `ids`.
 
         Some tokenizers treat the start of a text specially, so a fragment is encoded with its context in front.
         """
-        (before,) = tokenizer.encode([context])
+        before = encode(context)
         if common_prefix_length(before, ids) < len(before):
             raise BadValueError(
                 f"The tokenizer {self.name!r} merges tokens across words, so a long document cannot be encoded in "

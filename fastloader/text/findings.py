@@ -17,16 +17,18 @@ class Findings:
     Attributes:
         skipped, altered: counts of records, by reason.
         characters: the estimate that `TextFields` keeps of the text in each field, for the warning about unread text.
+        sampled: with `sample`, the bytes of each file whose records were read.
         hints: warnings by kind, so that each kind is given once.
     """
 
     skipped: Counter[str] = field(default_factory=Counter)
     altered: Counter[str] = field(default_factory=Counter)
     characters: Counter[str] = field(default_factory=Counter)
+    sampled: Counter[str] = field(default_factory=Counter)
     hints: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Findings") -> None:
-        for name in "skipped", "altered", "characters":
+        for name in "skipped", "altered", "characters", "sampled":
             getattr(self, name).update(getattr(other, name))
         self.hints = other.hints | self.hints
 

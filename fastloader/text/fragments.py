@@ -6,7 +6,9 @@ Cuts are made only where they do not change the tokens.
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from fastloader.text.readers.base import SURROGATE, Fault, has_surrogate
 
@@ -35,6 +37,7 @@ class Fragment(NamedTuple):
     mask: bytes | None = None  # a bool for each id, if the record has a mask
     holes: tuple[tuple[int, int], ...] = ()  # ranges within `turns` that are not learned after all
     n_escapes: int = 0  # how often `text` has the tokenizer's `ESCAPE`, which is not part of the document
+    marks: NDArray[Any] | None = None  # for fill in the middle: the ids that go before it, in place of a start token
 
 
 def replace_surrogates(text: str) -> str:
@@ -52,7 +55,9 @@ def _find_cut(text: str, start: int, can_cut: CanCut) -> int | None:
     return None
 
 
-def split_document(chunks: Iterable[str], strip: bool, can_cut: CanCut) -> Iterator[Fragment]:
+def split_document(
+    chunks: Iterable[str], strip: bool, can_cut: CanCut, *, keep_blank: bool = False
+) -> Iterator[Fragment]:
     """Yields the fragments of one document, or nothing if it is blank. They do not depend on how it is chunked."""
     pending, context, start = "", "", FRAGMENT_CHARACTERS
     for chunk in chunks:
@@ -67,5 +72,5 @@ def split_document(chunks: Iterable[str], strip: bool, can_cut: CanCut) -> Itera
                     f"found over {MAX_UNBROKEN:,} characters with no break between words. Split the text",
                 )
             start += FRAGMENT_CHARACTERS
-    if context or pending.strip():
+    if context or keep_blank or pending.strip():
         yield Fragment(pending.rstrip() if strip else pending, context)

@@ -45,6 +45,11 @@ class Tokenizer(abc.ABC):
         """The special tokens that `encode` can produce even from ordinary text, by id."""
         return {}
 
+    @property
+    def added_tokens(self) -> list[str]:
+        """The tokens that were added to the learned vocabulary, whether or not they are marked as special."""
+        return []
+
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         """Returns the ids of each text, without start or end tokens. The texts must not contain lone surrogates."""

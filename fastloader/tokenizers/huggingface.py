@@ -83,7 +83,8 @@ class HuggingFace(Tokenizer):
             self._config, self._files[CONFIG] = _parse_object(*config), config[1]
         self._add_configured_tokens(definition)
         self.vocab_size = max(self._ids.values()) + 1
-        self.special_tokens = [t["content"] for t in definition.get("added_tokens") or () if t.get("special")]
+        self._added = definition.get("added_tokens") or ()
+        self.special_tokens = [token["content"] for token in self._added if token.get("special")]
         # For example {"eos_token": "</s>"}. Chat templates refer to these tokens by name.
         self.named_tokens = _named_tokens(self._config)
         if not {"eos_token", "bos_token"} <= self.named_tokens.keys() and (
@@ -145,6 +146,10 @@ class HuggingFace(Tokenizer):
             for token, ids in encoded
             if self._ids[token] in ids or self._ids[token] == self._unknown_id
         }
+
+    @property
+    def added_tokens(self) -> list[str]:
+        return [token["content"] for token in self._added]
 
     def _special_id(self, role: str) -> int | None:
         candidates = [self.named_tokens[role]] if role in self.named_tokens else []

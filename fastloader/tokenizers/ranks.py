@@ -106,6 +106,10 @@ class Tiktoken(Tokenizer):
         except KeyError as error:
             raise BadValueError(f"{self.name} cannot decode these ids ({error}). Check the tokenizer.") from None
 
+    @property
+    def added_tokens(self) -> list[str]:
+        return list(self._specials)
+
     def token_id(self, token: str) -> int | None:
         return self._specials.get(token, super().token_id(token))
 

@@ -68,6 +68,30 @@ def test_bad_records_are_named_or_counted(tmp_path):
     assert texts_in(tmp_path / "out") == TEXTS and manifest.skipped == {"not a tf.Example": 2, "invalid UTF-8": 1}
 
 
+@pytest.mark.parametrize("options", ["group_size:1", "group_size:3"])
+def test_records_of_text_or_json(tmp_path, run, options):
+    def read(records, **others):
+        corpus = run(write(tmp_path / "a.array_record", records, options), tokenizer="bytes", **others)
+        return [corpus.decode(ids[:-1]) for ids in documents(corpus)]
+
+    texts, objects = (
+        ["\n\nCaf\xe9", '{"a": 1} is JSON'],
+        [b'{"text": "Caf\\u00e9 one", "n": 1}', b'{"text":\n"Two", "n": 2}'],
+    )
+    assert read([b"", *map(str.encode, texts)]) == [text.strip() for text in texts]
+    assert read([b"Caf\xe9"], encoding="cp1252") == ["Caf\xe9"]
+    assert read([b" ", *objects, b""], keep="n") == TEXTS and run.manifest.skipped == {"blank": 2}
+    assert read([b'{"input_ids": [104, 105, 256]}']) == ["hi"]
+    assert read([objects[1], b"words"], format="text") == [objects[1].decode(), "words"]
+    for records, words in (
+        ([objects[0], b"words"], "format='text'"),
+        ([b"a", b"\xe9"], "encoding="),
+        ([b"a", b"\5\0"], "iterable"),
+    ):
+        with refuses(ValueError, "a.array_record, row 2", words):
+            read(records)
+
+
 def test_damage_is_refused(tmp_path):
     data = write(path := tmp_path / "a.array_record", [CAFE, TWO] * 3, "group_size:1,uncompressed").read_bytes()
     for i, damaged in enumerate([data[:1000], data[:-1000], data.replace(b"Two", b"Ten"), b"plain words"]):

@@ -73,8 +73,10 @@ def read_records(opened: OpenInput, given_format: str | None, wanted: Wanted) ->
     if opened.span is not None:
         is_plain_json = found in ("jsonl", "json") and not opened.compressed and opened.is_utf8
         if is_plain_json and (found == "jsonl" or starts_as_json_lines(opened)):
+            opened.counts_from_span = True
             return json_lines(opened)
         if opened.compressed or found != "parquet":
+            opened.covered_bytes = 0 if opened.span.start else opened.size
             if opened.span.start:
                 return iter(())
             opened.span = None
@@ -83,5 +85,5 @@ def read_records(opened: OpenInput, given_format: str | None, wanted: Wanted) ->
     if found in ("csv", "tsv"):
         return csv_file(opened, wanted, given_format)
     if found == "array_record":
-        return array_records(opened, wanted)
+        return array_records(opened, wanted, given_format)
     return None if found == "text" else arrow_table(opened, wanted, parquet=found == "parquet")

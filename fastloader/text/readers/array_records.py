@@ -1,16 +1,21 @@
-"""Reads ArrayRecord files of `tf.Example`, with the reader and the protobuf library that Grain installs."""
+"""Reads ArrayRecord files of `tf.Example`, JSON or text, with the reader and the protobuf that Grain installs."""
 
 import contextlib
 import functools
 import os
+import re
 import tempfile
 from typing import Any
 
 from fastloader.corpus.tokenized import FIELDS, IDS
 from fastloader.errors import require
 from fastloader.text.readers.arrow import on_disk
-from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted
+from fastloader.text.readers.base import MAX_RECORD, Fault, OpenInput, Records, Wanted, too_large
+from fastloader.text.readers.jsons import parse_line
 
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\n]*"\s*:')
+_BINARY = re.compile(rb"[\0-\x08]")
+_DECODE_THEM = "Decode the records yourself and pass them as an iterable"
 _OTHER_NAMES_OF_IDS = ("text", "ids", "tokens", "token_ids", "targets")
 _ALWAYS_LISTS = (*FIELDS, "_ids", "_mask", "seq_lengths", "seq_start_id")
 # The layout of tf.Example. A map is a repeated key and value, and each kind of list has the same shape.
@@ -48,14 +53,40 @@ def _example_class() -> Any:
     return _protobuf("message_factory").GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def _record(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
-    """Every feature is a list. One of a single value becomes that value, unless it holds ids or runs beside them."""
-    entries = ()
+def _entries(data: bytes) -> Any:
+    """Returns the features of a `tf.Example`, and none for anything else."""
     with contextlib.suppress(_protobuf("message").DecodeError):
-        entries = _example_class().FromString(data).features.entries
-    if not entries:
-        detail = f"the record starts with {data[:20]!r}. Decode the records yourself and pass them as an iterable"
-        return Fault("not a tf.Example", detail)
+        return _example_class().FromString(data).features.entries
+    return ()
+
+
+def _kind_of(data: bytes) -> str:
+    is_example = any(entry.feature.ListFields() for entry in _entries(data))
+    return "example" if is_example else "json" if _JSON_OBJECT.match(data) else "text"
+
+
+def _text_or_json(infile: OpenInput, data: bytes, kind: str) -> Any:
+    if len(data) > MAX_RECORD:
+        return too_large()
+    if kind == "text" and _BINARY.search(data, 0, 64):
+        return Fault("not text", f"the record starts with {data[:20]!r}. {_DECODE_THEM}")
+    try:
+        text = data.decode(infile.given_encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeError as error:
+        return Fault(
+            "invalid text", f"{error}. Name the encoding with encoding= (--encoding). {_DECODE_THEM} if they are binary"
+        )
+    if kind == "text" or not text.strip():
+        return text
+    if isinstance(record := parse_line(infile, text), Fault):
+        record.detail += ". If the records are text, pass format='text' (--format text)"
+    return record
+
+
+def _example(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
+    """Every feature is a list. One of a single value becomes that value, unless it holds ids or runs beside them."""
+    if not (entries := _entries(data)):
+        return Fault("not a tf.Example", f"the record starts with {data[:20]!r}. {_DECODE_THEM}")
     features = {entry.key.decode(errors="replace"): entry.feature for entry in entries}
     # MaxText keeps ids in its text column. Beside `inputs`, `targets` is only the answer.
     found = [name for name in _OTHER_NAMES_OF_IDS if name in features and features[name].HasField("ints")]
@@ -80,15 +111,24 @@ def _record(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
     return record
 
 
-def array_records(infile: OpenInput, wanted: Wanted) -> Records:
-    """The library opens only paths, so a file that is not on this disk, or is in an archive, is copied there first."""
+def array_records(infile: OpenInput, wanted: Wanted, given_format: str | None) -> Records:
+    """The first record that is not blank says what all of them are, unless the format is given as text or JSON.
+
+    The library opens only paths, so a file that is not on this disk, or is in an archive, is copied there first.
+    """
+    kind = {"text": "text", "json": "json", "jsonl": "json"}.get(given_format or "")
     library = require("array_record.python.array_record_module", "ArrayRecord input", "array-record")
     in_place = os.path.isabs(infile.name) and not infile.compressed and infile.bytes.seekable()
     with contextlib.nullcontext(infile) if in_place else on_disk(infile, tempfile.NamedTemporaryFile) as file:
         try:
             with contextlib.closing(library.ArrayRecordReader(file.name, "max_parallelism:0")) as reader:
                 for number in range(n := reader.num_records()):
-                    yield infile.line, _record(reader.read(), wanted)
+                    data = reader.read()
+                    kind = kind or (_kind_of(data) if data.strip() else None)
+                    yield (
+                        infile.line,
+                        _example(data, wanted) if kind == "example" else _text_or_json(infile, data, kind or "text"),
+                    )
                     infile.line += 1
                     if in_place and (number % 1024 == 0 or number == n - 1):
                         infile.bytes.seek(infile.size * (number + 1) // n)  # shows progress

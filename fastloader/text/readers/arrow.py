@@ -158,6 +158,7 @@ def _groups_in_span(infile: OpenInput, metadata: Any) -> list[int]:
             groups.append(number)
         elif start < infile.span.start:
             infile.line += metadata.row_group(number).num_rows
+    infile.covered_bytes = -(-infile.size * sum(sizes[number] for number in groups) // max(total, 1))
     return groups
 
 

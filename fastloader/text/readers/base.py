@@ -128,12 +128,13 @@ class OpenInput:
     Attributes:
         span: only the records that start in these bytes are wanted. None for all.
         counts_from_span: `line` is 1 at the start of the span, not of the file.
+        covered_bytes: the size of the part of the file whose records are read.
         hints: warnings about the file, by kind.
     """
 
     def __init__(self, file: File, raw: io.BufferedReader, span: range | None, encoding: str | None) -> None:
-        self.name, self.size, self.span, self._raw, self._given_encoding = file.name, file.size, span, raw, encoding
-        self.line, self.counts_from_span = 1, False
+        self.name, self.size, self.span, self._raw, self.given_encoding = file.name, file.size, span, raw, encoding
+        self.line, self.counts_from_span, self.covered_bytes = 1, False, file.size if span is None else len(span)
         self.hints: dict[str, str] = {}
         stream = decompressed(raw)
         self.compressed = stream is not raw
@@ -154,7 +155,7 @@ class OpenInput:
         """The encoding that a byte-order mark shows, or else the one that was given, or else UTF-8."""
         if (detected := json.detect_encoding(self.head)) in ("utf-16", "utf-32", "utf-8-sig"):  # only for a mark
             return detected
-        return "utf-8-sig" if self._given_encoding in (None, "utf-8") else self._given_encoding
+        return "utf-8-sig" if self.given_encoding in (None, "utf-8") else self.given_encoding
 
     @property
     def is_utf8(self) -> bool:

@@ -36,7 +36,7 @@ def _error_detail(error: ValueError) -> str:
     return f"{str(getattr(error, 'msg', error)).removesuffix(' at').removesuffix(' starting')}. Fix the JSON"
 
 
-def _parse_line(infile: OpenInput, line: str) -> Any:
+def parse_line(infile: OpenInput, line: str) -> Any:
     try:
         return _check_depth(orjson.loads(line))
     except ValueError:  # orjson is faster, but it also rejects NaN and lone surrogates, which `json` accepts
@@ -55,7 +55,7 @@ def _parse_lines(infile: OpenInput, lines: Iterable[str | None]) -> Records:
         if line is None:
             yield infile.line, too_large()
         elif line.lstrip("\ufeff").strip():
-            yield infile.line, _parse_line(infile, line)
+            yield infile.line, parse_line(infile, line)
 
 
 class _ValueStream:
@@ -148,7 +148,7 @@ def json_lines(infile: OpenInput) -> Records:
 
 
 def _is_whole_object(infile: OpenInput, line: str) -> bool:
-    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(_parse_line(infile, line), Fault)
+    return line.lstrip().startswith("{") and line.endswith("\n") and not isinstance(parse_line(infile, line), Fault)
 
 
 def starts_as_json_lines(infile: OpenInput) -> bool:

@@ -33,7 +33,7 @@ def read_lines(infile: OpenInput, stream: IO[AnyStr], limit: int = sys.maxsize) 
 
 def read_span(infile: OpenInput, span: range) -> Iterator[bytes | None]:
     """Like `read_lines`, but yields only the lines that start within a span of the file's bytes."""
-    infile.counts_from_span, stream = True, infile.bytes
+    stream = infile.bytes
     if span.start:
         stream.seek(span.start - 1)
         while stream.tell() < span.stop and stream.readline(CHUNK)[-1:] not in (b"\n", b""):
