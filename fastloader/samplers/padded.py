@@ -93,7 +93,8 @@ class Padded(ExampleSampler):
         return self.shift
 
     def __traits__(self) -> Traits:
-        return super().__traits__()._replace(contiguous=True, pads_left=self.side == "left")
+        complete = self.overflow == "error" and (self.shift or not self.contents.separator_starts_document)
+        return super().__traits__()._replace(complete=complete, pads_left=self.side == "left")
 
     @cached_property
     def _kept(self) -> Ints | None:

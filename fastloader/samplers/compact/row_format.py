@@ -121,7 +121,7 @@ def parts_needed(sampler: PieceSampler) -> set[str]:
             f"compact=True needs a loss_mask, which was removed from or never in the fields of this "
             f"{type(sampler).__name__}. Keep it: a field that the step does not use costs nothing."
         )
-    if sampler.gives_targets and not traits.contiguous and traits.sides == 1:
+    if sampler.gives_targets and not (traits.contiguous or traits.one_document) and traits.sides == 1:
         parts.add("targets")
     if traits.has_gaps:
         parts.add("filled")
