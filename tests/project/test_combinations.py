@@ -10,7 +10,7 @@ A failure prints the calls that made its example. `FASTLOADER_TEST_EXAMPLES=100`
 import functools
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -452,7 +452,7 @@ def mark_pattern(case, draw):
 
 
 @entry(WRAPPERS, 2)
-def exclude(case, draw):
+def exclude(case, draw, everywhere=False):
     (sampler, rows), from_row = draw(), case.pick(0, case.between(1, 12))
     documents, is_refused = {}, False
     for source in case.random.sample(list(rows.sources), case.between(1, len(rows.sources))):
@@ -461,8 +461,24 @@ def exclude(case, draw):
         documents[source] = case.random.choices(range(len(leaf.text.documents) if leaf else 1), k=case.between(1, 3))
     if is_refused:
         case.refuses(fl.Exclude, sampler, documents.get(None, documents), from_row=from_row)
-    real = case.call(fl.Exclude, sampler, documents.get(None, documents), from_row=from_row)
+    real = case.call(fl.Exclude, sampler, documents.get(None, documents), from_row=from_row, everywhere=everywhere)
+    if everywhere:
+        documents = {source: copies_of(rows.sources[source], ids) for source, ids in documents.items()}
     return Both(real, model.excluding(rows, documents, from_row))
+
+
+def copies_of(leaf, ids):
+    """Each source has ids of its own, so the copies of a document are those of its source that have its tokens."""
+    texts = [leaf.text.tokens[start:stop].tolist() for start, stop in leaf.text.documents]
+    named = [texts[i ^ side] for i in ids for side in range(len(leaf.shapes["loss_mask"]))]  # pairs have two axes
+    if any(text and max(text) < FIRST_ID for text in named):  # a lone separator does not tell where it is from
+        raise Redraw
+    return [i for i, text in enumerate(texts) if text and text in named] + ids
+
+
+@entry(WRAPPERS)
+def exclude_everywhere(case, draw):
+    return exclude(case, draw, everywhere=True)
 
 
 @entry(WRAPPERS, 3)
@@ -538,7 +554,7 @@ def layout_of_preferences(case, draw):
     sampler, rows = draw(family="pairs", depth=0)
     if not all(model.prompt_and_answers(rows.row(number, ())) for number in range(rows.per_epoch)):
         case.refuses(lambda: epoch(fl.Layout(sampler, "tunix")))
-    return Both(case.call(fl.Layout, sampler, "tunix"), model.changed(rows, model.prompt_and_answers))
+    return Both(case.call(fl.Layout, sampler, "tunix"), model.changed(rows, model.prompt_and_answers, side="right"))
 
 
 @entry(WRAPPERS, 3, family="outermost")
@@ -619,6 +635,12 @@ def threads(case, rows, options):
     return {"prefetch": case.pick(None, 1, 3), "workers": case.pick(None, 1, 3)}
 
 
+@entry(OPTIONS, 0.5)
+def lengths(case, rows, options):
+    shorter = [n for n in range(1, case.seq_len) if case.seq_len % n == 0 and case.chance(0.7)]
+    return {"lengths": [*shorter, case.seq_len]} if rows.side else {}
+
+
 def draw_options(case, sampler, rows):
     options = {"batch_size": rows.lanes or case.pick(1, 2, 3), "stop_step": 3, "output": "numpy", "prefetch": 0}
     for option in OPTIONS:
@@ -638,7 +660,10 @@ def draw_example(case):
     def draw():
         case.seq_len, case.max_segments = case.pick(1, 2, 3, 4, 5, 8, 8, 9, 16), case.pick(1, 2, 3)
         case.has_columns = case.focus.draw in (columns, outermost_columns) or case.chance()
-        sampler, rows = draw_sampler(case, depth=3, outermost=True)
+        family = case.pick("padded", "padded, unshifted", "pairs") if case.focus.draw is lengths else None
+        sampler, rows = draw_sampler(case, depth=3, family=family, outermost=True)
+        if family and not rows.side:
+            raise Redraw
         run = case.attempt(lambda: draw_options(case, sampler, rows))
         if case.focus not in case.used:
             raise Redraw
@@ -680,7 +705,8 @@ def by_place(batch, size, m):
 def check_run(case, sampler, run):
     """Every rank gives its share of the model's batches. So does one process alone, resuming from a rank's state."""
     world_size, ramp = run.options.get("world_size", 1), run.options.get("microbatches")
-    batches, expected, state, middle = [], [], None, case.pick(*run.steps)
+    batches, expected = defaultdict(list), defaultdict(list)  # by the length of their rows
+    state, middle = None, case.pick(*run.steps)
     for rank, n_ranks, resumes in [*((rank, world_size, False) for rank in range(world_size)), (0, 1, True)]:
         loader = case.call(fl.Loader, sampler, **run.options | {"rank": rank, "world_size": n_ranks})
         assert len(loader) == len(run.steps)
@@ -694,14 +720,15 @@ def check_run(case, sampler, run):
                     assert loader.row_numbers(step).tolist() == numbers
                     assert loader.explain(step) == run.explain(numbers)
                     state = through_json(iterator.get_state())
-                batches.append(by_place(next(iterator), size, model.at_step(ramp, step)))
-                expected += numbers[rank * size : (rank + 1) * size]
+                batches[run.lengths[step]].append(by_place(next(iterator), size, model.at_step(ramp, step)))
+                expected[run.lengths[step]] += numbers[rank * size : (rank + 1) * size]
             assert next(iterator, None) is None
-    actual = fl.expand(jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches))  # at once, to compile once
-    wanted = run.batch(expected)
-    assert actual.keys() == wanted.keys()
-    for name in wanted:
-        np.testing.assert_array_equal(actual[name], wanted[name], name, strict=True)
+    for length, own in batches.items():
+        actual = fl.expand(jax.tree.map(lambda *arrays: np.concatenate(arrays), *own))  # at once, to compile once
+        wanted = run.batch(expected[length], length)
+        assert actual.keys() == wanted.keys()
+        for name in wanted:
+            np.testing.assert_array_equal(actual[name], wanted[name], name, strict=True)
 
 
 @pytest.mark.parametrize("focus", list(itertools.chain(*TABLES)), ids=lambda focus: focus.draw.__name__)

@@ -121,7 +121,14 @@ def example_samplers():
 
 
 def example_loaders():
-    return {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in example_samplers().items()}
+    samplers = example_samplers()
+    found = {name: fl.Loader(sampler, 8, output="numpy") for name, sampler in samplers.items()}
+    return found | {
+        "Padded, by length": fl.Loader(samplers["Padded"], 16, lengths=[16, 32, 64], output="numpy"),
+        "Preferences, by length, full steps": fl.Loader(
+            samplers["Preferences, in order"], 8, lengths=[32, 64], drop_remainder=True, output="numpy"
+        ),
+    }
 
 
 def loaders(folder):

@@ -14,6 +14,7 @@ from fractions import Fraction
 import numpy as np
 
 import reference
+from by_length import steps_by_length
 from reference import key_of
 
 EOS, BOS, FIRST_ID = 1, 2, 16  # padding and separators have ids below FIRST_ID
@@ -126,6 +127,7 @@ class Rows:
     can_be_compact: bool = True
     keeps_slots: bool = True
     has_labels: bool = False
+    side: str | None = None  # where rows have their padding, if a loader may shorten them
     ignored: dict = field(default_factory=dict)  # what zero rows hold, where that is not 0
 
     @functools.cached_property
@@ -363,7 +365,7 @@ def padded(text, seq_len, *, seed, shuffle, shift, side, overflow, pad_id):
     names = (*(SHIFTED if shift else ("tokens",)), *SEGMENTS, "length")
     promised = [p for _, own in kept for p in own[: None if shift else -1]]
     layout = {"pad_id": pad_id, "shift": shift, "left": side == "left"}
-    return _token_rows(text, seq_len, len(kept), locate, names, promised=promised, **layout)
+    return replace(_token_rows(text, seq_len, len(kept), locate, names, promised=promised, **layout), side=side)
 
 
 def preferences(text, seq_len, *, seed, overflow, pad_id, shuffle):
@@ -383,7 +385,8 @@ def preferences(text, seq_len, *, seed, overflow, pad_id, shuffle):
         return pieces, _first_spans(text, pieces), None
 
     names, promised = (*SHIFTED, "loss_mask"), [p for both in kept for side in both for p in side]
-    return _token_rows(text, seq_len, len(kept), locate, names, promised=promised, sides=True, pad_id=pad_id)
+    rows = _token_rows(text, seq_len, len(kept), locate, names, promised=promised, sides=True, pad_id=pad_id)
+    return replace(rows, side="right")
 
 
 def spliced(text, seq_len):
@@ -405,7 +408,7 @@ def changed(inner, change, **facts):
         before = inner.row(number, excluded)
         return replace(before, fields=change(before, number))
 
-    return replace(inner, row=row, **{"can_be_compact": False, "keeps_slots": False, **facts})
+    return replace(inner, row=row, **{"can_be_compact": False, "keeps_slots": False, "side": None, **facts})
 
 
 def marked(inner, pattern):
@@ -414,7 +417,7 @@ def marked(inner, pattern):
         segments = row.fields.get("segment_ids", np.arange(len(inputs)) < row.length).tolist()
         return {**row.fields, "event_mask": np.array(reference.matches(inputs, pattern, segments))}
 
-    return changed(inner, mark, keeps_slots=inner.keeps_slots)
+    return changed(inner, mark, keeps_slots=inner.keeps_slots, side=inner.side)
 
 
 def with_columns(inner, names):
@@ -422,19 +425,23 @@ def with_columns(inner, names):
         return row.fields | {name: row.columns[name] for name in names}
 
     ignored = inner.ignored | {name: FILLS[name] for name in names}
-    return changed(inner, add, can_be_compact=inner.can_be_compact, keeps_slots=True, ignored=ignored)
+    return changed(inner, add, can_be_compact=inner.can_be_compact, keeps_slots=True, ignored=ignored, side=inner.side)
 
 
 def excluding(inner, documents, from_row):
     own = [(source, document) for source, ids in documents.items() for document in ids]
-    return replace(inner, row=lambda number, excluded: inner.row(number, [*excluded, *own * (number >= from_row)]))
+
+    def row(number, excluded):
+        return inner.row(number, [*excluded, *own * (number >= from_row)])
+
+    return replace(inner, row=row, side=inner.side if inner.side and from_row % inner.per_epoch == 0 else None)
 
 
 def per_epoch(epochs):
     def row(number, excluded):
         return epochs[number // epochs[0].per_epoch % len(epochs)].row(number, excluded)
 
-    return replace(epochs[0], row=row, sources={None: None})
+    return replace(epochs[0], row=row, sources={None: None}, side=None)
 
 
 def laid_out(inner, trainer):
@@ -460,6 +467,7 @@ def laid_out(inner, trainer):
         can_be_compact=inner.can_be_compact,
         keeps_slots=inner.keeps_slots,
         ignored=inner.ignored | ignored,
+        side=inner.side,
     )
 
 
@@ -542,17 +550,29 @@ class Run:
     def __init__(self, rows, options):
         self.rows, self.options = rows, options
         self.row = functools.cache(lambda number: rows.row(number, ()))
-        end = options["epochs"] * rows.per_epoch if options.get("epochs") and rows.per_epoch else None
-        numbers = itertools.count() if end is None else range(end)
+        steps = self._by_length() if "lengths" in options else self._in_order()
+        found = list(itertools.islice(steps, options["stop_step"]))
+        self.lengths, self.taken = [length for length, _ in found], [numbers for _, numbers in found]
+        self.steps = range(options.get("start_step", 0), len(self.taken))
+
+    def _in_order(self):
+        options, per_epoch = self.options, self.rows.per_epoch
+        numbers = range(options["epochs"] * per_epoch) if options.get("epochs") and per_epoch else itertools.count()
         numbers = (n for n in numbers if not any(start <= n < stop for start, stop in options.get("skip_rows", ())))
-        self.taken = []
-        for step in range(options["stop_step"]):
+        for step in itertools.count():
             size = at_step(options["batch_size"], step)
             own = list(itertools.islice(numbers, size))
             if len(own) < (size if options.get("drop_remainder") else 1):
-                break
-            self.taken.append(own + [-1] * (size - len(own)))
-        self.steps = range(options.get("start_step", 0), len(self.taken))
+                return
+            yield None, own + [-1] * (size - len(own))
+
+    def _by_length(self):
+        option, n = self.options.get, self.rows.per_epoch
+        if isinstance(option("batch_size"), dict) or option("skip_rows"):
+            return
+        for first in range(0, option("epochs", option("stop_step")) * n, n):
+            slots = [self.row(number).length for number in range(first, first + n)]
+            yield from steps_by_length(slots, option("lengths"), option("batch_size"), option("drop_remainder"), first)
 
     def is_refused(self):
         rows, option = self.rows, self.options.get
@@ -584,10 +604,14 @@ class Run:
             balanced += [group[place] for place in places]
         return balanced
 
-    def batch(self, numbers):
+    def batch(self, numbers, length):
         zero = {name: np.full_like(value, self.rows.ignored.get(name, 0)) for name, value in self.row(0).fields.items()}
         batch = {name: np.array([(self.row(n).fields if n >= 0 else zero)[name] for n in numbers]) for name in zero}
-        if self.options.get("epochs") and not self.options.get("drop_remainder"):
+        for name in batch if length else ():
+            if batch[name].ndim == max(array.ndim for array in batch.values()):  # it has a sequence axis
+                is_left = self.rows.side == "left" or name.startswith("prompt")
+                batch[name] = batch[name][..., -length:] if is_left else batch[name][..., :length]
+        if length or (self.options.get("epochs") and not self.options.get("drop_remainder")):
             batch["valid"] = np.array(numbers) >= 0
         return batch
 
