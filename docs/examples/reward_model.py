@@ -42,9 +42,9 @@ def labelled_rows(split):
 
 
 params = init()
-for step, batch in enumerate(fl.Loader(labelled_rows("train"), batch_size=16, stop_step=201)):
+for step, batch in enumerate(fl.Loader(labelled_rows("train"), batch_size=16, stop_step=121)):
     params, loss = train_step(params, batch)
-    if step % 50 == 0:
+    if step % 40 == 0:
         print(f"step {step} loss {loss:.4f}")
 
 # One reward for each held-out document, in the corpus's order.
