@@ -59,11 +59,11 @@ def segment_bounds(segment_ids: Any, max_segments: int) -> tuple[jax.Array, jax.
     and runs only then.
     """
     max_segments = check_int("max_segments, which must be static under jit,", max_segments, 1, INT32_MAX - 2)
-    shape, dtype = getattr(segment_ids, "shape", ()), getattr(segment_ids, "dtype", None)
-    if not isinstance(segment_ids, jax.Array | np.ndarray) or dtype.kind not in "iu" or not shape or not shape[-1]:
-        found = f"{type(segment_ids).__name__}" + (f" of {dtype}{list(shape)}" if dtype is not None else "")
+    is_array = isinstance(segment_ids, jax.Array | np.ndarray)
+    if not is_array or segment_ids.dtype.kind not in "iu" or segment_ids.shape[-1:] in [(), (0,)]:
+        found = f"{segment_ids.dtype}{list(segment_ids.shape)}" if is_array else f"a {type(segment_ids).__name__}"
         raise BadTypeError(
-            f"segment_ids must be a JAX or NumPy array of integers, [..., seq_len], but is a {found}. Pass "
+            f"segment_ids must be a JAX or NumPy array of integers, [..., seq_len], but is {found}. Pass "
             "batch['segment_ids']."
         )
     lengths, offsets, most = _bounds(segment_ids, max_segments)
