@@ -26,7 +26,13 @@ from fastloader.loader.building import Builder, Filler, Transform
 from fastloader.loader.datasets import Indexed
 from fastloader.loader.hosts import check_hosts
 from fastloader.loader.inspect.showing import show_rows
-from fastloader.loader.inspect.usage import Usage, remaining_at, usage_before, warn_of_phases_within_steps
+from fastloader.loader.inspect.usage import (
+    Usage,
+    remaining_at,
+    repeats_before,
+    usage_before,
+    warn_of_phases_within_steps,
+)
 from fastloader.loader.iterator import LoaderIterator
 from fastloader.loader.lengths import LengthSchedule, shortened
 from fastloader.loader.order import StepOrder
@@ -41,7 +47,6 @@ from fastloader.samplers.base import Ints, Sampler, Span, check_sampler
 from fastloader.samplers.compact.row_format import RowFormat
 from fastloader.samplers.compact.writer import CompactRows
 from fastloader.samplers.fields import allocate
-from fastloader.samplers.mix.repeats import repeats_of
 
 
 def _make_output(
@@ -309,8 +314,7 @@ class Loader(Dataset):
 
         Copies of a document count together, through whatever views. It reads no tokens, and ignores exclusions.
         """
-        usage = usage_before(self.sampler, self._schedule, self._checked_or_last(step))
-        return repeats_of(self.sampler, {name: own.epochs for name, own in usage.items()})
+        return repeats_before(self.sampler, self._schedule, self._checked_or_last(step))
 
     def show(self, step: int, *, places: int | Iterable[int] | None = None) -> str:
         """A step's global batch as text: each row's source, and each piece's document, origin and decoded tokens.

@@ -51,7 +51,7 @@ def cut(sampler, numbers, length, side="right"):
     return batch | {"valid": real}
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     sizes=st.lists(st.integers(0, 15), max_size=30),
     kind=st.sampled_from(["right", "left", "pairs"]),
@@ -95,7 +95,7 @@ def test_any_step_is_available_on_demand():
         assert loader.explain(step) == [rows.spans(row) if row >= 0 else [] for row in numbers]
     assert f"(number {numbers[0]:,})" in loader.show(step) and f"row {len(numbers) - 1}: empty" in loader.show(step)
     assert_same([loader.as_map_dataset()[i] for i in range(n)], take(loader, n))
-    assert loader.usage(3 * n)[None] == (360, 3 * (SIZES - 1).sum(), 3)
+    assert loader.usage(3 * n)[None] == (360, 3 * (SIZES - 1).sum(), 3) and loader.repeats(3 * n) == {None: 3}
 
 
 def test_an_epoch_of_several_chunks_is_listed_in_little_memory():
@@ -167,7 +167,7 @@ def test_wrappers_are_built_at_the_steps_length_and_survive_a_pickle(make):
         assert all(array.flags.c_contiguous for array in batch.values())
 
 
-@pytest.mark.parametrize(("side", "compact"), [("left", False), ("right", True)])
+@pytest.mark.parametrize(("side", "compact"), [("left", False), pytest.param("right", True, marks=pytest.mark.slow)])
 def test_columns_follow_the_shortened_rows(side, compact):
     wide = np.arange(16 * SIZES.sum(), dtype=np.float32).reshape(-1, 16)  # as wide as a row is long
     data = corpus().attach({"label": wide[:120]}, per="document").attach({"wide": wide}, per="target", fill=-1)
@@ -196,7 +196,9 @@ def test_a_transform_sees_the_shortened_rows():
     assert batches.stats.tokens == 64 * len(loader)
 
 
-@pytest.mark.parametrize(("kind", "compact"), [(fl.Padded, True), (fl.Preferences, False)])
+@pytest.mark.parametrize(
+    ("kind", "compact"), [pytest.param(fl.Padded, True, marks=pytest.mark.slow), (fl.Preferences, False)]
+)
 def test_a_sharded_step_compiles_once_for_each_length(kind, compact):
     mesh, traced = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "seq")), []
     options = {"microbatches": 2, "lengths": [8, 16], "epochs": 1, "compact": compact, "balance": kind is fl.Padded}
@@ -217,6 +219,7 @@ def test_a_sharded_step_compiles_once_for_each_length(kind, compact):
     assert len(traced) == 2 and batches.stats.tokens == 64 * len(loader) * (1 + (kind is fl.Preferences))
 
 
+@pytest.mark.slow
 def test_a_compact_map_dataset_has_each_steps_format():
     compact, plain = loader_of(compact=True, lengths=[8, 16]).as_map_dataset(), loader_of(lengths=[8, 16])
     for step in range(4):

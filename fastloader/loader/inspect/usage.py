@@ -8,7 +8,8 @@ from fastloader.corpus import Contents
 from fastloader.errors import BadValueError
 from fastloader.loader.inspect.remainder import remainder
 from fastloader.loader.schedule import Schedule
-from fastloader.samplers.base import Sampler
+from fastloader.samplers.base import Node, Sampler
+from fastloader.samplers.mix.repeats import repeats_of
 from fastloader.samplers.mix.sampler import phases_of
 from fastloader.samplers.rows.piece_sampler import PieceSampler
 from fastloader.samplers.totals import known_total
@@ -76,8 +77,10 @@ def _exclusion_notes(sampler: Sampler, next_row: int) -> Iterator[str]:
                 )
 
 
-def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
-    """Counts what each source gave before a step. Skipped rows are not counted."""
+def _rows_before(sampler: Sampler, schedule: Schedule, step: int) -> list[Node]:
+    """Lists each source with the rows that it gave before a step. Skipped rows are not counted."""
+    if schedule.lengths:  # its steps are not runs of rows
+        return sources_of(sampler, schedule.n_taken(step))
     next_row = schedule.next_row(step)
     sources = sources_of(sampler, next_row)
     if names := repeated_names(sources):
@@ -86,19 +89,29 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
     for start, stop in (skip for skip in schedule.skips if skip[0] < next_row):
         for before, after in zip(sources_of(sampler, start), sources_of(sampler, stop), strict=True):
             rows[before.source] -= after.n_rows - before.n_rows
-    if schedule.lengths:  # its steps are not runs of rows
-        rows = {None: schedule.n_taken(step)}
+    return [node._replace(n_rows=rows[node.source]) for node in sources]
+
+
+def repeats_before(sampler: Sampler, schedule: Schedule, step: int) -> dict[str | None, float]:
+    """Unlike `usage_before`, it counts no tokens, which may take a pass over the documents."""
+    sources = _rows_before(sampler, schedule, step)
+    return repeats_of(
+        sampler, {name: n / own.rows_per_epoch if own.rows_per_epoch else None for name, own, n in sources}
+    )
+
+
+def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
     usage = {}
-    for name, source, _ in sources:
+    for name, source, n in _rows_before(sampler, schedule, step):
         total, n_rows = known_total(source) if is_lasting(source) else None, int(source.rows_per_epoch or 0)
-        tokens = rows[name] * total // n_rows if total is not None else None if rows[name] else 0
-        usage[name] = Usage(rows[name], tokens, rows[name] / n_rows if n_rows else None)
+        tokens = n * total // n_rows if total is not None else None if n else 0
+        usage[name] = Usage(n, tokens, n / n_rows if n_rows else None)
     notes = []
     for name, row in sorted(phases_of(sampler), key=lambda phase: phase[1]):
         at, index = schedule.place_of_row(row)
         whose = "" if name is None else f" of {name}"
         notes.append(f"a phase{whose} starts at row {row:,}, {'inside' if index else 'with'} step {at:,}")
-    return UsageTable(usage, notes + list(_exclusion_notes(sampler, next_row)))
+    return UsageTable(usage, notes + list(_exclusion_notes(sampler, schedule.next_row(step))))
 
 
 def remaining_at(sampler: Sampler, schedule: Schedule, step: int, name: str | None, *, partial: bool) -> Contents:

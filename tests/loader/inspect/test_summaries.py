@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pytest
 
 import fastloader as fl
 from helpers import assert_same, documents_of, prepare_bytes, refuses, through_json
@@ -51,6 +52,7 @@ def test_show_gives_only_the_places_asked_for():
         loader.show(3, places=[4])
 
 
+@pytest.mark.slow
 def test_show_does_not_wait_for_a_bucket_row_by_row(remote, server):
     prepare_bytes([f"text {i} " * 30 for i in range(400)], remote.folder)
     far, near = (fl.Loader(fl.Packed(own, 300), 32, output="numpy") for own in remote.both("train"))
