@@ -34,12 +34,14 @@ from fastloader.samplers import (
 )
 from fastloader.streaming.atomizer import SpanAtomizer
 from fastloader.streaming.buffer import PackBuffer
+from fastloader.text.fill_in_middle import FillInMiddle
 
 if TYPE_CHECKING:
     from fastloader.audio.pooling import mean_pool
     from fastloader.loader.annotating import annotate
     from fastloader.loader.loader import Loader
     from fastloader.loader.output.compact_batch import expand
+    from fastloader.loader.output.segment_bounds import segment_bounds
     from fastloader.loader.output.to_device import to_device
     from fastloader.streaming.batches import PacketBatches
     from fastloader.streaming.chunks import TextChunks
@@ -58,7 +60,6 @@ _LAZY = {
     "expand": "loader.output.compact_batch",
     "mean_pool": "audio.pooling",
     "pack_stream": "streaming.packing",
-    "FillInMiddle": "text.fill_in_middle",
     "segment_bounds": "loader.output.segment_bounds",
     "to_device": "loader.output.to_device",
 }
@@ -70,6 +71,7 @@ __all__ = [
     "Exclude",
     "FastloaderError",
     "Field",
+    "FillInMiddle",
     "LatentWindows",
     "Layout",
     "Loader",
@@ -105,6 +107,7 @@ __all__ = [
     "pack_stream",
     "prepare",
     "resolve_shards",
+    "segment_bounds",
     "to_device",
     "write_corpus",
 ]
