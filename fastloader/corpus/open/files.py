@@ -36,7 +36,7 @@ class OpenOptions:
     bos_id: int | None
     doc_len: int | None
     read: str
-    tokenizer: str | None
+    tokenizer: RecordedTokenizer | None
     check_tokens: bool = True
     field: str | None = None
 
@@ -116,9 +116,7 @@ class FileContents(Contents):
 
     @cached_property
     def tokenizer(self) -> RecordedTokenizer | None:
-        if self.options.tokenizer is not None:
-            return RecordedTokenizer(self.options.tokenizer)
-        return next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
+        return self.options.tokenizer or next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
 
     @cached_property
     def records(self) -> Records:

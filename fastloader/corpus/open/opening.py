@@ -1,7 +1,6 @@
 """`open_corpus`: checks its arguments, finds the token files and opens them."""
 
 import logging
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +11,14 @@ from fastloader.corpus.base import BuiltInCorpus, Corpus
 from fastloader.corpus.open.downloading import downloaded
 from fastloader.corpus.open.files import FileContents, OpenOptions
 from fastloader.corpus.open.listing import find_token_files
+from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_optional_int
 from fastloader.io.hub.repositories import parse_hub_path
 from fastloader.io.listing import names_folders
-from fastloader.io.paths import PathLike, Paths, as_items, parse_path
+from fastloader.io.paths import Paths, as_items, parse_path
 from fastloader.io.remote.client import check_options
 from fastloader.io.remote.urls import Bucket
+from fastloader.tokenizers import TokenizerLike
 
 
 def open_corpus(
@@ -28,7 +29,7 @@ def open_corpus(
     bos_id: int | None = None,
     doc_len: int | None = None,
     read: str = "mmap",
-    tokenizer: PathLike | None = None,
+    tokenizer: TokenizerLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
     check_tokens: bool = True,
     field: str | None = None,
@@ -64,7 +65,7 @@ def open_corpus(
         bos_id=bos_id,
         doc_len=check_optional_int("doc_len", doc_len),
         read=check_choice("read", read, ("mmap", "pread")),
-        tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+        tokenizer=None if tokenizer is None else RecordedTokenizer.given(tokenizer),
         check_tokens=bool(check_tokens),
         field=field,
     )
