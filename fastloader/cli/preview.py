@@ -52,11 +52,12 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
     tuning = Tuning.checked(**{name: given[name] for name in _TUNING})
     separators = {name: given[name] for name in ("eos_token", "bos", "bos_token")}
     encoder = Encoder.for_tokenizer(given["tokenizer"], **separators, tuning=tuning)
+    encoder = encoder.with_fim(given["fim"], given["seed"])
     reader, number, is_unnamed, has_mask = DocumentReader(options, encoder), -1, False, encoder.has_mask
     documents = itertools.chain.from_iterable(map(reader.read, listed.items))
     documents_read = itertools.islice(documents, records_within(given["max_documents"], tuning))
     for number, document in enumerate(itertools.islice(_sides(documents_read), n + n % 2 * given["preferences"])):
-        tokens, _, mask, leaked = encoder.encode(fragments := list(document.fragments))
+        tokens, _, mask, leaked = encoder.encode(fragments := list(encoder.arranged(document.fragments)))
         is_unnamed, has_mask = encoder.is_default and bool(fragments[0].ids), has_mask or bool(fragments[0].mask)
         reader.findings.altered.update(leaked)
         columns = zip(reader.kept.types.items(), document.columns, strict=True)

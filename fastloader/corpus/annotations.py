@@ -4,6 +4,7 @@ The corpus is cut into shards of whole documents. A shard has one file for each 
 `annotations.json` lists them. That file is written last, so a folder that has it is complete.
 """
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -136,11 +137,12 @@ def read_annotations(folder: AnyPath) -> Annotations | None:
         with file_errors(path):
             text = path.read_bytes()
         return Annotations.parse(path, text) if FORMAT.encode() in text else None
-    if (folder / WORK).is_dir():
-        raise BadValueError(
-            f"{folder} is unfinished: it has no {ANNOTATIONS}. Wait until annotate has returned on every rank or, if "
-            "one was stopped, run it again: finished shards are kept."
-        )
+    with contextlib.suppress(MissingFileError):  # a web server cannot be listed
+        if (folder / WORK).is_dir():
+            raise BadValueError(
+                f"{folder} is unfinished: it has no {ANNOTATIONS}. Wait until annotate has returned on every rank or, "
+                "if one was stopped, run it again: finished shards are kept."
+            )
     return None
 
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -54,6 +55,14 @@ def test_describe_takes_any_corpus(folder):
     )
     assert "in memory, int32" in (text := str(counting(9).describe())) and "not known: pass eos_id=" in text
     assert re.search(r"a subclass, int32\n.*\n +tokens +100\n +documents +10\n +lengths", str(Counting().describe()))
+
+
+def test_inspect_shows_the_columns_that_were_stored_with_a_corpus(folder, tmp_path, inspect):
+    columns = {"pair": np.array([[1, 2], [0.5, np.nan], [3, 4]], jnp.bfloat16), "label": np.array([7, 8, 9])}
+    fl.write_corpus(tmp_path, fl.open_corpus(folder / "train").attach(columns, per="document"))
+    assert "pair: bfloat16[2] per document" in inspect(tmp_path, "--verify")
+    shown = json.loads(inspect(tmp_path / "train", "--document", 1, "--json"))["document"]["columns"]
+    assert shown == {"score": 4.5, "pair": [0.5, None], "label": 8}
 
 
 def test_a_subclass_may_have_its_own_describe():

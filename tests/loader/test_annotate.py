@@ -167,6 +167,10 @@ def test_a_bucket_gets_the_same_bytes(tmp_path, remote, server):
         annotate(corpus, tmp_path)
         files = [{name: data for name, data in files_in(own).items() if data} for own in (tmp_path, remote.folder)]
         assert files[0] == files[1]
+        web = remote.url.replace("s3:/", server.endpoint)
+        np.testing.assert_array_equal(stored(corpus, web), expected(corpus))
+        with refuses(FileNotFoundError, "no annotations.json"):
+            corpus.attach(f"{web}/nothing")
 
 
 @pytest.mark.parametrize("finished", [False, True])
