@@ -1,0 +1,73 @@
+"""Pre-trains on a recipe from a JSON file: a bucket, filters, upsampling, caps, an annealing phase and exclusions.
+
+    python recipe.py recipe.json CHECKPOINT
+
+The corpora were prepared with `--tokenizer bytes`, and those that are filtered with `--keep score`. After a kill, run
+it again on any number of processes, and it carries on. To drop documents from step 10 on, first add
+`"10": {"web": [7, 8]}` to "exclude". For several hosts, call `jax.distributed.initialize()` first.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from tiny_transformer import SEQ_LEN, init, train_step
+
+import fastloader as fl
+
+
+def make_source(config, seed, path, min_score=None, copies_from_score=None):
+    corpus = fl.open_corpus(path, storage_options=config["storage_options"])
+    if min_score is not None:
+        scores = corpus.column("score")
+        copies = (scores >= min_score).astype(int)
+        for score, n in (copies_from_score or {}).items():
+            copies[scores >= float(score)] = n
+        corpus = corpus.select(np.repeat(np.arange(len(copies)), copies))  # in stored order, so few requests
+    return fl.Packed(corpus, SEQ_LEN, seed=seed, shuffle=fl.BlockShuffle(**config["shuffle"]))
+
+
+def make_rows(config):
+    def row_of(step):
+        return fl.first_row(int(step), config["batch_size"])
+
+    sources = {name: make_source(config, i, **own) for i, (name, own) in enumerate(config["sources"].items())}
+    edges, weights = [*map(row_of, config["phases"]), row_of(config["stop_step"])], {}
+    for start, stop, phase in zip(edges, edges[1:], config["phases"].values(), strict=False):
+        n_tokens = (stop - start) * SEQ_LEN  # slightly more than are learned, so the caps hold
+        weights[start] = fl.cap_weights(sources, phase["weights"], n_tokens, max_epochs=phase["max_epochs"])
+    rows = fl.Mix(sources, weights, by="tokens")
+    for step, documents in config["exclude"].items():
+        rows = fl.Exclude(rows, documents, from_row=row_of(step), everywhere=True)
+    return rows
+
+
+def train(config, checkpoint):
+    mesh, stop_step = Mesh(np.array(jax.devices()), ("data",)), config["stop_step"]
+    sharding = NamedSharding(mesh, P("data"))
+    loader = fl.Loader(make_rows(config), config["batch_size"], sharding=sharding, stop_step=stop_step)
+    loader.check_hosts()
+    print(loader.usage(stop_step), f"most repeats of a document: {loader.repeats(stop_step)}", sep="\n")
+
+    with iter(loader) as batches:
+        params = dict(np.load(checkpoint)) if checkpoint.exists() else init()
+        if "loader" in params:
+            batches.set_state(json.loads(params.pop("loader").item()))
+        params = jax.device_put(jax.device_get(params), NamedSharding(mesh, P()))
+        for batch in batches:
+            params, loss = train_step(params, batch)
+            print(f"step {batches.step - 1} loss {loss:.5f}", flush=True)
+            if batches.step % config["save_every"] == 0 and jax.process_index() == 0:
+                np.savez(
+                    partial := checkpoint.with_suffix(".tmp.npz"), loader=json.dumps(batches.get_state()), **params
+                )
+                os.replace(partial, checkpoint)  # so that a kill leaves a whole checkpoint
+
+
+if __name__ == "__main__":
+    train(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
