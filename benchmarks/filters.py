@@ -76,7 +76,7 @@ def from_a_bucket(data):
 
 
 def copies(data):
-    """Each call of `repeats` is timed after the first, which also summarizes the views and is timed alone."""
+    """The first call of `repeats` also summarizes each view, so it is timed on its own."""
     random, length = np.random.default_rng(0), 256
     paths = [data.sparse(f"filters-{i}.bin", N_DOCUMENTS * length) for i in range(N_VIEWS)]
     files = [fl.open_corpus(path, dtype="uint16", doc_len=length, check_tokens=False) for path in paths]

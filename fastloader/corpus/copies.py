@@ -26,9 +26,9 @@ def _medium(array: StoredArray) -> tuple[Hashable, int]:
     return (holder, array.dtype.itemsize, misalignment), position
 
 
-def _placed(extents: Extents, bases: Ints, at: int) -> tuple[Ints, Ints]:
-    """Where the chunk of extents from `at` starts and stops, if each store starts at its entry of `bases`."""
-    table = extents.table[:, at : at + _CHUNK + 1]
+def _placed(extents: Extents, bases: Ints, at: int, n: int | None = None) -> tuple[Ints, Ints]:
+    """Where `n` extents from `at`, or a chunk, start and stop, if each store starts at its entry of `bases`."""
+    table = extents.table[:, at : at + (n or _CHUNK) + 1]
     starts = bases[table[STORE, :-1]] + table[OFFSET, :-1]
     return starts, starts + np.diff(table[FIRST])
 
@@ -41,17 +41,22 @@ class _Summary:
         bases: where each store starts, if they are laid end to end.
         lows, highs: where each chunk of extents starts and stops among those.
         starts, stops: for each store, a range of it that covers all that is used.
-        is_ordered: the extents are in stored order, and so hold no pair twice.
+        is_disjoint: no two extents have a pair in common.
     """
 
     def __init__(self, extents: Extents) -> None:
         self.media, self.firsts = zip(*(_medium(store.arrays[TOKENS]) for store in extents.stores), strict=True)
         sizes = np.array([store.n_tokens for store in extents.stores])
-        self.bases, self.is_ordered, hulls = packed_starts(sizes), True, [(0, 0)]
+        self.bases, self.is_disjoint, hulls = packed_starts(sizes), True, [(0, 0)]
         for at in range(0, len(extents), _CHUNK):
             starts, stops = _placed(extents, self.bases, at)
-            self.is_ordered &= bool(starts[0] >= hulls[-1][1] - 1 and np.all(starts[1:] >= stops[:-1] - 1))
+            self.is_disjoint &= bool(starts[0] >= hulls[-1][1] - 1 and np.all(starts[1:] >= stops[:-1] - 1))
             hulls.append((starts.min(), stops.max()))
+        if not self.is_disjoint:  # they are not in stored order, so sort them to find out
+            starts, stops = _placed(extents, self.bases, 0, len(extents))
+            starts.sort()
+            stops.sort()
+            self.is_disjoint = bool(np.all(starts[1:] >= stops[:-1] - 1))
         self.lows, self.highs = np.array(hulls[1:]).T
         self.starts, self.stops = np.clip([self.lows.min() - self.bases, self.highs.max() - self.bases], 0, sizes)
 
@@ -82,7 +87,7 @@ class Copies:
         overlapping = (gaps < 0) | np.append(gaps[1:] < 0, False)
         counts = np.array([len(own.media) for own in found])
         owners = set(np.repeat(np.arange(len(found)), counts)[order[overlapping]].tolist())
-        self.shared = [i for i, own in enumerate(found) if i in owners or not own.is_ordered]
+        self.shared = [i for i, own in enumerate(found) if i in owners or not own.is_disjoint]
         self._bases = [bases[at : at + n] for at, n in zip(packed_starts(counts), counts, strict=True)]
 
     def chunks(self, i: int) -> Iterator[tuple[Ints, Ints]]:
@@ -98,7 +103,7 @@ class Copies:
         return parts.starts + moves, parts.stops + moves
 
     def holding(self, i: int, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-        """Returns the ranges of corpus `i` that hold sorted, disjoint ranges of stored positions, in order.
+        """Returns the ranges of corpus `i` that hold sorted, disjoint ranges of stored positions.
 
         One token of a longer range does not count: a document of `remaining` may end with the first of the next.
         """
@@ -109,8 +114,10 @@ class Copies:
         touched = np.searchsorted(ends, own.lows, "right") < np.searchsorted(firsts, own.highs)
         found = [np.empty((2, 0), np.int64)]
         for at in (np.flatnonzero(touched) * _CHUNK).tolist():
-            parts = overlaps(starts, stops, *(placed := _placed(extents, bases, at)))
+            lows, highs = _placed(extents, bases, at)
+            order = np.argsort(lows) if len(starts) > _CHUNK else np.arange(len(lows))  # a long search is faster so
+            parts = overlaps(starts, stops, lows[order], highs[order])
             counts = (parts.stops - parts.starts > 1) | (stops[parts.intervals] - starts[parts.intervals] == 1)
-            moves = extents.table[FIRST, at + parts.ranges] - placed[0][parts.ranges]
+            moves = (extents.table[FIRST, at : at + len(lows)] - lows)[order[parts.ranges]]
             found.append(np.stack([parts.starts + moves, parts.stops + moves])[:, counts])
         return tuple(np.concatenate(found, axis=1))

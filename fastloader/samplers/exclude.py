@@ -66,7 +66,8 @@ def _ranges(source: Node, given: Any) -> Ints:
 
 def _covered(sampler: PieceSampler, ids: Ints, from_row: int) -> Ints:
     documents, ids = sampler.contents.require_documents("Exclude"), ids.astype(np.int64, copy=False)
-    ids = np.unique(np.append(ids, ids ^ 1) if sampler.__traits__().sides == 2 else ids)
+    ids = np.sort(np.append(ids, ids ^ 1) if sampler.__traits__().sides == 2 else ids)
+    ids = ids[np.diff(ids, prepend=-1) > 0]  # many times as fast as np.unique
     if len(ids) * 4096 < documents.count:  # a few documents, of a corpus whose offsets may never be loaded whole
         edges = np.array([documents.entries(i, i + 2) for i in ids.tolist()], np.int64).reshape(-1, 2)
     else:
@@ -107,12 +108,13 @@ def _with_copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | No
 
 
 def _warn_of_copies(sampler: Sampler, sources: list[Node], ranges: Mapping[str | None, Ints]) -> None:
-    """`sampler` already excludes `ranges`, and perhaps more."""
     left = []
     for source, own in _copies(sampler, sources, ranges):
-        exclusions = source.sampler.exclusions if isinstance(source.sampler, PieceSampler) else None
-        parts = overlaps(*(exclusions.ranges if exclusions else own[:0]).T[:2].copy(), *own.T[:2])
-        if n := np.sum(np.bincount(parts.ranges, parts.stops - parts.starts, len(own)) < own[:, 1] - own[:, 0]):
+        earlier = source.sampler.exclusions if isinstance(source.sampler, PieceSampler) else None
+        blanked = np.concatenate([ranges.get(source.source, own[:0]), earlier.ranges if earlier else own[:0]])
+        starts, stops = own[np.argsort(own[:, 0])].T[:2]
+        parts = overlaps(*disjoint(*blanked.T[:2])[1:], starts, stops)
+        if n := np.sum(np.bincount(parts.ranges, parts.stops - parts.starts, len(own)) < stops - starts):
             left.append(f"{n:,} in the {_what(source)}")
     if left:
         logging.getLogger("fastloader").warning(
@@ -193,7 +195,7 @@ class Exclude(Wrapper):
         blanked = _with_copies(sampler, sources, ranges) if ranges and everywhere else ranges
         super().__init__(_excluding(sampler, blanked))
         if ranges and not everywhere:
-            _warn_of_copies(self.sampler, sources_of(self.sampler, self.from_row), ranges)
+            _warn_of_copies(sampler, sources, ranges)
         # The copies stay out of the description, so that a state accepts a later source that holds more.
         digest = hashlib.sha256()
         for name in sorted(ranges, key=str):
