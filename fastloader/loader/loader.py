@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -201,7 +202,7 @@ class Loader(Dataset):
         shown |= {"epochs": epochs, "microbatches": microbatches, "balance": balance, "compact": compact}
         shown |= {"output": output}
         self._summary = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
-        self._summary += f", rank {rank} of {world_size}" if world_size else ""
+        self._summary += f", rank={rank}, world_size={world_size}" if world_size else ""
 
     def _plan_steps(
         self, batch_size: Ramp, lengths: Any, skips: Ranges, start: int, stop: int | None, epochs: Any, drop: bool
@@ -235,7 +236,7 @@ class Loader(Dataset):
 
     def __repr__(self) -> str:
         steps = f"{self._start:,} to {self._stop:,}" if self._finite else f"from {self._start:,} on"
-        return f"<{type(self).__name__}: steps {steps}, {self._summary}, of {self.sampler!r}>"
+        return f"{type(self).__name__}({self._summary}), steps {steps}\n{textwrap.indent(repr(self.sampler), '  ')}"
 
     def __iter__(self) -> LoaderIterator:
         steps = range(self._start, self._stop)
@@ -339,7 +340,7 @@ class Loader(Dataset):
 
     def check_hosts(self) -> None:
         """Raises on every host unless all have the same data and settings. All hosts must call it."""
-        output, steps = self._plain, {"start_step": self._start, "stop_step": self._stop}
+        output, steps = self._plain, {"start_step": self._start, "stop_step": self._stop if self._finite else None}
         form = _format_of(next(iter(self._builder.fillers.values())))
         options = {
             "microbatches": self._builder.shapes.description,

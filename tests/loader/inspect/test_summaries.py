@@ -15,7 +15,9 @@ def windows():
 
 def test_a_loader_and_its_iterator_say_where_they_are():
     loader = fl.Loader(rows := windows(), 4, epochs=1, output="numpy", rank=1, world_size=2)
-    assert str(loader) == f"<Loader: steps 0 to 31, batch_size=4, epochs=1, output='numpy', rank 1 of 2, of {rows!r}>"
+    title, *inner = str(loader).split("\n  ")
+    assert title == "Loader(batch_size=4, epochs=1, output='numpy', rank=1, world_size=2), steps 0 to 31"
+    assert inner == repr(rows).splitlines()
     with iter(loader) as batches:
         next(batches)
         assert "at step 1 of 31, gave 1," in repr(batches)
