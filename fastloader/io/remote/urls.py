@@ -166,6 +166,8 @@ class Bucket:
             return False
         if isinstance(found, MissingFileError):
             return False
+        if type(found) is AccessError and isinstance(cause := self.ask(key, _meta_by_get), StorageError):
+            raise cause  # a refused HEAD has no body, so only a GET gives the store's code
         if isinstance(found, StorageError):
             raise found
         if not found["size"] and self.client.can_list:  # it may only mark a folder
