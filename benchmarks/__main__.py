@@ -21,6 +21,7 @@ parser.add_argument(
     type=Path,
     help="for 30 GB of data, on a real disk",
 )
+parser.add_argument("--targets", action="store_true", help="also compare the figures with the project's own targets")
 parser.add_argument("--publish", action="store_true", help="write the results to the docs")
 options = parser.parse_args()
 if unknown := set(options.names) - set(NAMES):
@@ -30,7 +31,10 @@ os.environ["FASTLOADER_CACHE_DIR"] = str(options.scratch / "cache")
 for name in options.names or NAMES:
     items = in_new_process(measure, name, options.scratch, options.corpus, options.text)
     (options.scratch / f"{name}.json").write_text(json.dumps(items))
-    print(report.tables(items), report.targets(items), sep="\n\n", end="\n\n", flush=True)
+    figures = report.markdown(["measure", "figure"], [[t["what"], t["measured"]] for t in items if "goal" in t])
+    print(
+        report.tables(items), report.targets(items) if options.targets else figures, sep="\n\n", end="\n\n", flush=True
+    )
     if options.publish and report.has_section(name):
         report.publish_section(name, items)
 if options.publish and not all(map(report.has_section, options.names or NAMES)):

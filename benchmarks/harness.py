@@ -1,14 +1,21 @@
 """Interleaved timing, and the tables that every benchmark returns."""
 
 import dataclasses
+import importlib.util
 import json
 import math
-import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-ROUNDS = 7
+# Shared with `fastloader benchmark`. It is loaded by its path, since some benchmarks time the import of fastloader, or
+# run with another version of it.
+_spec = importlib.util.spec_from_file_location("timing", Path(__file__).parent.parent / "fastloader/cli/timing.py")
+_spec.loader.exec_module(_timing := importlib.util.module_from_spec(_spec))
+ROUNDS, Timing, duration, interleave, per_call, ready, tuned = (
+    getattr(_timing, name) for name in ("ROUNDS", "Timing", "duration", "interleave", "per_call", "ready", "tuned")
+)
 
 
 @dataclasses.dataclass
@@ -40,70 +47,10 @@ def at_most(what, goal, value, unit):
     return Target(what, f"at most {show(goal)}", show(value), bool(value <= goal))
 
 
-def duration(seconds):
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
-
-
-class Timing(list):
-    """Seconds, one for each round."""
-
-    @property
-    def median(self):
-        return statistics.median(self)
-
-    def __str__(self):
-        """The median, and half the range between the quartiles."""
-        low, _, high = statistics.quantiles(self, method="inclusive")
-        return f"{duration(self.median)} ±{(high - low) / 2 / self.median:.0%}"
-
-
 def once(function):
     started = time.perf_counter()
     function()
     return time.perf_counter() - started
-
-
-def per_call(function, seconds=0.4, calls=24):
-    """The first calls go untimed, because they empty queues that filled while others ran."""
-    for share in 0.3, 1:
-        started, n = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - started) < seconds * share or n < calls * share:
-            function()
-            n += 1
-    return elapsed / n
-
-
-def interleave(contenders, measure=per_call, rounds=ROUNDS):
-    timings = {name: Timing() for name in contenders}
-    for _ in range(rounds):
-        for name, function in contenders.items():
-            time.sleep(0.1)  # lets the last one's prefetching come to rest
-            timings[name].append(measure(function))
-    return timings
-
-
-def tuned(make, settings, measure=per_call):
-    """Of `make(setting)` for each setting, the fastest, with its setting."""
-    candidates = {setting: make(setting) for setting in settings}
-    timings = interleave(candidates, measure, 3) if len(candidates) > 1 else None
-    best = min(candidates, key=lambda setting: timings[setting].median if timings else 0)
-    return best, candidates[best]
-
-
-def ready(batches):
-    """A function that takes the next batch, and waits until all its arrays are on the device."""
-    from jax.tree_util import tree_leaves
-
-    batches = iter(batches)
-
-    def take():
-        batch = next(batches)
-        for array in tree_leaves(batch):
-            array.block_until_ready()
-        return batch
-
-    return take
 
 
 def training_table(title, contenders, train_step, weights, n_steps):

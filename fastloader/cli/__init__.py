@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fastloader.cli import compile, demo, inspect, prepare
+from fastloader.cli import benchmark, compile, demo, inspect, prepare
 from fastloader.errors import FastloaderError
 
 
@@ -15,7 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastloader", description="A fast, deterministic data loader for JAX.")
     parser.add_argument("--version", action="version", version=f"fastloader {importlib.metadata.version('fastloader')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in ("prepare", prepare), ("inspect", inspect), ("compile", compile), ("demo", demo):
+    for module in prepare, inspect, benchmark, compile, demo:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -48,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--full", action="store_true", help="show all of a long document, not only its two ends, as --json does")
     add("--verify", action="store_true", help="check the checksums and the range of the ids")
     add("--json", action="store_true", dest="as_json", help="print JSON")
+    add_opening_arguments(parser)
+
+
+def add_opening_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--dtype", help="for files that do not record their width")
     add("--field", metavar="NAME", help="the column of tokens, where MDS or LitData samples have several")
     add("--eos-id", type=int, metavar="ID", help="the token that ends a document")
@@ -58,6 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tokenizer", help="for decoding, where the files do not say")
     add_storage_options(parser)
+
+
+def opening_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `open_corpus`, from the flags of `add_opening_arguments`."""
+    names = "dtype", "field", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens"
+    return {name: options[name] for name in names} | {"storage_options": dict(options["storage_options"])}
 
 
 def _sha256(file: AnyFile) -> str:
@@ -191,9 +202,7 @@ def _annotations_report(folder: AnyPath, stored: Annotations, options: dict[str,
 def run(paths: list[str], **options: Any) -> None:
     if options["step"] is not None and options["seq_len"] is None:
         raise BadValueError(f"--step {options['step']} needs the length of a row. Add --seq-len.")
-    names = "dtype", "field", "eos_id", "bos_id", "doc_len", "tokenizer", "check_tokens"
-    opening = {name: options[name] for name in names}
-    opening["storage_options"] = dict(options["storage_options"])
+    opening = opening_options(options)
 
     def report(given: Any, **changes: Any) -> dict[str, Any]:
         return _report(open_corpus(given, **opening), options | changes)
