@@ -38,7 +38,7 @@ def token_array(name: str, values: ArrayLike) -> NDArray[Any]:
             remedy = (
                 "If each row is a document, give the rows one by one, or flattened with their offsets. If each row is "
                 "a frame of several codes, flattening would misalign the frames, since a row of a batch may start at "
-                "any token: serve them from an fl.Sampler of your own."
+                "any token: make one codebook the tokens, and attach all as a column with corpus.attach."
             )
         raise BadValueError(f"{name} must have one dimension, but has shape {array.shape}. {remedy}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
@@ -64,8 +64,8 @@ def mask_array(name: str, values: ArrayLike, n_tokens: int) -> Mask:
     if mask.dtype != bool and not np.all((mask == 0) | (mask == 1)):
         raise BadValueError(
             f"{name} holds values other than 0 and 1, such as {mask[(mask != 0) & (mask != 1)].tolist()[0]!r}, but a "
-            "mask holds only those: give 1 for each token to learn. For weights, add a float field with fl.Map, or "
-            "with an fl.Sampler of your own."
+            "mask holds only those: give 1 for each token to learn. For weights, attach a column with "
+            "corpus.attach({'weight': values}, per='target')."
         )
     return np.ascontiguousarray(mask, bool)
 

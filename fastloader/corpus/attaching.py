@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastloader.corpus.annotations import open_annotations
 from fastloader.corpus.columns import PER, ArrayColumn, Column, FileColumn, Kind, Run
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.formats.npy import MAGIC, parse_header
+from fastloader.corpus.records import OWN_COLUMNS
 from fastloader.corpus.views import Attached
 from fastloader.errors import BadTypeError, BadValueError, check_choice
 from fastloader.io.paths import AnyPath, file_at, parse_path
@@ -21,13 +23,39 @@ from fastloader.io.remote.urls import Bucket
 
 
 def _checked_dtype(what: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
-        held = "text" if dtype.kind in "SUT" else "Python objects" if dtype.hasobject else str(dtype)
-        raise BadTypeError(
-            f"{what} holds {held}, but a column holds numbers of one shape. Number the classes of a text label, as "
-            "with np.unique(labels, return_inverse=True)[1], and attach those."
+    if (dtype.kind in "biufc" and dtype.char not in "gG") or dtype.type.__module__ == "ml_dtypes":
+        return dtype.newbyteorder("=") if dtype.kind in "iufc" else dtype
+    held, remedy = {
+        "O": ("nulls, text or lists of several lengths", "Replace the nulls, pad the lists, and attach the numbers."),
+        "V": ("raw bytes", "NumPy saves float8 and int4 that way. Attach a view of its memory map in that dtype."),
+    }.get(dtype.kind, (str(dtype), "Convert it with astype, as to float32 or int32."))
+    if dtype.kind in "SUT":
+        held = "text"
+        remedy = (
+            "Convert numbers with astype, or number a label's classes with np.unique(labels, return_inverse=True)[1], "
+            "and attach those under a new name."
         )
-    return dtype.newbyteorder("=") if dtype.kind in "iufc" else dtype
+    raise BadTypeError(f"{what} holds {held}, but a column holds numbers of one shape. {remedy}")
+
+
+def as_array(what: str, given: Any) -> NDArray[Any]:
+    """Takes an array of any library, or lists. It copies only if it must."""
+    try:
+        if isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+            import ml_dtypes
+
+            tensor: Any = given.detach().cpu().contiguous()  # type: ignore[attr-defined]
+            dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)  # one that NumPy lacks
+            return np.asarray(tensor.view(sys.modules["torch"].uint8)).view(dtype) if dtype else np.asarray(tensor)
+        values = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadValueError(
+            f"{what} is not one array ({error}). Give a NumPy array; join those of single documents with "
+            "np.concatenate."
+        ) from None
+    with contextlib.suppress(ValueError):
+        return np.array(values.tolist()) if values.dtype.hasobject else values
+    return values
 
 
 def checked_value(what: str, value: Any, dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> NDArray[Any]:
@@ -38,7 +66,7 @@ def checked_value(what: str, value: Any, dtype: np.dtype[Any], shape: tuple[int,
         if np.all(np.isfinite(entry) == np.isfinite(given) if np.dtype(dtype).kind not in "biu" else entry == given):
             return np.array(entry, order="C")
     raise BadValueError(
-        f"{what} is {value!r:.80}, which does not fit the column's {dtype}{list(shape) or ''}. Choose a number that "
+        f"{what} is {value!r:.80}, which does not fit the column's {dtype}{list(shape) or ''}. Choose one number that "
         "does, or give the column another dtype."
     )
 
@@ -46,7 +74,9 @@ def checked_value(what: str, value: Any, dtype: np.dtype[Any], shape: tuple[int,
 def _kind(what: str, contents: Contents, per: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Kind:
     by_document = per == "document"
     n = contents.require_documents("per='document'").count if by_document else contents.n_tokens
-    if shape[:1] != (n,) or 0 in shape:
+    if 0 in shape[1:]:
+        raise BadValueError(f"{what} has shape {shape}, so its entries are empty. Give each at least one number.")
+    if shape[:1] != (n,):
         hint = "A column follows the corpus that it is attached to, so attach it before you select or split."
         if shape[:1] == (contents.n_tokens,) and by_document:
             hint = "For an entry for each token, pass per='input' or per='target'."
@@ -62,13 +92,7 @@ def _kind(what: str, contents: Contents, per: str, dtype: np.dtype[Any], shape: 
 def _from_array(what: str, contents: Contents, per: str, given: Any) -> Column:
     if np.ma.is_masked(given):
         raise BadValueError(f"{what} is a masked array. Pass its filled(value).")
-    try:
-        values = np.asarray(given)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise BadValueError(
-            f"{what} is not one array ({error}). Give a NumPy array; join those of single documents with "
-            "np.concatenate."
-        ) from None
+    values = as_array(what, given)
     kind = _kind(what, contents, per, values.dtype, values.shape)
     return ArrayColumn(what, kind, np.ascontiguousarray(values, kind.dtype))
 
@@ -76,6 +100,8 @@ def _from_array(what: str, contents: Contents, per: str, given: Any) -> Column:
 def _from_file(contents: Contents, per: str, path: AnyPath) -> Column:
     if (file := file_at(path)).read(0, len(MAGIC)) != MAGIC:
         raise BadValueError(f"{path} is not a .npy file. Write the column with np.save, or pass an array or np.memmap.")
+    if b"'<f1'" in file.read(0, 64):  # how NumPy saves float8_e5m2, which it then cannot load
+        _checked_dtype(str(path), np.dtype("V1"))
     shape, fortran, dtype, start = parse_header(file)
     if dtype == np.dtype("V2"):  # how NumPy saves bfloat16
         import ml_dtypes
@@ -141,6 +167,8 @@ def _kept(contents: Contents, name: str, default: Any) -> Column:
             known = np.array(values[~null].tolist())
             values = np.zeros((len(null), *known.shape[1:]), known.dtype)
             values[~null] = known
+    elif null.any() and all("integer" in own[name] or own[name] == "null" for own in contents.records.stored_types()):
+        values = np.where(null, 0, values).astype(np.int64)  # they were floats only for the NaN
     kind = _kind(what, contents, "document", values.dtype, values.shape)
     if null.any():
         values = values.copy()
@@ -159,4 +187,5 @@ def find_column(contents: Contents, name: str, default: Any = None) -> Column | 
             f"Only some parts of {contents.name} keep the column {name!r}. Keep it in all, or give each part a sampler "
             "and Mix those, with defaults= for Columns."
         )
-    return _kept(contents, name, default) if name in (contents.records.columns or ()) else None
+    is_kept = contents.records.columns is not None and name in (*contents.records.columns, *OWN_COLUMNS)
+    return _kept(contents, name, default) if is_kept else None

@@ -151,6 +151,8 @@ class Corpus:
         if not isinstance(name, str):
             raise BadTypeError(f"column() takes the name of one column, but got {name!r:.80}.")
         documents = (contents := _contents_of(self)).require_documents("column()")
+        if name == "_document":
+            return np.arange(documents.count)
         if fault := contents.column_faults.get(name):
             raise BadValueError(fault)
         if (column := contents.columns.get(name)) is None:

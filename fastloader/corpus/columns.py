@@ -100,7 +100,7 @@ class Column(abc.ABC):
         samples = self._hash(starts, np.minimum(counts, max(1, _SAMPLE_BYTES // width)))
         found = {"samples": Digest(always, digest_of([str(self.kind), samples]), "has other values or settings")}
         if n * width <= _HASHED_BYTES and not self.extents.remote_bytes:
-            found["values"] = Digest(always, self._hash(np.array([0]), np.array([n])), "has other values")
+            found["values"] = Digest(always, self._hash(np.array([0]), np.array([n])), "has other values or settings")
         if self.checksum is not None:
             sizes = digest_of([store.n_tokens for store in self.extents.stores])
             found["checksum"] = Digest(sizes, self.checksum, "has other values, by its checksums")

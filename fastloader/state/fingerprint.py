@@ -87,5 +87,5 @@ def _differences(was: Any, now: Any, path: tuple[str, ...]) -> Iterator[Differen
 
 def listed(differences: list[Any]) -> str:
     """Joins the first five for a message."""
-    more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
-    return "; ".join(map(str, differences[:5])) + more
+    texts = list(dict.fromkeys(map(str, differences)))
+    return "; ".join(texts[:5]) + (f", and {len(texts) - 5} more" if len(texts) > 5 else "")

@@ -129,13 +129,16 @@ def pack_column(
     A slot gets the entry of its "input" or its "target", and padding gets `fill`.
     """
     source = np.ascontiguousarray(values)
-    if source.dtype.hasobject or source.size == 0:
-        raise TypeError(f"values must hold numbers, not {source.dtype}{list(source.shape)}.")
+    if source.dtype.kind in "OSUTMm" or source.size == 0 or np.ma.is_masked(values):
+        raise TypeError(f"values must hold numbers, none of them masked, not {source.dtype}{list(source.shape)}.")
     if per not in ("input", "target"):
         raise ValueError(f"per must be 'input' or 'target', not {per!r}.")
     n_rows, pieces = _packed_pieces("values", len(source), plan, row_numbers, seed, 0)
     out, padding = np.empty((n_rows, plan.seq_len, *source.shape[1:]), source.dtype), np.empty_like(source[:1])
-    padding[:], width, segments = fill, padding.nbytes, segments_of(pieces, plan.seq_len)
+    with np.errstate(all="ignore"):
+        padding[:], width, segments = np.asarray(fill), padding.nbytes, segments_of(pieces, plan.seq_len)
+    if np.any(padding != np.asarray(fill) if source.dtype.kind in "biu" else np.isfinite(padding) != np.isfinite(fill)):
+        raise ValueError(f"fill must fit {source.dtype}, not be {fill!r}.")
     firsts, slots, starts = segments["row"] * plan.seq_len, as_bytes(out, width), segments["start"] + (per == "target")
     copy_entries_into(as_bytes(source, width), starts, firsts + segments["slot"], segments["length"].copy(), slots)
     repeat_entries_into(as_bytes(padding, width), firsts + segments["end"], segments["limit"] - segments["end"], slots)

@@ -254,5 +254,5 @@ def test_codes_and_weights_are_refused_with_advice_that_works():
         fl.Corpus.from_arrays(np.ones((5, 8), int))
     with refuses(ValueError, "Flatten it"):
         fl.Corpus.from_arrays(np.ones((1, 8), int))
-    with refuses(ValueError, "other than 0 and 1", "0.5", "fl.Map"):
+    with refuses(ValueError, "other than 0 and 1", "0.5", "corpus.attach"):
         fl.Corpus.from_arrays([1, 2, 3], None, [1, 0.5, 0])

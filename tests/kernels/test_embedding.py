@@ -191,3 +191,9 @@ def test_a_column_is_packed_like_the_tokens(per, width):
     np.testing.assert_array_equal(kernels.pack_column(values, plan, range(4), per=per, seed=2, fill=-1), expected)
     with pytest.raises(ValueError, match="999 entries"):
         kernels.pack_column(values[1:], plan, [0])
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(np.uint8, -1), (np.int32, 0.5), (np.float16, -1e9)])
+def test_a_fill_must_fit_the_column(dtype, fill):
+    with pytest.raises(ValueError, match="fill must fit"):
+        kernels.pack_column(np.ones(9, dtype), kernels.plan_packing([0, 9], 16), [0], fill=fill)

@@ -162,8 +162,26 @@ def test_defaults_serve_the_sources_that_lack_a_column():
 
 def test_kept_columns(tmp_path):
     records = [
-        {"text": "abc", "w": 0.5, "ok": True, "soft": [0.25, 0.75], "topic": "x", "id": 1 << 40, "ragged": [1]},
-        {"text": "defgh", "w": None, "ok": None, "soft": [1, 0], "topic": "y", "id": 2, "ragged": [1, 2]},
+        {
+            "text": "abc",
+            "w": 0.5,
+            "ok": True,
+            "soft": [0.25, 0.75],
+            "topic": "x",
+            "id": 1 << 40,
+            "ragged": [1],
+            "n": None,
+        },
+        {
+            "text": "defgh",
+            "w": None,
+            "ok": None,
+            "soft": [1, 0],
+            "topic": "y",
+            "id": 2,
+            "ragged": [1, 2],
+            "n": 123456789,
+        },
     ]
     keep = list(records[0])[1:]
     prepare_bytes(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out", keep=keep, val=0, test=0)
@@ -174,6 +192,9 @@ def test_kept_columns(tmp_path):
     assert rows["w"].tolist() == [[3] * 5 + [0.5] * 3 + [0] * 2]
     assert rows["ok"].tolist() == [[False] * 5 + [True] * 3 + [False] * 2]
     assert rows["soft"].tolist() == [[[1, 0]] * 5 + [[0.25, 0.75]] * 3 + [[0, 0]] * 2]
+    numbers = fl.Loader(fl.Columns(fl.Padded(corpus, 8, shuffle=False), ["n", "_line"], defaults={"n": -1}), 2)
+    assert (numbers.batch_at(0)["n"].tolist(), numbers.batch_at(0)["_line"].tolist()) == ([-1, 123456789], [1, 2])
+    assert corpus.attach({"again": corpus.column("soft")}, per="document").column("again").shape == (2, 2)
     for name, words in [("w", "null in 1 documents"), ("topic", "holds text"), ("ragged", "numbers of one shape")]:
         with refuses((ValueError, TypeError), repr(name), words):
             fl.Columns(packed, [name])
@@ -270,6 +291,8 @@ def test_refusals(tmp_path):
     np.save(tmp_path / "fortran.npy", np.asfortranarray(TRIPLES))
     other = corpus.attach({"triple": TRIPLES}, per="target")
     huge = fl.Packed(corpus.attach({"x": ones * 1e300}, per="document"), 8)
+    whole = fl.Packed(corpus.attach({"x": np.full(16, 123456789)}, per="document"), 8)
+    np.save(tmp_path / "float8.npy", ones.astype(ml_dtypes.float8_e5m2))
     pairs = fl.Preferences(attached(corpus).select([0, 3]), 32)
     for call, *words in [
         (lambda: corpus.attach({"w": ones[1:]}, per="document"), "'w'", "(15,)", "16 documents"),
@@ -277,6 +300,11 @@ def test_refusals(tmp_path):
         (lambda: corpus.attach({"w": POSITIONS[1:]}, per="target"), f"{N} tokens", "last token"),
         (lambda: corpus.attach({"w": ["a"] * 16}, per="document"), "holds text", "np.unique"),
         (lambda: corpus.attach({"w": [[1], [1, 2]]}, per="input"), "np.concatenate"),
+        (lambda: corpus.attach({"w": [1, None] * 8}, per="document"), "Replace the nulls"),
+        (lambda: corpus.attach({"w": ones.astype(np.longdouble)}, per="document"), "astype"),
+        (lambda: corpus.attach({"w": np.ones((16, 0))}, per="document"), "entries are empty"),
+        (lambda: corpus.attach({"w": tmp_path / "float8.npy"}, per="document"), "float8.npy", "memory map"),
+        (lambda: fl.Columns(fl.Mix({"a": huge, "b": whole}, {"b": 1}), ["x"]).rows([0]), 123456789, "rounded"),
         (lambda: corpus.attach({"w": ones}), "per", "'document'"),
         (lambda: corpus.attach({"w": ones}, per="document", fill=-1), "fill is -1", "uint8"),
         (lambda: corpus.attach({"w": ones}, per="document", fill="a"), "fill is 'a'"),
@@ -319,3 +347,12 @@ def test_a_subclass_keeps_its_own_members():
     assert (Mine().columns, view.columns) == ("mine", ["w"])
     rows = epoch(fl.Columns(fl.Windows(view, 5), ["w"]))
     np.testing.assert_array_equal(rows["w"], rows["inputs"] // 4 + 4)
+
+
+@pytest.mark.slow
+def test_a_torch_column_comes_back_as_it_was():
+    torch = pytest.importorskip("torch")
+    values = torch.arange(2.0 * N, requires_grad=True).reshape(2, N).T.to(torch.bfloat16)
+    rows = fl.Columns(fl.Windows(plain().attach({"x": values}, per="input"), 8), ["x"])
+    batch = fl.Loader(rows, 4, output="torch").batch_at(0)
+    assert batch["x"].dtype == torch.bfloat16 and torch.equal(batch["x"], values[batch["inputs"]])

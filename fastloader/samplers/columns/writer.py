@@ -47,6 +47,15 @@ def _repeat(entries: NDArray[Any], runs: Runs, out: NDArray[Any], width: int) ->
         repeat_entries_into(as_bytes(entries, width), runs.slots, runs.counts, as_bytes(out, width))
 
 
+def _promoted(column: Column, entries: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if entries.dtype.kind in "iu" and dtype.kind == "f" and len(lost := entries[entries.astype(np.float32) != entries]):
+        raise BadValueError(
+            f"{column.name} holds {lost[0]}, which would be rounded, since another source has floats in that column. "
+            "Give it one dtype in all sources."
+        )
+    return entries.astype(dtype, copy=False)
+
+
 class ColumnWriter:
     """Thread-safe. `names` maps each field to its column, and `defaults` has values by field.
 
@@ -133,7 +142,8 @@ class ColumnWriter:
             if column.kind.annotated and not (self._one_document or "segment_ids" in sampler.fields):
                 raise BadValueError(
                     f"Column {name!r} comes from annotate, which stores no result where one document follows another, "
-                    f"but the rows of {_called(sampler, source)} would learn there. Use fl.Packed, or segments=True."
+                    f"but the rows of {_called(sampler, source)} would learn there. Use fl.Packed, or windows with "
+                    "segments=True."
                 )
             columns[field] = column
         if DOCUMENT in self.names.values() and sampler.known_documents.count > INT32_MAX:
@@ -169,7 +179,7 @@ class ColumnWriter:
                 _repeat(self._values[field], runs, array, kind.width)
             elif kind.per == "document":
                 entries = columns[field].read(runs.entries, np.ones_like(runs.entries))
-                _repeat(entries.astype(kind.dtype, copy=False), runs, array, kind.width)
+                _repeat(_promoted(columns[field], entries, kind.dtype), runs, array, kind.width)
             else:
                 columns[field].copy(runs.entries, runs.counts, runs.slots, array)
             for empty in blank:
