@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import string
 
@@ -45,6 +46,7 @@ def audio(data):
         random.random((fl.Timeline().boundaries(n_frames)[-1], 128), np.float32).tofile(folder / f"{i:02}.vae")
         codes = ",".join(map(str, random.integers(1024, size=8 * (n_frames + 1))))
         (folder / f"{i:02}.json").write_text(json.dumps({"audio_codes": codes}))
+    os.sync()  # or writing back would compete with the timed reads
     tracks, mine = Tracks(folder), fl.LatentWindows(folder, shuffle=False).rows([77])
     assert all(np.array_equal(mine[name][0], array) for name, array in tracks[77].items())
 
@@ -63,7 +65,7 @@ def audio(data):
     shutil.rmtree(folder)
     yield Table("Audio windows, batch 64", ["loader", "time a batch"], [[name, str(t)] for name, t in timings.items()])
     dense, bounds, peer = (timing.median for timing in timings.values())
-    yield at_least("LatentWindows, against a PyTorch DataLoader", 5, peer / dense)
+    yield at_least("LatentWindows, against a PyTorch DataLoader", 9, peer / dense)
     yield at_least("LatentWindows with bounds, against the same", 10, peer / bounds)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fastloader.arrays import digest_of, sample_ranges
 from fastloader.audio.timeline import Timeline, kernel_constants
 from fastloader.audio.tracks import load_codes, track_names
+from fastloader.corpus.columns import FileColumn, Kind, Run
 from fastloader.corpus.evidence import sample_every_file
 from fastloader.errors import BadTypeError, BadValueError, check_choice, check_seed
 from fastloader.fixed import REFUSED, any_flag, any_seed, fixed
@@ -27,6 +28,7 @@ from fastloader_kernels import unpermute
 from fastloader_kernels.audio import locate_frames, pool_matrix_into
 
 _CACHE_BYTES = 1 << 24  # less JSON than this is parsed each time
+_MAX_MAPS = 1 << 12  # Linux allows a process about 65,000
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class LatentWindows(Sampler):
         self.tracks = track_names(self.directory, tracks)
         self._files = [LocalFile.at(self.directory / f"{name}.vae") for name in self.tracks]
         self._code_files = [LocalFile.at(self.directory / f"{name}.json") for name in self.tracks]
-        self._latent_bytes, self._watch = 4 * timeline.latent_dim, DiskWatch()
+        self._latent_bytes, self._watch, self.__read_watch = 4 * timeline.latent_dim, DiskWatch(), DiskWatch()
 
         frames, latents = timeline.window_frames, timeline.window_latents
         self.fields = {
@@ -155,14 +157,31 @@ class LatentWindows(Sampler):
         locate_frames(numbers, np.uint64(self.seed), self.shuffle, self.random_crop, *tracks, constants, places, bounds)
         return places, bounds
 
+    @cached_property
+    def __mapped(self) -> tuple[FileColumn, Ints]:
+        """The latents of all tracks, end to end, and the latent at which each track starts."""
+        runs = [Run(file, 0, file.size // self._latent_bytes) for file in self._files]
+        kind = Kind("input", np.dtype(np.float32), (self.timeline.latent_dim,))
+        return FileColumn("the latents", kind, runs), np.cumsum([0, *(run.n_entries for run in runs)])
+
+    def __read(self, tracks: Ints, firsts: Ints, counts: Ints, out: NDArray[Any]) -> None:
+        """Copying from a map takes half the time of `pread`, but only once the files are in the page cache."""
+        size, slots = self._latent_bytes, np.arange(len(tracks)) * out.shape[1]
+        if len(self._files) > _MAX_MAPS or self.__read_watch.is_cold():
+            read_scattered(self._files, tracks, firsts * size, counts * size, slots * size, out)
+            return
+        for track in set(tracks.tolist()):  # reading a map of a file that was cut short would kill the process
+            self._files[track].check()
+        latents, starts = self.__mapped
+        latents.copy(starts[tracks] + firsts, counts, slots, out)
+
     @built_in
     def fill(self, row_numbers: Ints, out: Arrays) -> None:
         numbers, out = check_fill(self.fields, row_numbers, out)
         places, bounds = self._locate(numbers)
         tracks, counts, latents = places[:, 0], bounds[:, -1].astype(np.int64), out["latents"]
         latents[:, counts.min(initial=latents.shape[1]) :] = 0
-        size, rows = self._latent_bytes, np.arange(len(numbers)) * latents.shape[1]
-        read_scattered(self._files, tracks, places[:, 2] * size, counts * size, rows * size, latents)
+        self.__read(tracks, places[:, 2], counts, latents)
         first_codes = self._codes["firsts"][tracks] + places[:, 1] + 1
         wanted = first_codes[:, None] + np.arange(self.timeline.window_frames)
         np.take(self._codes["rows"], wanted, 0, out["targets"], "clip")  # in range; the default mode copies twice

@@ -85,6 +85,10 @@ class LocalFile(File):
             raise self.changed()
         return found
 
+    def check(self) -> None:
+        """Raises if the file has changed, as a read would."""
+        _open(self)
+
     def changed(self) -> StorageError:
         return StorageError(f"{self.path} changed, or could not be read, after it was opened. Open it again.")
 

@@ -1,13 +1,15 @@
 """Maps audio frames to ranges of latents, and builds the matrices that average over those ranges."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastloader_kernels._compile import Ints, IntsOut, Rows, RowsOut, TableOut, Word, array, kernel
+from fastloader_kernels._machine import LINE, STACK_WORDS, array_at, fence, stack_space, stream_line
 from fastloader_kernels.order import derive_key, draw_below, permute_index
 from fastloader_kernels.pieces import last_at_most
+from fastloader_kernels.rows import STREAM_BYTES, set_all
 
 MatricesOut = Annotated[NDArray[np.float32], array(np.float32, 3, writable=True)]
 
@@ -78,11 +80,22 @@ def pool_matrix_into(bounds: Rows, out: MatricesOut) -> None:
 
     Requires `out` of shape `[len(bounds), bounds.shape[1] - 1, n_latents]`, and increasing bounds in `0..n_latents`.
     """
+    n = out.shape[2]
+    out_at: Any = np.int64(out.ctypes.data)
+    # A large output is built a row at a time on the stack, and written past the cache, which saves reading it first.
+    stream = out.nbytes >= STREAM_BYTES and (out_at | 4 * n) % LINE == 0 and n <= 2 * STACK_WORDS
+    stack = stack_space()
+    set_all(array_at(stack, 2 * STACK_WORDS, np.float32), 0)
     for i in range(len(out)):
         for j in range(out.shape[1]):
-            row = out[i, j]
-            for k in range(len(row)):
-                row[k] = 0
+            target = out_at + (i * out.shape[1] + j) * 4 * n
+            row = array_at(stack if stream else target, n, np.float32)
             frame = row[bounds[i, j] : bounds[i, j + 1]]
-            for k in range(len(frame)):
-                frame[k] = 1 / len(frame)
+            if not stream:
+                set_all(row, 0)
+            set_all(frame, 1 / max(1, len(frame)))
+            if stream:
+                for k in range(0, 4 * n, LINE):
+                    stream_line(array_at(target, 4 * n, np.uint8), k, array_at(stack, 4 * n, np.uint8), k)
+                set_all(frame, 0)
+    fence()
