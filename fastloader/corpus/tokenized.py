@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,10 +21,12 @@ FIELDS = (IDS, LABELS, ATTENTION, *MASKS)
 PACKING = STARTS, LENGTHS, EDGES, POSITIONS = "seq_start_id", "seq_lengths", "cu_seqlens", "position_ids"
 IGNORED_LABEL = -100
 NO_MASK = "records with no loss mask among records that have one, so that all their tokens are learned"
+_REMOVED = "tokens removed as padding, as position_ids shows them to be. If they are not, give seq_lengths"
+_MAY_BE_PADDING = "packed documents that hold only one id. If they are padding, give them an attention_mask of 0"
 
 _SPELLER = Speller((*FIELDS, *PACKING))
 _OTHER_LAYOUTS = re.compile(
-    r"(segment|sequence|seq|doc|document)ids?|(cu)?(seq|doc)len(gth)?s.*|lengths|inputpos|positions|target(s|ids)"
+    r"(segment|sequence|seq|doc|document)ids?|(cu)?(seq|doc)len(gth)?s.*|lengths?|seqidx|inputpos|positions|target(s|ids)"
     r"|(inputs|targets)(segmentation|position)"
 )
 _PROMPT_END = re.compile(r"(prompt|prefix|context)len(gth)?|(answer|completion|response)start(idx|index)?")
@@ -34,13 +37,18 @@ Tokens = tuple[NDArray[np.int32], Mask | None]  # a document's ids, and its loss
 def packed_warning(field: str) -> str:
     shifted = ", and a loss_mask from NeMo is one token early" * (field == STARTS)
     return (
-        f"{field} shows that another tool has packed the records. Each is read as one document, so the documents in it "
-        f"attend to each other{shifted}. Run `fastloader prepare` on the records, which separates them again."
+        f"{field} shows that another tool has packed{' or padded' * (field == POSITIONS)} the records. Each is read as "
+        f"one document, so the documents in it attend to each other{shifted}. Run `fastloader prepare` on the "
+        "records, which separates them again."
     )
 
 
 def unread_mask(field: str) -> str:
-    return f"records whose {field!r} is not read. Name a loss mask 'loss_mask', and packed lengths {LENGTHS!r}"
+    return (
+        f"records whose {field!r} is not read. Name a mask of 0 and 1 'loss_mask', and ids with {IGNORED_LABEL} "
+        f"{LABELS!r}. Of packed documents, name the lengths {LENGTHS!r}, the starts {EDGES!r}, the positions "
+        f"{POSITIONS!r}, or numbers from 1 {ATTENTION!r}"
+    )
 
 
 def is_list(value: Any) -> bool:
@@ -52,7 +60,11 @@ def spelled(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Respells the record's fields. One that is spelled otherwise and holds no list, such as a class, is left out."""
     if (fields := _SPELLER.spell(record)) is record:
         return record
-    return {name: value for name, value in fields.items() if name in record or name == IDS or is_list(value)}
+    return {
+        name: value
+        for name, value in fields.items()
+        if record.get(name, fields) is value or name == IDS or is_list(value)
+    }
 
 
 def may_be_mask(name: object) -> bool:
@@ -131,13 +143,17 @@ def _marks(values: Any) -> NDArray[Any]:
     return np.empty(0, np.int64)
 
 
-def marked_starts(name: str, values: Any, real: Mask | None) -> Ints:
-    """Returns the real tokens, after the first, at which `position_ids` restarts or `attention_mask` changes."""
-    if (marks := _marks(values)).max(initial=0) <= (name == ATTENTION):
+def marked_starts(name: str, values: Any, real: Mask | None, *, repeats: bool = True) -> Ints:
+    """Returns the real tokens, after the first, at which `attention_mask` changes, or `position_ids` restarts.
+
+    With `repeats`, a position that is repeated counts too. Positions that are all equal say nothing.
+    """
+    if (marks := _marks(values)).max(initial=0) <= (name == ATTENTION) or marks.min() == marks.max():
         return np.empty(0, np.int64)
     at = np.flatnonzero(real) if real is not None and len(real) == len(marks) else np.arange(len(marks))
     before, after = marks[at[:-1]], marks[at[1:]]
-    return at[1 + np.flatnonzero((after < before) | (after == 0) if name == POSITIONS else after != before)]
+    is_start = (after < before) | (after == 0) | ((after == before) & repeats) if name == POSITIONS else after != before
+    return at[1 + np.flatnonzero(is_start)]
 
 
 def packing_field(record: Mapping[str, Any], real: Mask | None) -> str | None:
@@ -155,8 +171,9 @@ def _starts(name: str, values: Any, real: Mask) -> Ints:
     if name in (ATTENTION, POSITIONS):
         if len(values) != len(real):
             raise BadValueError(f"{name} has {len(values)} entries for {len(real)} {IDS}. Give one for each.")
-        return marked_starts(name, values, real)
+        return marked_starts(name, values, real, repeats=False)
     numbers, n = token_array(name, values).astype(np.int64), len(real)
+    numbers = numbers[: len(np.trim_zeros(numbers + 1, "b"))]  # without padding of -1
     if name == LENGTHS and numbers.min(initial=0) >= 0 and numbers.sum() in (n, real.sum()):
         ends = np.cumsum(numbers)
         return ends if numbers.sum() == n else np.append(np.flatnonzero(real), n)[ends]
@@ -187,35 +204,42 @@ def tokens_and_mask(record: Mapping[str, Any]) -> Tokens:
 def _real_by_position(ids: NDArray[np.int32], positions: NDArray[Any], learned: Mask | None) -> Mask:
     """Finds padding that no `attention_mask` marks: a run of one id at either end, cut off where positions do not rise.
 
-    That covers padding whose positions are 0 or 1, repeat the last or restart. A single learned token is a document.
+    That covers padding whose positions are 0 or 1, repeat the last or restart, unless some of it is learned.
     """
     n, real = len(ids), np.ones(len(ids), bool)
-    if len(positions) != n or not len(cuts := 1 + np.flatnonzero(positions[1:] <= positions[:-1])):
+    if len(positions) != n or not n:
         return real
-    if not len(changes := 1 + np.flatnonzero(ids[1:] != ids[:-1])):
+    cuts = 1 + np.flatnonzero(positions[1:] <= positions[:-1])
+    changes = 1 + np.flatnonzero(ids[1:] != ids[:-1])
+    if len(cuts) and not len(changes) and (learned is None or not learned.any()):
         return ~real
-    if len(cuts) < n - 1:  # positions that never rise are placeholders, and say nothing
+    if len(changes) and len(cuts) < n - 1:  # positions that never rise are placeholders, and say nothing
         for run in slice(cuts[cuts <= changes[0]].max(initial=0)), slice(cuts[cuts >= changes[-1]].min(initial=n), n):
-            real[run] = learned is not None and learned[run].tolist() == [True]
-    return real
+            real[run] = learned is not None and learned[run].any()
+    return real & (positions >= 0) if positions.max() >= 0 else real
 
 
-def documents_in(record: Mapping[str, Any]) -> tuple[list[Tokens], int]:
-    """Returns a record's documents, which are several if it is packed, and how much padding `position_ids` showed."""
+def documents_in(record: Mapping[str, Any], altered: Counter[str]) -> list[Tokens]:
+    """Returns a record's documents, which are several if it is packed. Counts padding that no mask marks."""
     ids = as_int32(IDS, token_array(IDS, record[IDS]))
     record = {**record, ATTENTION: _converted(record.get(ATTENTION))}  # once, since it is read twice
     real, learned = real_and_learned(record, ids)
-    name, n_padding = packing_field(record, real), 0
-    if name in (None, POSITIONS) and POSITIONS in record and (real is None or real.all()):
+    if (name := packing_field(record, real)) is None and POSITIONS not in record:
+        return [(ids, learned) if real is None else _unpadded(ids, real, learned)]
+    is_marked = real is not None and not real.all()
+    if name in (None, POSITIONS) and not is_marked:
         real = _real_by_position(ids, _marks(record[POSITIONS]), learned)
-        n_padding = len(ids) - int(real.sum())
-    if not len(ids) or name is None:
-        return [(ids, learned) if real is None else _unpadded(ids, real, learned)], n_padding
+        altered.update([_REMOVED] * int(np.sum(~real)))
     real = np.ones(len(ids), bool) if real is None else real
+    if not len(ids) or name is None:
+        return [_unpadded(ids, real, learned)]
     edges = np.unique([0, *_starts(name, record[name], real), len(ids)])
     if name == STARTS and record.get("loss_mask") is not None:  # NeMo marks the token before each one to learn
         aligned = np.roll(_mask("loss_mask", record["loss_mask"], len(ids)), 1)
         aligned[edges[:-1]] = False
         learned = real_and_learned({**record, "loss_mask": aligned}, ids)[1]
     spans = map(slice, edges[:-1], edges[1:])
-    return [_unpadded(ids[s], real[s], None if learned is None else learned[s]) for s in spans], n_padding
+    documents = [_unpadded(ids[s], real[s], None if learned is None else learned[s]) for s in spans]
+    if not is_marked:
+        altered.update(_MAY_BE_PADDING for own, _ in documents if len(own) and own.min() == own.max())
+    return documents

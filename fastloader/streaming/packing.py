@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fastloader.arrays import Ints, Mask, as_int32, token_array
 from fastloader.corpus import tokenized
+from fastloader.corpus.spelling import false_flags, unobeyed
 from fastloader.corpus.tokenized import IDS
 from fastloader.errors import (
     INT32_MAX,
@@ -123,6 +124,8 @@ class _PackIterator(CursorIterator):
         for key in tokenized.unread_in(sample):
             if key not in self._warned:
                 self._warn(key, number, f"there are {tokenized.unread_mask(key)}.")
+        for key in false_flags(sample):
+            self._warn(key, number, f"there are {unobeyed(key)}.")
         self._has_mask.add(has_mask)
         if len(self._has_mask) > 1:
             self._warn("no mask", number, f"there are {tokenized.NO_MASK}.")

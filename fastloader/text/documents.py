@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastloader.corpus import tokenized
-from fastloader.corpus.spelling import Names
+from fastloader.corpus.spelling import Names, false_flags, flags_among, unobeyed
 from fastloader.errors import BadValueError
 from fastloader.io.file import File
 from fastloader.io.paths import file_at
@@ -184,6 +184,10 @@ class DocumentReader:
             self.findings.add(Findings(altered=altered, hints=reader.hints))
         return [document if prompt is None else document._replace(prompt=prompt)]
 
+    def _count_false_flags(self, record: Mapping[str, Any]) -> None:
+        data = Names((*self._options.keep, *self._options.text_field))
+        self.findings.altered.update(unobeyed(key) for key in false_flags(record) if key not in data)
+
     def _documents(self, record: Any, path: str | None, where: str, line: int) -> list[Document]:
         if isinstance(record, Fault):
             raise record
@@ -192,12 +196,16 @@ class DocumentReader:
         ):
             if self._conversations:
                 check_record(record, self._options.keep, self.findings.altered, is_pair=True)
+            else:
+                self._count_false_flags(record)
             sides, prompt = read_pair(record, self._encoder, self._options.keep, self.findings.altered)
             return [self._document(sides, record, path, where, line)._replace(prompt=prompt)] if sides else []
         if self._conversations:
             return self._read_conversation(self._conversations, record, path, where, line)
         if self._reads_pairs:
             raise BadRecord(where, line, _NEEDS_TEXT_OPTION)
+        if isinstance(record, RECORD) and len(record) > 1 and flags_among(tuple(record)):
+            self._count_false_flags(record)
         fields = self._fields.spell(record)
         if self._reads_ids and self._fields.is_tokenized(fields):
             unpacked = read_ids(fields, self._encoder, self._options.keep, self.findings.altered)

@@ -44,7 +44,8 @@ def _as_faults(encoder: Encoder) -> Iterator[None]:
     try:
         yield
     except (FastloaderError, ValueError) as error:
-        raise Fault("bad token ids", str(error).rstrip(".")) from None
+        remedy = ". Convert it to integers" * isinstance(error, TypeError)
+        raise Fault("bad token ids", str(error).rstrip(".") + remedy) from None
 
 
 def _fragment(document: Tokens, encoder: Encoder) -> Fragment:
@@ -66,15 +67,11 @@ def read_ids(
         names = (*FIELDS, *(name for name in PACKING if name in record and tokenized.is_list(record[name])))
         if (fields := {name: _parsed(name, record[name]) for name in names if name in record})[IDS] is None:
             return []
-        documents, n_padding = tokenized.documents_in(fields)
+        documents = tokenized.documents_in(fields, altered)
     fragments = [_fragment(document, encoder) for document in documents if len(document[0])]
     for key in tokenized.unread_in(record):
         if key not in Names(keep):
             altered[tokenized.unread_mask(key)] += 1
-    if n_padding:
-        altered["tokens removed as padding, as position_ids shows them to be. If they are not, give seq_lengths"] += (
-            n_padding
-        )
     return fragments
 
 

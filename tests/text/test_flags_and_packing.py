@@ -61,7 +61,7 @@ def test_names_match_in_any_spelling(run, chat, tmp_path, kind, caplog):
 
 def test_an_exact_name_wins_and_a_class_is_no_mask(run):
     assert run([{"Text": "a", "content": "b"}], tokenizer="bytes").document(0).tolist() == [98, 256]
-    assert documents(run([{"input_ids": [5, 6], "Labels": 1, "weight": 0, "seq_lengths": 2}])) == [[5, 6]]
+    assert documents(run([{"input_ids": [5, 6], "Labels": 1, "label": 0, "weight": 2, "seq_lengths": 2}])) == [[5, 6]]
     assert not run.manifest.altered
 
 

@@ -1,14 +1,16 @@
 """Records that are packed by `position_ids` give their documents back, however they were padded."""
 
 import itertools
+from collections import Counter
 
 import pytest
 
 from fastloader.corpus.tokenized import documents_in
 
 PAD = 99
-LEFT = {"none": [], "zeros": [0, 0], "one zero": [0], "ones": [1, 1, 1], "own": [0, 1]}
+LEFT = {"none": [], "zeros": [0, 0], "one zero": [0], "ones": [1, 1, 1], "own": [0, 1], "-1": [-1, -1]}
 RIGHT = LEFT | {"repeat": [2, 2], "continue": [3, 4]}
+LEFT["rising"] = [-3, -2, -1]
 PACKS = [[[5, 6, 7]], [[5, 6], [7, 8, 9]], [[5, 6], [4], [3], [7, 8, 9]], [[PAD, 6], [7, 8, PAD]]]
 
 
@@ -21,8 +23,8 @@ def record(documents, left, right, fields):
 
 
 def unpacked(record):
-    found, n_padding = documents_in(record)
-    return [ids.tolist() for ids, _ in found if len(ids)], n_padding
+    found = documents_in(record, altered := Counter())
+    return [ids.tolist() for ids, _ in found if len(ids)], sum(n for what, n in altered.items() if "removed" in what)
 
 
 @pytest.mark.parametrize("fields", [(), ("labels",), ("attention_mask",), ("attention_mask", "labels")])

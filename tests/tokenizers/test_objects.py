@@ -50,6 +50,9 @@ def test_a_moved_corpus_encodes_and_decodes(own, tmp_path):
     shutil.rmtree(next((tmp_path / "b").glob("tokenizer-*")))
     with refuses(FileNotFoundError, "lacks the files", "tokenizer="):
         corpus.decode([1])
+    opened = pickle.dumps(fl.open_corpus(tmp_path / "b", tokenizer=tokenizer))
+    recorded_tokenizer._loaded.clear()
+    assert pickle.loads(opened).decode(encode("ab")) == "ab"
 
 
 def test_start_and_end_tokens_are_named(tmp_path):

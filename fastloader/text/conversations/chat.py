@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from fastloader.text.conversations.flags import FLAGS
+from fastloader.corpus.spelling import FLAGS
 from fastloader.text.conversations.marking import CALL, CONTENT, REASONING, THOUGHT, Marked, Passage, Rendering
 from fastloader.text.conversations.messages import REASONING_KEYS, Conversation, function_of, said
 from fastloader.text.conversations.options import RESERVED_VARIABLES, Tuning

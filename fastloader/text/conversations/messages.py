@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastloader.corpus.spelling import Speller, bare_name
-from fastloader.text.conversations.flags import WEIGHTS, possible_flags, read_flags
+from fastloader.corpus.spelling import WEIGHTS, Speller, bare_name
+from fastloader.text.conversations.flags import count_inner_flags, possible_flags, read_flags
 from fastloader.text.readers.base import Fault
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -226,6 +226,9 @@ def _message(value: Any, name: str, altered: Counter[str]) -> tuple[Message, str
         {key: item for key, item in extra.items() if key not in WEIGHTS} if flags else extra,
         result=content if role == "tool" and isinstance(content, dict | list) else None,
     )
+    count_inner_flags(extra, "message", altered)
+    for call in message.calls:
+        count_inner_flags({"tool_calls": {**call, **function_of(call)}}, "message", altered)
     parts = [] if isinstance(content, str) else _parts(content, role, name, altered)
     if not message.learned and ((flags and all(flags.values())) or any(part.learned for part in parts)):
         altered["messages with a true flag that are not learned, as they are no reply or have a false flag too"] += 1

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple, cast
 
-from fastloader.corpus.spelling import Names, Speller, may_say_what_to_learn
+from fastloader.corpus.spelling import FLAGS, Names, Speller, may_say_what_to_learn
 from fastloader.text.conversations.chat import Chat
-from fastloader.text.conversations.flags import FLAGS, check_record, possible_flags
+from fastloader.text.conversations.flags import check_record, count_inner_flags, possible_flags
 from fastloader.text.conversations.messages import ROLES, Conversation
 from fastloader.text.conversations.options import Tuning
 from fastloader.text.conversations.shapes import MAIN_FIELDS, OTHER_FIELDS, SIDES, TEXT, Record
@@ -71,6 +71,7 @@ class ConversationReader:
         self._tuning, self._named, self._strip = tuning, named, strip
         self._chat = _chat(cast(HuggingFace, tokenizer), tuning) if tuning.chat else None
         self._nested = [name for name in named if "." in name]
+        self._outer = list(dict.fromkeys(name[:at] for name in named for at, c in enumerate(name) if c == "."))
         main = (*with_outer(named), *(SIDES if tuning.preferences else ())) if named else MAIN_FIELDS
         main += (TEXT,) * (tuning.prompts and not named)
         read = Names((*main, *OTHER_FIELDS))
@@ -129,8 +130,10 @@ class ConversationReader:
             if (value := look_up(fields, name)) is not MISSING:
                 fields = {**fields, name: value}
         altered: Counter[str] = Counter()
-        if possible_flags(tuple(fields)) and not self._tuning.prompts:
-            check_record(fields, self._data, altered, is_pair=self._tuning.preferences)
+        if (self._outer or possible_flags(tuple(fields))) and not self._tuning.prompts:
+            for name in "", *self._outer:
+                if isinstance(own := look_up(fields, name) if name else fields, RECORD):
+                    check_record(own, self._data, altered, is_pair=self._tuning.preferences, within=name and f"{name}.")
         record = Record(fields, self._named, altered, has_template=self._tuning.chat)
         if self._tuning.prompts:
             conversations = record.prompt(verbatim=not self._strip)
@@ -145,4 +148,6 @@ class ConversationReader:
             pairs = zip(*(side.messages for side in conversations), strict=False)
             messages = conversations[0].messages[: next(i for i, (a, b) in enumerate(pairs) if a != b)]
             prompt = replace_surrogates("\n\n".join(m.content.strip() for m in messages if m.role != "system"))
+        if record.unread and not self._tuning.prompts:
+            count_inner_flags(record.unread, "record", altered, (*self._data, *self._outer))
         return Rendered([self._render(each, altered) for each in conversations], prompt, record.unread, altered)

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from fastloader.corpus.spelling import flags_among
 from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted, sample_weight, unknown_schema
 from fastloader.text.readers.row_sizes import arrow_rows, parquet_rows
 
@@ -24,6 +25,9 @@ def _columns(schema: Any, wanted: Wanted) -> tuple[list[str], list[str]]:
     if set(schema.names).isdisjoint((wanted := wanted.among(schema.names)).text):
         raise unknown_schema(schema.names, wanted.text)
     names = {*wanted.text, *wanted.others, *(name.partition(".")[0] for name in wanted.others)}
+    names.update(name for name in flags_among(tuple(schema.names)) if schema.names.count(name) == 1)
+    if wanted.as_json:  # conversations, whose flags may be inside an object
+        names |= {f.name for f in schema if flags_among(tuple(f.type.field(i).name for i in range(f.type.num_fields)))}
     telling = (field.name for field in schema if "string" in str(field.type) or field.name in wanted.instead[:1])
     rest = [name for name in telling if wanted.sample_rest and name not in names]
     return [name for name in schema.names if name in names], [name for name in rest if schema.names.count(name) == 1]

@@ -21,7 +21,7 @@ MAX_RECORD = 1 << 26  # characters
 MAX_DEPTH = 200
 _SAMPLE_ALL, _SAMPLE_EVERY = 32, 101
 
-IDS_REMEDY = "Token ids must be in a field named 'input_ids'"
+IDS_REMEDY = "Token ids must be in a field at the record's top level, named 'input_ids'"
 STREAMING_REMEDY = (
     "Open MDS or LitData tokens with fl.open_corpus. For text, pass the records of its StreamingDataset to fl.prepare"
 )
