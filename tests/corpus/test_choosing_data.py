@@ -6,6 +6,7 @@ import runpy
 import shutil
 
 import numpy as np
+import pyarrow
 import pytest
 
 import fastloader as fl
@@ -100,3 +101,11 @@ def test_a_final_slash_means_folders(remote, caplog):
     assert caplog.text.count("looks held out") == 2
     with refuses(FileNotFoundError, "for a folder, give a glob"):
         fl.resolve_shards(f"{remote.folder}/*/")
+
+
+def test_a_saved_dataset_with_a_flag_for_each_row_warns(tmp_path, caplog):
+    table = pyarrow.table({"input_ids": [[1, 2], [3]], "weight": [1, 0]})
+    with pyarrow.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    (tmp_path / "state.json").write_text(json.dumps({"_data_files": [{"filename": "a.arrow"}]}))
+    assert documents(fl.open_corpus(tmp_path)) == [[1, 2], [3]] and "'weight' is not read" in caplog.text

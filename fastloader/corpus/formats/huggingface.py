@@ -16,7 +16,7 @@ from fastloader.corpus.documents import Listed
 from fastloader.corpus.formats.arrow_stream import Damaged, Lists, Stream
 from fastloader.corpus.formats.saved_dataset import STATE, damaged_state, data_files, saved_splits
 from fastloader.corpus.shard import Shard
-from fastloader.corpus.spelling import Names
+from fastloader.corpus.spelling import Names, flags_among
 from fastloader.corpus.tokenized import ATTENTION, FIELDS, IDS, LABELS, PACKING, POSITIONS
 from fastloader.errors import BadTypeError, BadValueError, FastloaderError, MissingFileError
 from fastloader.io.cache import Arrays, CacheKey, cached
@@ -139,6 +139,8 @@ def _doubt(stream: Stream, found: Arrays) -> str | None:
     doubts = [tokenized.packed_warning(name) for name, is_packed in shown.items() if is_packed][:1]
     n_rows = len(found["offsets"]) - 1
     doubts += [f"{n_rows:,} {tokenized.unread_mask(name)}." for name in tokenized.near_misses(tuple(stream.lists))]
+    flags = [name for name in flags_among(tuple(stream.names)) if name not in stream.lists]
+    doubts += [f"The column {name!r} is not read. If it marks rows not to learn, filter those out." for name in flags]
     doubts += [f"{n_unmasked:,} {tokenized.NO_MASK}."] * bool(n_unmasked)
     return f"{stream.file.path}: {' '.join(doubts)}" if doubts else None
 
