@@ -18,7 +18,7 @@ from fastloader.corpus.columns import Column, FileColumn, Kind, Run
 from fastloader.corpus.contents import Contents
 from fastloader.errors import BadValueError, MissingFileError, file_errors
 from fastloader.io.folders import Folder
-from fastloader.io.paths import AnyPath, listed_file
+from fastloader.io.paths import AnyFile, AnyPath, listed_file
 from fastloader.state.fingerprint import Fingerprint, listed
 
 FORMAT, FORMAT_VERSION = "fastloader annotations", 1
@@ -146,6 +146,19 @@ def read_annotations(folder: AnyPath) -> Annotations | None:
     return None
 
 
+def _listed(folder: AnyPath, size: int, checksum: str) -> AnyFile:
+    path, remedy = (
+        folder / FILES / file_name(checksum),
+        "Copy it again, or call annotate again, which does only its shard.",
+    )
+    try:
+        return listed_file(path, size, checksum)
+    except MissingFileError:
+        raise MissingFileError(f"{path} is missing. {remedy}") from None
+    except BadValueError:
+        raise BadValueError(f"{path} does not have the {size} bytes that {ANNOTATIONS} promises. {remedy}") from None
+
+
 def open_annotations(path: AnyPath, contents: Contents) -> dict[str, Column]:
     """Returns the columns in a folder, which must be complete and belong to this corpus. It reads none of them."""
     if (stored := read_annotations(path)) is None:
@@ -162,7 +175,7 @@ def open_annotations(path: AnyPath, contents: Contents) -> dict[str, Column]:
     for name, kind in stored.kinds.items():
         checksums = [own[name] for own in stored.checksums]
         runs = [
-            Run(listed_file(path / FILES / file_name(checksum), stored.n_bytes(name, i), checksum), 0, n_entries)
+            Run(_listed(path, stored.n_bytes(name, i), checksum), 0, n_entries)
             for i, checksum in enumerate(checksums)
             if (n_entries := stored.n_entries(name, i))
         ]

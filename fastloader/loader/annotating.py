@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fastloader.arrays import SCAN_TOKENS, Ints, as_int32
 from fastloader.corpus import Contents, Corpus, contents_of
 from fastloader.corpus.annotation_writer import AnnotationWriter
+from fastloader.corpus.attaching import as_array
 from fastloader.corpus.columns import Kind
 from fastloader.errors import INT32_MAX, BadTypeError, BadValueError, check_choice, check_int
 from fastloader.io.paths import PathLike
@@ -48,28 +49,35 @@ def _check_lengths(contents: Contents, offsets: Ints, seq_len: int) -> None:
             )
 
 
-def _shards(offsets: Ints, n_tokens: int, per: str) -> list[tuple[int, int]]:
+def _shards(offsets: Ints, n_tokens: int) -> list[tuple[int, int]]:
     """Cuts a corpus into runs of about `n_tokens`, of nearly equal size. Returns their numbers of entries."""
     total = int(offsets[-1])
     n_runs = -(-total // n_tokens)
     firsts = np.unique(np.searchsorted(offsets, [total * i // n_runs for i in range(n_runs)]))
     firsts = np.append(firsts[offsets[firsts] < total], len(offsets) - 1)
-    edges = offsets[firsts]
-    edges[1:-1] += per == "target"  # a run's first token can be a target only in the run before it
-    return list(zip(np.diff(firsts).tolist(), np.diff(edges).tolist(), strict=True))
+    return list(zip(np.diff(firsts).tolist(), np.diff(offsets[firsts]).tolist(), strict=True))
 
 
-def _batches(contents: Contents, offsets: Ints, seq_len: int, batch_size: int) -> Iterator[tuple[Arrays, Ints]]:
+def _batches(
+    contents: Contents, offsets: Ints, seq_len: int, batch_size: int, per: str
+) -> Iterator[tuple[Arrays, Ints]]:
     """Yields the batches of the run of documents that have these offsets, each with the place of every slot's input.
 
     Places count from the run's start. Padding has the place after the run's end.
     """
     start, stop, leading = int(offsets[0]), int(offsets[-1]), contents.separator_starts_document
     end = min(stop + leading, contents.n_tokens)  # the next run's separator is the target of this run's last pair
-    padding, own = stop - start, np.append(offsets, end) - start
+    padding = stop - start
     tokens, mask = np.zeros(padding + 2, np.int32), np.zeros(padding + 2, bool)
     tokens[: end - start] = as_int32(contents.name, contents.tokens(start, end))
     mask[: end - start] = contents.loss_mask(start, end)
+    if leading and end == stop and per == "input":  # in a view, a separator may follow the corpus's last token too
+        tokens[padding], mask[padding], end = (
+            tokens[0] if contents.bos_id is None else contents.bos_id,
+            mask[0],
+            end + 1,
+        )
+    own = np.append(offsets, end) - start
     # What is packed are the places. They have no mask, for which Packed would leave out pieces.
     rows, n_rows = None, 0
     if any(map(np.any, cuts(own, 0, len(own) - 1, seq_len, "split", leading))):
@@ -115,10 +123,7 @@ def _checked(results: Any, contents: Contents, batch_size: int, seq_len: int) ->
                 f"The result {name!r} could not be attached: a column's name must not be empty, start with '_', or be "
                 f"one that {contents.name} keeps. Rename it."
             )
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise BadTypeError(f"The result {name!r} is not an array ({error}). Return a JAX or NumPy array.") from None
+        array = as_array(f"The result {name!r}", value)
         if array.dtype.kind in "mM" or not (array.dtype == bool or jax.numpy.issubdtype(array.dtype, np.number)):
             raise BadTypeError(f"The result {name!r} has the dtype {array.dtype}. Return an array of numbers.")
         if array.shape[:2] != (batch_size, seq_len) or not array.size:
@@ -141,14 +146,13 @@ class _TokenColumn:
 
     def begin(self, offsets: Ints) -> None:
         self._entries[: offsets[-1] - offsets[0] + 1].view(np.uint8).fill(0)
-        self._first = int(self.kind.per == "input" or offsets[0] > 0)
 
     def add(self, result: NDArray[Any], at: Ints, positions: NDArray[Any]) -> None:
         whole = np.dtype((np.void, self._entries[0].nbytes))  # so that NumPy copies an entry at a time
         self._entries[1:].reshape(-1).view(whole).put(at, np.ascontiguousarray(result).reshape(-1).view(whole))
 
     def entries(self, n_tokens: int) -> NDArray[Any]:
-        return self._entries[self._first :][:n_tokens]
+        return self._entries[int(self.kind.per == "input") :][:n_tokens]
 
 
 class _DocumentColumn:
@@ -219,7 +223,11 @@ def annotate(
     if not isinstance(name, str) or not name:
         raise BadTypeError(f"name must be a string that names the model and its version, but is {name!r:.80}.")
     seq_len, batch_size = check_int("seq_len", seq_len, 1, INT32_MAX), check_int("batch_size", batch_size)
-    check_choice("per", per, ("input", "target", "document"))
+    if check_choice("per", per, ("input", "target", "document")) == "target" and contents.separator_starts_document:
+        raise BadValueError(
+            f"A separator starts each document of {contents.name}, so per='target' would store a document's last "
+            "result in the next document, and a view would give it to another. Pass per='input'."
+        )
     default = "error" if contents.has_loss_mask else "split"
     overflow = check_choice("overflow", default if overflow is None else overflow, ("split", "error"))
     rank = check_int("rank", rank, 0, (world_size := check_int("world_size", world_size)) - 1)
@@ -232,7 +240,7 @@ def annotate(
     if overflow == "error":
         _check_lengths(contents, offsets, seq_len)
     settings = {"name": name, "seq_len": seq_len, "per": per, "overflow": overflow}
-    shards = _shards(offsets, max(RUN_TOKENS, RUN_ROWS * seq_len), per)
+    shards = _shards(offsets, max(RUN_TOKENS, RUN_ROWS * seq_len))
     writer = AnnotationWriter(out, storage_options or {}, contents, settings, shards)
     shards = writer.plan.shards
     firsts, mine = [0, *itertools.accumulate(n for n, _ in shards)], range(rank, len(shards), world_size)
@@ -246,7 +254,7 @@ def annotate(
     style = {"unit": " tokens", "unit_scale": True, "mininterval": 0.1 if sys.stderr.isatty() else 10}
     with tqdm(desc=name + f", rank {rank}" * (world_size > 1), total=total, initial=done, **style) as bar:
         for shard, run in runs.items():
-            for number, (batch, at) in enumerate(_batches(contents, run, seq_len, batch_size)):
+            for number, (batch, at) in enumerate(_batches(contents, run, seq_len, batch_size, per)):
                 positions = batch["positions"].copy()  # on a CPU, a function that is donated it may overwrite it
                 results = _checked(function(place(batch)), contents, batch_size, seq_len)
                 found = {key: f"{array.dtype}{list(array.shape[2:])}" for key, array in results.items()}

@@ -53,8 +53,10 @@ def expected(corpus, seq_len=8, per="input", leading=False):
     """What `echo` should leave, pair by pair."""
     tokens, mask = corpus.tokens(0, corpus.n_tokens), corpus.loss_mask(0, corpus.n_tokens)
     entries = np.zeros((corpus.n_documents if per == "document" else corpus.n_tokens, 4), np.int32)
+    if leading and per == "input":  # the last token is paired with a separator
+        tokens, mask = np.append(tokens, corpus.bos_id), np.append(mask, True)
     for document, (start, stop) in enumerate(itertools.pairwise(corpus.document_offsets)):
-        for at in range(start, min(stop + leading, corpus.n_tokens) - 1):
+        for at in range(start, min(stop + leading, len(tokens)) - 1):
             place = {"input": at, "target": at + 1, "document": document}[per]
             entries[place] += tokens[at], tokens[at + 1], mask[at + 1], (at - start) % seq_len
     return entries
@@ -71,11 +73,22 @@ def expected(corpus, seq_len=8, per="input", leading=False):
 )
 def test_every_pair_is_stored_at_its_place(tmp_path_factory, lengths, seq_len, run, per, leading, masked):
     n, out = sum(lengths), tmp_path_factory.mktemp("out")
-    mask = np.arange(n) // 6 % 2 if masked else None
+    mask, leading = np.arange(n) // 6 % 2 if masked else None, leading and per != "target"
+    if masked:
+        mask[np.cumsum([0, *lengths])[:-1].clip(max=n - 1)] = leading
     corpus = fl.Corpus.from_arrays(np.arange(1, n + 1), np.cumsum([0, *lengths]), mask, bos_id=1 if leading else None)
     with runs_of(run), mock.patch("os.fsync"):
         annotate(corpus, out, seq_len=seq_len, per=per, overflow="split")
     np.testing.assert_array_equal(stored(corpus, out), expected(corpus, seq_len, per, leading))
+
+
+def test_a_view_of_documents_that_start_with_a_separator_has_a_result_for_every_pair(tmp_path):
+    corpus = fl.Corpus.from_arrays([1, 10, 11, 1, 20, 21, 1, 30, 31], bos_id=1)
+    with refuses(ValueError, "per='input'"):
+        annotate(corpus, tmp_path, per="target")
+    annotate(corpus, tmp_path, seq_len=3, overflow="error")
+    rows = fl.Columns(fl.Packed(corpus.attach(tmp_path).select([2, 0, 2]), 8), ["seen"]).rows([0])
+    np.testing.assert_array_equal(rows["seen"][..., :2], np.stack([rows["inputs"], rows["targets"]], -1))
 
 
 def test_the_function_gets_the_rows_of_packed(tmp_path):
@@ -138,7 +151,7 @@ def test_a_rerun_replaces_only_what_is_missing(tmp_path):
         annotate(corpus, tmp_path, function)
         assert not function.called
         min((tmp_path / "columns").iterdir()).unlink()
-        with refuses(FileNotFoundError, ".column"):
+        with refuses(FileNotFoundError, ".column", "annotate again"):
             corpus.attach(tmp_path)
         annotate(corpus, tmp_path, function, batch_size=8)
     assert function.call_count == 1 and files_in(tmp_path) == whole
@@ -231,8 +244,10 @@ def test_attach_refuses_a_damaged_folder(tmp_path):
             corpus.attach(tmp_path)
     path.write_text(text)
     (cut := min((tmp_path / "columns").iterdir())).write_bytes(b"1")
-    with refuses(ValueError, cut, "has 1 bytes"):
+    with refuses(ValueError, cut, "annotate again"):
         corpus.attach(tmp_path)
+    annotate(corpus, tmp_path)
+    np.testing.assert_array_equal(stored(corpus, tmp_path), expected(corpus))
 
 
 @pytest.mark.parametrize(
@@ -247,7 +262,7 @@ def test_attach_refuses_a_damaged_folder(tmp_path):
         ({"x": np.zeros((2, 8, 0))}, ValueError, "[2, 8, 0]"),
         ({"x": np.full((2, 8), "a")}, TypeError, "numbers"),
         ({"x": {"y": np.zeros((2, 8))}}, TypeError, "numbers"),
-        ({"x": [[1], [1, 2]]}, TypeError, "not an array"),
+        ({"x": [[1], [1, 2]]}, ValueError, "The result 'x'"),
     ],
 )
 def test_bad_results_are_refused_and_leave_nothing(tmp_path, result, kind, words):
@@ -359,6 +374,13 @@ def test_the_stored_sample_opens_and_is_still_what_is_written(tmp_path):
     listed = json.loads((sample / "input/annotations.json").read_text())  # as docs/columns.md describes it
     parts = [np.fromfile(sample / f"input/columns/{own['pair'][:32]}.column", "<u2") for own in listed["checksums"]]
     np.testing.assert_array_equal(np.concatenate(parts).reshape(-1, 2), expected(corpus)[:, :2])
+
+
+@pytest.mark.slow
+def test_a_function_may_return_tensors(tmp_path):
+    torch, corpus = pytest.importorskip("torch"), documents_of(LENGTHS)
+    annotate(corpus, tmp_path, lambda batch: {"x": torch.tensor(np.array(batch["inputs"])).bfloat16().requires_grad_()})
+    assert (found := stored(corpus, tmp_path, "x")).dtype == jnp.bfloat16 and (found == expected(corpus)[:, 0]).all()
 
 
 RANK = """
