@@ -33,7 +33,7 @@ class ProcessPool(ProcessPoolExecutor):
 
     def __init__(self, workers: int) -> None:
         context = multiprocessing.get_context("forkserver")  # a plain fork is not safe after obstore has been used
-        context.set_forkserver_preload([__name__, "pyarrow.parquet"])
+        context.set_forkserver_preload([__name__, "pyarrow.parquet", "tokenizers", "jinja2.sandbox"])
         super().__init__(workers, context, _start_worker)
 
     def submit(self, *args: Any, **options: Any) -> "Future[Any]":

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import multiprocessing.forkserver
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -42,6 +43,12 @@ def worker_errors() -> Iterator[None]:
 def check_executor(executor: object) -> None:
     if executor is not None and not hasattr(executor, "submit"):
         raise BadTypeError(f"executor must be a concurrent.futures.Executor, but is {executor!r}.")
+
+
+def start_early(executor: Executor | None, total_bytes: int | None) -> None:
+    """If processes will be used, lets their fork server do its imports while the caller goes on."""
+    if isinstance(executor, ProcessPool) and (total_bytes is None or total_bytes >= _MIN_BYTES_FOR_PROCESSES):
+        multiprocessing.forkserver.ensure_running()
 
 
 @contextlib.contextmanager
