@@ -41,12 +41,12 @@ def _checked_dtype(what: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
 def as_array(what: str, given: Any) -> NDArray[Any]:
     """Takes an array of any library, or lists. It copies only if it must."""
     try:
-        if isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if (torch := sys.modules.get("torch")) and torch.is_tensor(given):
             import ml_dtypes
 
-            tensor: Any = given.detach().cpu().contiguous()  # type: ignore[attr-defined]
+            tensor = given.detach().cpu().contiguous()
             dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)  # one that NumPy lacks
-            return np.asarray(tensor.view(sys.modules["torch"].uint8)).view(dtype) if dtype else np.asarray(tensor)
+            return np.asarray(tensor.view(torch.uint8)).view(dtype) if dtype else np.asarray(tensor)
         values = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise BadValueError(

@@ -250,7 +250,7 @@ def test_a_missing_split_names_those_that_there_are(remote):
 
 
 def test_codes_and_weights_are_refused_with_advice_that_works():
-    with refuses(ValueError, "(5, 8)", "misalign the frames", "fl.Sampler"):
+    with refuses(ValueError, "(5, 8)", "misalign the frames", "corpus.attach"):
         fl.Corpus.from_arrays(np.ones((5, 8), int))
     with refuses(ValueError, "Flatten it"):
         fl.Corpus.from_arrays(np.ones((1, 8), int))
