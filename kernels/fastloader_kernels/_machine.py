@@ -75,7 +75,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 def _copy_line(streaming: bool) -> Any:
     def copy(_: Any, out: Any, _i: Any, tokens: Any, _j: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            size = LINE * 8 // out.dtype.bitwidth
+            size = LINE * 8 // min(out.dtype.bitwidth, 32)  # two lines of int64, so as many ids as of int32
 
             def line_at(kind: Any, array: Any, at: Any) -> Any:
                 first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
