@@ -98,7 +98,7 @@ class Documents(abc.ABC):
     @property
     def threads(self) -> int:
         """How many threads should query this at once. In a scan, each one holds a chunk of tokens in memory."""
-        return 1 if not self.is_remote else 16 if self.needs_scan else MAX_THREADS
+        return 1 if not self.is_remote or self._loaded is not None else 16 if self.needs_scan else MAX_THREADS
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -98,9 +98,15 @@ def map_paths(function: Callable[[AnyPath], _T], paths: Sequence[AnyPath], threa
     return in_parallel(function, paths, threads if any(map(is_remote, paths)) else 1)
 
 
-def look_up(paths: Iterable[AnyPath]) -> None:
-    """Asks about several files in a bucket at once, so that `is_file` and `file_at` need not wait for each in turn."""
-    in_parallel(lambda url: url.bucket.describe(url.key), list({path for path in paths if isinstance(path, Url)}))
+def look_up(paths: Iterable[AnyPath], to_read: Iterable[AnyPath] = ()) -> None:
+    """Asks about several files in a bucket at once, so that `is_file` and `file_at` need not wait for each in turn.
+
+    The same round of requests fetches the starts of `to_read`, if they exist.
+    """
+    jobs: set[tuple[Callable[[str], object], str]]
+    jobs = {(path.bucket.describe, path.key) for path in paths if isinstance(path, Url)}
+    jobs |= {(path.bucket.peek, path.key) for path in to_read if isinstance(path, Url)}
+    in_parallel(lambda job: job[0](job[1]), list(jobs))
 
 
 def file_at(path: AnyPath) -> AnyFile:

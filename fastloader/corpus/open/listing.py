@@ -157,13 +157,15 @@ def _look_around(url: AnyPath) -> None:
     stem = url.with_suffix("") if url.suffix in TOKEN_SUFFIXES else url
     if _names_a_split(url):
         manifest = url.parent / prepared.MANIFEST
-        look_up([url, manifest, *(appended(stem, s) for s in (prepared.TOKENS, prepared.OFFSETS, prepared.ORIGINS))])
+        tokens, offsets, origins = (appended(stem, s) for s in (prepared.TOKENS, prepared.OFFSETS, prepared.ORIGINS))
+        look_up([url, manifest, tokens, offsets, origins], [manifest, offsets])
         if manifest.is_file():
             return
     of_bare_file = [".bin.index", ".bin.loss", prepared.OFFSETS, prepared.MASK]
     suffixes = [".idx", *TOKEN_SUFFIXES, *of_bare_file * (url != stem or _names_a_split(url))]
     mask = masks.path_of_mask(appended(stem, ".npy"))
-    look_up([url, *(appended(stem, suffix) for suffix in suffixes), *([mask] if mask else [])])
+    headers = [appended(stem, ".idx"), url if url != stem else appended(stem, ".bin")]
+    look_up([url, *(appended(stem, suffix) for suffix in suffixes), *([mask] if mask else [])], headers)
 
 
 def _with_sidecars(link: Path) -> Path:

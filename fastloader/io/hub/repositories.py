@@ -91,6 +91,9 @@ class Repository(Bucket):
         self.listing(key.rpartition("/")[0])
         return self._objects.get(key) or MissingFileError(f"{Url(self, key)} does not exist. Check the address.")
 
+    def peek(self, key: str) -> None:
+        """Nothing is downloaded on a guess."""
+
     def has(self, key: str) -> bool:
         return not isinstance(self.describe(key), StorageError)
 

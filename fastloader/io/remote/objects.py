@@ -18,9 +18,8 @@ from fastloader.io.file import File
 from fastloader.io.remote.downloads import Download, download_of
 from fastloader.io.remote.failures import CutError, NoRangesError, replaced
 from fastloader.io.remote.fetching import MAX_GAP, fetch_each, fetch_ranges
-from fastloader.io.remote.urls import Meta, Url
+from fastloader.io.remote.urls import HEAD_BYTES, Meta, Url
 
-_HEAD_BYTES = 1024  # every format looks at the start of a file, so it is fetched once
 _SMALL = 1 << 19  # a smaller reply may be a slice of the HTTP client's buffer, and would keep all of that alive
 _REQUEST_BYTES, _BYTES_AT_ONCE = 2 << 20, 64 << 20  # how `read_into` divides a long read, which bounds its memory
 
@@ -66,7 +65,11 @@ class RemoteFile(File):
     def at(path: Url) -> "RemoteFile":
         meta = path.describe()
         size, label = _version(meta)
-        return RemoteFile(path, size, label if _has_version(meta) else uuid.uuid4().hex, meta)
+        file = RemoteFile(path, size, label if _has_version(meta) else uuid.uuid4().hex, meta)
+        seen, head = path.bucket.heads.get(path.key, (None, b""))
+        if seen and _version(seen) == (size, label) and len(head) == min(size, HEAD_BYTES):
+            file._head = head
+        return file
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process needs a new `base`.
@@ -132,11 +135,11 @@ class RemoteFile(File):
         stop = self.size if size is None else min(offset + size, self.size)
         if download := self._download():
             return download.read(min(offset, stop), stop)
-        if stop > _HEAD_BYTES:
+        if stop > HEAD_BYTES:
             self.read_into(out := np.empty(max(0, stop - offset), np.uint8), offset)
             return out.tobytes()
         if self._head is None:
-            self._head = self.read_each([(0, min(_HEAD_BYTES, self.size))]) if self.size else b""
+            self._head = self.read_each([(0, min(HEAD_BYTES, self.size))]) if self.size else b""
         return self._head[offset:stop]
 
     def _download(self) -> Download | None:

@@ -28,6 +28,8 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
 _MANGLED = re.compile(rf"({'|'.join(STORES)}):/[^/]")  # what `Path` makes of a URL
 
+HEAD_BYTES = 1024  # every format looks at the start of a file, so it is fetched once
+
 Meta = Mapping[str, Any]
 
 
@@ -35,6 +37,11 @@ def _meta_by_get(store: Any, key: str) -> Meta:
     (reply := store.get(key, options={"range": (0, 1)})).bytes()  # reading the body lets the connection be reused
     meta: Meta = reply.meta
     return meta
+
+
+def _head(store: Any, key: str) -> tuple[Meta, bytes]:
+    reply = store.get(key, options={"range": (0, HEAD_BYTES)})
+    return reply.meta, bytes(reply.bytes())
 
 
 def _whole(store: Any, key: str) -> bytes:
@@ -48,6 +55,7 @@ class Bucket:
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         self.root, self.options = root, options
         self._contents: dict[str, bytes] = {}  # of the objects that were read whole, such as a manifest
+        self.heads: dict[str, tuple[Meta, bytes]] = {}  # what `peek` found: a version, and its first bytes
         self._folders: dict[str, tuple[list[str], list[str]]] = {}
         self._objects: dict[str, Meta | StorageError] = {}
         self._hides_missing: dict[str, bool] = {}  # by folder
@@ -159,6 +167,16 @@ class Bucket:
                     raise data
                 self._contents[key] = data
         return self._contents[key]
+
+    def peek(self, key: str) -> None:
+        """Fetches a JSON file, or the start of another, in case it exists. The real read reports any failure."""
+        if not self.client.can_list:
+            return
+        if key.endswith(".json"):
+            with contextlib.suppress(StorageError):
+                self.read(key)
+        elif not isinstance(found := self.ask(key, _head), StorageError):
+            self.heads[key] = found
 
     def has(self, key: str) -> bool:
         found = self.describe(key)
