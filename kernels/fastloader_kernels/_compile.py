@@ -18,6 +18,8 @@ from fastloader_kernels._cache import compile_cached
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+# Numba gives each constant a type of its own, and would compile a helper again for it. These have the ordinary types.
+ZERO, FALSE = cast(int, np.int64(0)), cast(bool, np.False_)
 
 
 def array(dtype: Any, ndim: int = 1, *, writable: bool = False) -> Any:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import Ints, IntsOut, Table, TableOut, helper, kernel
+from fastloader_kernels._compile import ZERO, Ints, IntsOut, Table, TableOut, helper, kernel, lean_kernel
 
 _PARENT, _LENGTH, _COUNT, _ROWS, _FREE, _SEGMENTS, _LONGEST, _NEXT = range(8)  # columns of the nodes
 _NO_ROOM, _NO_FIT = -1, -2  # the node table is full; the pieces do not fit in the given number of rows
@@ -46,10 +46,10 @@ def _branch(nodes: TableOut, new: int, parent: int, rows: int, length: int, size
     nodes[new, _ROWS] = rows
     nodes[new, _FREE] = nodes[parent, _FREE] - size * count
     nodes[new, _SEGMENTS] = nodes[parent, _SEGMENTS] + count
-    nodes[new, _LONGEST] = max(length, nodes[parent, _LONGEST])
+    nodes[new, _LONGEST] = nodes[parent, _LONGEST] if parent else length  # pieces come longest first
 
 
-@kernel
+@lean_kernel
 def _best_fit(histogram: Ints, max_segments: int, align: int, waiting: IntsOut, nodes: TableOut) -> int:
     """Best-fit-decreasing. Returns the number of nodes, or `_NO_ROOM`.
 
@@ -59,7 +59,7 @@ def _best_fit(histogram: Ints, max_segments: int, align: int, waiting: IntsOut, 
     """
     seq_len = len(histogram) - 1
     _start(nodes, 1 << 62, seq_len)
-    top, n = 0, 1
+    top, n = ZERO, ZERO + 1
     for length in range(seq_len, 0, -1):
         while waiting[length] >= 0:
             group = waiting[length]
@@ -70,7 +70,7 @@ def _best_fit(histogram: Ints, max_segments: int, align: int, waiting: IntsOut, 
         while left:
             if n == len(nodes):
                 return _NO_ROOM
-            count = min(nodes[top, _FREE] // size, max_segments - nodes[top, _SEGMENTS], left)
+            count = min(min(nodes[top, _FREE] // size, max_segments - nodes[top, _SEGMENTS]), left)
             rows = min(nodes[top, _ROWS], left // count)
             _branch(nodes, n, top, rows, length, size, count)
             left -= rows * count
@@ -116,7 +116,7 @@ def _worst_fit(histogram: Ints, max_segments: int, align: int, n_rows: int, node
     return n
 
 
-@kernel
+@lean_kernel
 def _tabulate(nodes: Table, ranks: IntsOut, patterns: TableOut, runs: TableOut) -> int:
     """Writes a pattern for each group that has rows, and as many runs as fit. Returns the total number of runs."""
     pattern = row = run = 0

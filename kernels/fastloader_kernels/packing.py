@@ -23,8 +23,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import AnyIntsOut, Flags, Ints, IntsOut, helper, kernel
-from fastloader_kernels._machine import array_at, pointer
+from fastloader_kernels._compile import ZERO, AnyIntsOut, Flags, Ints, IntsOut, helper, kernel, lean_kernel
+from fastloader_kernels._machine import array_at, pointer, prefetch
 from fastloader_kernels.binpack import COUNT, FIRST_RANK, FIRST_ROW, FIRST_RUN, LENGTH, pack_histogram
 from fastloader_kernels.order import derive_key, permute_each
 from fastloader_kernels.pieces import NO_PIECES, PiecesOut, Recipes, emit, last_at_most, make_recipe
@@ -32,6 +32,7 @@ from fastloader_kernels.pieces import NO_PIECES, PiecesOut, Recipes, emit, last_
 OVERFLOWS = ("split", "truncate", "drop")
 _SPLIT, _TRUNCATE, _DROP = range(3)
 STRIDE = 16
+_AHEAD = 32  # how many pieces early a document's offset is prefetched
 
 
 @helper
@@ -68,7 +69,7 @@ def cut_documents(
         full[i], remainders[i] = _cut(pairs_of(offsets, first + i, separator_starts_document), seq_len, overflow)
 
 
-@kernel
+@lean_kernel
 def _count(
     offsets: Ints,
     overflow: int,
@@ -99,7 +100,7 @@ def _count(
     return all_pairs, excess, n_long, n_empty, n_single
 
 
-@kernel
+@lean_kernel
 def _sort(
     offsets: Ints,
     overflow: int,
@@ -241,27 +242,33 @@ def plan_equal_lengths(
 def _equal_piece_start(recipe: Any, offsets: Ints, length: int, rank: int) -> Any:
     """`_piece_start` for a plan with `doc_len`."""
     seq_len, last, leading = recipe["seq_len"], recipe["n_documents"] - 1, recipe["separator_starts_document"]
-    full, remainder = _cut(pairs_of(offsets, 0, leading), seq_len, recipe["overflow"])
+    full, remainder = _cut(pairs_of(offsets, ZERO, leading), seq_len, recipe["overflow"])
     if length < seq_len:
         document = rank if length == remainder else last
-        return document * recipe["doc_len"] + pairs_of(offsets, 1 if document == last else 0, leading) - length
-    document = min(rank // full, last) if full else last
+        return document * recipe["doc_len"] + pairs_of(offsets, ZERO + (document == last), leading) - length
+    document = rank // full if rank < full * last else last
     return document * recipe["doc_len"] + (rank - document * full) * seq_len
 
 
 @helper
+def _look_up(recipe: Any, length: int, rank: int) -> Any:
+    """Returns the document of a remainder that `order` lists, and otherwise `rank`. `_piece_start` takes the result."""
+    if recipe["doc_len"] or length == recipe["seq_len"]:
+        return rank
+    at = array_at(recipe["classes_at"], length + 1, np.int64)[length] + rank
+    if recipe["order_width"] == 4:
+        return np.int64(array_at(recipe["order_at"], at + 1, np.uint32)[at])
+    return array_at(recipe["order_at"], at + 1, np.int64)[at]
+
+
+@helper
 def _piece_start(recipe: Any, length: int, rank: int) -> Any:
-    """Returns the corpus position of piece number `rank` among the pieces of this length."""
+    """Returns the corpus position of a piece of this length. `rank` has been through `_look_up`."""
     offsets, seq_len = array_at(recipe["offsets_at"], recipe["n_offsets"], np.int64), recipe["seq_len"]
     if recipe["doc_len"]:
         return _equal_piece_start(recipe, offsets, length, rank)
     if length < seq_len:
-        at = array_at(recipe["classes_at"], seq_len + 2, np.int64)[length] + rank
-        if recipe["order_width"] == 4:
-            document: Any = np.int64(array_at(recipe["order_at"], at + 1, np.uint32)[at])
-        else:
-            document = array_at(recipe["order_at"], at + 1, np.int64)[at]
-        return offsets[document] + pairs_of(offsets, document, recipe["separator_starts_document"]) - length
+        return offsets[rank] + pairs_of(offsets, rank, recipe["separator_starts_document"]) - length
     rank += last_at_most(array_at(recipe["kept_before_masked_at"], recipe["n_kept_before_masked"], np.int64), rank) + 1
     full_before = array_at(recipe["full_before_at"], recipe["n_full_before"], np.int64)
     entry = last_at_most(full_before, rank)
@@ -325,10 +332,15 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
                 if n < len(pieces):
                     work[0, n], work[1, n], work[2, n] = slot, size if recipe["shuffle"] else 1, class_key
                 n = emit(pieces, n, recipe, i, classes[length], length, 0)
-    written = min(n, len(pieces))
+    written = n if n < len(pieces) else len(pieces)
     permute_each(work[0, :written], work[1], work[2])
+    for j in range(written):  # each piece takes two reads that miss the cache. In loops of their own, they overlap
+        recipe = recipes[sources[pieces[j]["row"]]]
+        if not recipe["numbers_only"]:
+            work[0, j] = _look_up(recipe, pieces[j]["length"], work[0, j])
     for j in range(written):
         recipe = recipes[sources[pieces[j]["row"]]]
+        prefetch(recipe["offsets_at"] + 8 * work[0, j + _AHEAD if j + _AHEAD < written else j])
         if recipe["numbers_only"]:
             pieces[j]["start"] += work[0, j]
         else:
@@ -348,5 +360,5 @@ def list_marked_pieces(recipes: Recipes, marks: Flags, starts: IntsOut, stops: I
     for length in range(1, recipe["seq_len"] + 1):
         for number in range(classes[length], classes[length + 1]):
             if marks[number]:
-                starts[n] = _piece_start(recipe, length, number - classes[length])
+                starts[n] = _piece_start(recipe, length, _look_up(recipe, length, number - classes[length]))
                 stops[n], n = starts[n] + length, n + 1

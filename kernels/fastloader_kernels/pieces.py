@@ -8,12 +8,12 @@ A *recipe* holds one sampler's settings, with its arrays as addresses, so that o
 thousand samplers.
 """
 
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import array, helper, lean_kernel
+from fastloader_kernels._compile import ZERO, array, helper, lean_kernel
 
 # The pieces of a row are adjacent and in order. A row of nothing but padding has one piece of length 0.
 # In an unshifted row, that would still be one token, so an empty document is a piece of length -1.
@@ -24,8 +24,7 @@ FLAG_BITS = 8  # where a row holds one document, the bits of `flags` above these
 # A piece fills slots `[slot, end)` of its row, and `[end, limit)` is the padding after it. `limit` is the next piece's
 # slot, or the length of the row. `number` is its segment id; an empty piece has that of the piece before it, or 0.
 SEGMENT = np.dtype(PIECE.descr + [(name, np.int64) for name in ("slot", "end", "limit", "number")])
-# A count to start from. Numba gives a plain 0 a type of its own, for which it would compile `emit` a second time.
-NO_PIECES = cast(int, np.int64(0))
+NO_PIECES = ZERO  # a count to start from
 
 _COMMON = ("base", "rows_per_epoch", "seq_len", "pad_id")  # `base`: where the corpus lies in a table of several
 _WINDOWS = ("n_tokens", "shuffle", "boundary_flags", "choices", "lanes", "stream_len")
