@@ -6,7 +6,7 @@ import numpy as np
 
 from fastloader_kernels._compile import AnyInts, AnyRowsOut, ByteRowsOut, Ints, Table, helper, lean_kernel
 from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
-from fastloader_kernels.extents import PAGES_AHEAD, run_at, touch_segment
+from fastloader_kernels.extents import run_at, touch_ahead
 from fastloader_kernels.pieces import Segments
 from fastloader_kernels.rows import STREAM_BYTES, set_all
 
@@ -52,8 +52,7 @@ def copy_narrow(
     """
     stream = out.nbytes >= STREAM_BYTES
     for i in range(len(segments)):
-        touch_segment(extents, addresses, segments, found, i + PAGES_AHEAD, like.itemsize)
-        upcoming = touch_segment(extents, addresses, segments, found, i + 1, like.itemsize)
+        upcoming = touch_ahead(extents, addresses, segments, found, i, like.itemsize)
         segment = segments[i]
         row, start, length = out[segment["row"]], segment["start"], segment["length"]
         at, end, limit = segment["slot"], segment["end"], segment["limit"]

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import Ints, IntsOut, Table, helper, kernel
-from fastloader_kernels._machine import prefetch
+from fastloader_kernels._compile import ZERO, Ints, IntsOut, Table, helper, kernel
+from fastloader_kernels._machine import LINE, prefetch
 from fastloader_kernels.pieces import Segments
 
 FIRST, STORE, OFFSET = range(3)
-PAGES_AHEAD = 4
+_BURST = 32
 
 
 def whole_store(n_tokens: int) -> Table:
@@ -63,15 +63,21 @@ def run_at(extents: Table, extent: int, start: int, stop: int) -> tuple[int, int
 
 
 @helper
-def touch_segment(extents: Table, addresses: Ints, segments: Segments, found: Ints, i: int, itemsize: int) -> Any:
-    """Prefetches both ends of the tokens of segment `i`, or else of the first, and returns their address.
+def touch_ahead(extents: Table, addresses: Ints, segments: Segments, found: Ints, i: int, itemsize: int) -> Any:
+    """To be called before copying each segment `i`. Returns the address of the next one's tokens, or any address.
 
-    Looking up a page takes longer than copying it, so that is started `PAGES_AHEAD` segments early.
+    Looking up a page takes longer than copying a short segment. So every `_BURST` segments, this prefetches the start
+    and end of as many later ones. Lookups overlap only in such a burst: between the stores of a copy, each one waits.
     """
-    at = np.uint64(i * (i < len(segments)))
-    segment, extent = segments[at], np.uint64(found[at])
-    offset = extents[OFFSET, extent] + segment["start"] - extents[FIRST, extent]
-    address = addresses[extents[STORE, extent]] + offset * itemsize
-    prefetch(address)
-    prefetch(address + segment["length"] * itemsize)
-    return address
+    stop = i + 2 * _BURST if i % _BURST == 0 else i + 2
+    upcoming = ZERO
+    for k in range(np.uint64(i + 1), np.uint64(stop if stop < len(segments) else len(segments))):
+        segment, extent = segments[k], np.uint64(found[k])
+        offset = extents[OFFSET, extent] + segment["start"] - extents[FIRST, extent]
+        address = addresses[np.uint64(extents[STORE, extent])] + offset * itemsize
+        upcoming = upcoming or address
+        prefetch(address)
+        prefetch(address + LINE)
+        prefetch(address + 2 * LINE)
+        prefetch(address + segment["length"] * itemsize)
+    return upcoming

@@ -8,9 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader_kernels._compile import AnyInts, Ints, MasksOut, RowsOut, Table, helper, lean_kernel
+from fastloader_kernels._compile import (
+    FALSE,
+    ZERO,
+    AnyInts,
+    Ints,
+    MasksOut,
+    RowsOut,
+    Table,
+    TableOut,
+    helper,
+    lean_kernel,
+)
 from fastloader_kernels._machine import LINE, array_at, copy_line, fence, prefetch, stream_line
-from fastloader_kernels.extents import PAGES_AHEAD, address_of, run_at, touch_segment, whole_store
+from fastloader_kernels.extents import address_of, run_at, touch_ahead, whole_store
 from fastloader_kernels.pieces import CUT, RESET, Pieces, Segments, segments_of
 
 STREAM_BYTES = 8 << 20  # an output this large will not stay in the cache anyway
@@ -27,7 +38,7 @@ def _copy_pairs(tokens: Any, inputs: Any, targets: Any, at: int, upcoming: int, 
     """
     n = len(tokens) - 1
     y_at: Any = np.int64(targets.ctypes.data)
-    head = (-y_at // 4 - at) % _PAIRS
+    head = ((-y_at >> 2 + targets.itemsize // 8) - at) % _PAIRS
     head = head if head < n else n
     tail = n - (n - head) % _PAIRS
     if stream:  # two loops, because LLVM would merge two stores in one into an ordinary store
@@ -83,8 +94,7 @@ def copy_segments(
     """
     stream = targets.nbytes >= STREAM_BYTES
     for i in range(len(segments)):
-        touch_segment(extents, addresses, segments, found, i + PAGES_AHEAD, like.itemsize)
-        upcoming = touch_segment(extents, addresses, segments, found, i + 1, like.itemsize)
+        upcoming = touch_ahead(extents, addresses, segments, found, i, like.itemsize)
         segment = segments[i]
         start, length, x, y = segment["start"], segment["length"], inputs[segment["row"]], targets[segment["row"]]
         extent, done = found[i], 0
@@ -109,11 +119,21 @@ def copy_segments(
 
 
 @lean_kernel
+def copy_wide(
+    like: AnyInts, extents: Table, addresses: Ints, segments: Segments, found: Ints, inputs: TableOut, targets: TableOut
+) -> int:
+    """`copy_segments` for rows of int64. It still refuses an id beyond int32."""
+    rows: Any = inputs, targets
+    return copy_segments(like, extents, addresses, segments, found, rows[0], rows[1])
+
+
+@lean_kernel
 def copy_unshifted(
     like: AnyInts, extents: Table, addresses: Ints, segments: Segments, found: Ints, out: RowsOut
 ) -> int:
     """`copy_segments` for rows that hold all `length + 1` tokens of each piece, once."""
     for i in range(len(segments)):
+        touch_ahead(extents, addresses, segments, found, i, like.itemsize)
         segment = segments[i]
         row, start, at, extent = out[segment["row"]], segment["start"], segment["slot"], found[i]
         stop = start + segment["end"] - at
@@ -142,7 +162,7 @@ def _copy_mask(extents: Table, masks: Ints, extent: int, start: int, out: Any) -
             for j in range(n):
                 out[j] = mask[j] != 0
         else:
-            set_all(out[:n], True)
+            set_all(out[:n], not FALSE)
         out, start, extent = out[n:], start + n, extent + 1
 
 
@@ -166,23 +186,23 @@ def describe_segments(
         segment = segments[i]
         row, slot, end, limit = segment["row"], segment["slot"], segment["end"], segment["limit"]
         first_target = end - segment["length"]  # in an unshifted row, a segment's first token is not predicted
-        set_all(loss_mask[row, slot:first_target], False)
+        set_all(loss_mask[row, slot:first_target], FALSE)
         _copy_mask(extents, masks, found[i], segment["start"] + 1, loss_mask[row, first_target:end])
-        set_all(loss_mask[row, end:limit], False)
+        set_all(loss_mask[row, end:limit], FALSE)
         if end > slot and segment["flags"] & CUT:
             loss_mask[row, end - 1] = False
         if len(reset):
-            set_all(reset[row, slot:limit], False)
+            set_all(reset[row, slot:limit], FALSE)
             if end > slot and segment["flags"] & RESET:
                 reset[row, slot] = True
         if len(segment_ids):
             set_all(segment_ids[row, slot:end], segment["number"])
-            set_all(segment_ids[row, end:limit], 0)
+            set_all(segment_ids[row, end:limit], ZERO)
         if len(positions):
             counts = positions[row, slot:end]
             for j in range(len(counts)):
                 counts[j] = j
-            set_all(positions[row, end:limit], 0)
+            set_all(positions[row, end:limit], ZERO)
         if len(cu_seqlens):
             cu_seqlens[row, 0], cu_seqlens[row, segment["number"]] = 0, limit
             if limit == loss_mask.shape[1]:  # the row's last segment

@@ -18,7 +18,7 @@ from fastloader_kernels.compact import copy_narrow
 from fastloader_kernels.extents import address_of, find_extents, whole_store
 from fastloader_kernels.files import prefetch_segments
 from fastloader_kernels.pieces import Segments
-from fastloader_kernels.rows import copy_segments, copy_unshifted, describe_rows
+from fastloader_kernels.rows import copy_segments, copy_unshifted, copy_wide, describe_rows
 
 
 class Narrow(NamedTuple):
@@ -84,7 +84,8 @@ class Assembler:
             if narrow is not None:
                 failed = copy_narrow(*common, narrow.seq_len, narrow.targets_at, narrow.ids)
             elif self.shift:
-                failed = copy_segments(*common, out["inputs"], out["targets"])
+                copy = copy_wide if out["inputs"].itemsize == 8 else copy_segments
+                failed = copy(*common, out["inputs"], out["targets"])
             else:
                 failed = copy_unshifted(*common, out["tokens"])
             if failed >= 0:
