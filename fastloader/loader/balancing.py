@@ -1,4 +1,4 @@
-"""Reorders the rows within a step, so that devices have about equal attention cost. docs/order.md defines it.
+"""Reorders the rows within a step, so that devices have about equal attention cost. docs/reference/order.md defines it.
 
 Under attention that skips masked blocks, a row costs the sum of its squared segment lengths.
 """

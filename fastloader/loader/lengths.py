@@ -1,4 +1,4 @@
-"""`Loader(lengths=)`: each step has examples of like length, and is built at that length. docs/order.md defines it.
+"""`Loader(lengths=)`: a step has examples of like length, and is built that short. See docs/reference/order.md.
 
 Every epoch has the same examples, so it has the same number of steps, and a step's epoch follows from its number.
 An epoch's steps are listed when one is first needed, in one pass that keeps 4 bytes an example and 5 a step.

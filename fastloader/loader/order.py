@@ -1,4 +1,4 @@
-"""Decides which of a step's rows goes to each place in its batch. docs/order.md defines it."""
+"""Decides which of a step's rows goes to each place in its batch. docs/reference/order.md defines it."""
 
 import numpy as np
 

@@ -33,7 +33,7 @@ def _sink_first(heap: TableOut, n: int) -> None:
 
 @kernel
 def deal_rows(costs: Table, order: Table, n_shares: int, microbatches: int, out: TableOut) -> None:
-    """Sets `out[s, place]` to the index of the row of step `s` that goes to that place, as docs/order.md defines.
+    """Sets `out[s, place]` to the index of the row of step `s` that goes to that place, as order.md defines.
 
     `order[s]` lists the step's rows, costliest first. The batch size must be a multiple of `n_shares * microbatches`.
     """

@@ -1,4 +1,4 @@
-"""Computes the row order of `BlockShuffle`, and packs single blocks. docs/order.md defines both.
+"""Computes the row order of `BlockShuffle`, and packs single blocks. docs/reference/order.md defines both.
 
 A *block* is `block_rows` rows' worth of consecutive tokens. Each epoch permutes the blocks and cuts the list into
 *groups*. Successive rows cycle through the blocks of a group, so a block's index in its group is called its *turn*.

@@ -1,4 +1,4 @@
-"""Groups an epoch's examples into steps of one length each, as docs/order.md defines."""
+"""Groups an epoch's examples into steps of one length each, as docs/reference/order.md defines."""
 
 import numpy as np
 

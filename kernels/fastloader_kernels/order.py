@@ -1,6 +1,6 @@
 """The hash, permutation and bounded draw that decide the order of rows.
 
-Saved states depend on these results, so they are a format: docs/order.md defines them. Numba turns a
+Saved states depend on these results, so they are a format: docs/reference/order.md defines them. Numba turns a
 mix of signed and unsigned integers into floats, hence the casts.
 """
 

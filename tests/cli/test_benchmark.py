@@ -109,7 +109,7 @@ def test_peers_give_the_rows_that_the_loader_does(peer, output):
 def test_it_runs_beside_pytorch_and_the_manuals_loader(run, tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "mine.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/benchmarking.md").read_text(), re.S)[1]
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/benchmarking.md").read_text(), re.S)[1]
     )
     results = json.loads(run("--output", "torch", "--against", "mine:batches", "--json"))["results"]
     assert {own["loader"]: own["gives"] for own in results} == {

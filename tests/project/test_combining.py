@@ -1,4 +1,4 @@
-"""Builds every cell of the table in docs/combining.md."""
+"""Builds every cell of the table in docs/reference/combining.md."""
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def outcome(row, column):
 
 
 def test_every_cell_is_true():
-    page = (ROOT / "docs/combining.md").read_text()
+    page = (ROOT / "docs/reference/combining.md").read_text()
     lines = [line for line in page.partition("\n## ")[0].splitlines() if line.startswith("|")]
     (_, *header), _, *rows = ([cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in lines)
     assert header == list(COLUMNS) and [name for name, *_ in rows] == list(ROWS)

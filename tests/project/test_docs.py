@@ -17,7 +17,7 @@ import fastloader as fl
 from fastloader.cli import main
 from helpers import ROOT, command, finish, free_port, write_jsonl, write_track
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUNNABLE = r"```(python|sh)\n(.*?)```"
 
 
@@ -48,7 +48,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("from torch" in text))
+        pytest.param(page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.slow] * ("from torch" in text))
         for page in PAGES
         if re.search(RUNNABLE, text := page.read_text(), re.S)
     ],
@@ -91,7 +91,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_api_page_has_every_export_with_its_real_signature():
-    page = " ".join((ROOT / "docs" / "api.md").read_text().split()).replace("=Timeline()", f"={fl.Timeline()}")
+    page = " ".join((ROOT / "docs" / "reference" / "api.md").read_text().split()).replace(
+        "=Timeline()", f"={fl.Timeline()}"
+    )
     for name in fl.__all__:
         value = getattr(fl, name)
         assert value.__doc__

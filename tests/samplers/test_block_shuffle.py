@@ -1,4 +1,4 @@
-"""`BlockShuffle`, against the slow version of its definition in docs/order.md."""
+"""`BlockShuffle`, against the slow version of its definition in docs/reference/order.md."""
 
 import itertools
 import pickle

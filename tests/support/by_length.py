@@ -1,4 +1,4 @@
-"""A slow version of `Loader(lengths=)`, from docs/order.md."""
+"""A slow version of `Loader(lengths=)`, from docs/reference/order.md."""
 
 
 def steps_by_length(slots, lengths, batch_size, drop_remainder=False, first_row=0):

@@ -1,4 +1,4 @@
-"""Slow and obvious versions of the kernels, in plain Python, written from docs/order.md and the other pages."""
+"""Slow and obvious versions of the kernels, in plain Python, written from order.md and the other pages."""
 
 import itertools
 import math

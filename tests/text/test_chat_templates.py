@@ -130,7 +130,7 @@ def learned_by(text, ranges):
     return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
-# The differences that docs/conversations.md lists: by family, the text that one side may have at the start of a turn.
+# The differences that conversations.md lists: by family, the text that one side may have at the start of a turn.
 STARTS = {
     "deepseekv4": "</think>",
     "diffusion_gemma": r"<\|turn>model\n",
@@ -192,7 +192,7 @@ def test_a_conversation_may_open_with_a_reply(tmp_path):
 
 
 def test_the_published_counts(results):
-    page = (ROOT / "docs" / "conversations.md").read_text()
+    page = (ROOT / "docs" / "reference" / "conversations.md").read_text()
     if f"`trl` {importlib.metadata.version('trl')} " not in page:
         pytest.skip("the counts are for another version of trl")
     accepted = Counter(case for *_, found in results.values() for case in found if isinstance(found[case], list))

@@ -4,7 +4,7 @@ A phase is a range of rows with fixed weights. Each phase has a binary tree whos
 sends a fixed fraction of its rows to the left. A source's deficit is the rows that its weights entitled it to in
 earlier phases, minus the rows that it supplied.
 
-All arithmetic is in integers, so every machine computes the same schedule. docs/order.md defines it.
+All arithmetic is in integers, so every machine computes the same schedule. docs/reference/order.md defines it.
 """
 
 import bisect

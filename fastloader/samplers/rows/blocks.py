@@ -1,4 +1,4 @@
-"""`BlockShuffle`: an order that reads the corpus in large blocks. docs/order.md defines it."""
+"""`BlockShuffle`: an order that reads the corpus in large blocks. docs/reference/order.md defines it."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
