@@ -19,6 +19,8 @@ from fastloader_kernels.blocks import BLOCK, GROUP, TURN, locate_block_packed, p
 from fastloader_kernels.pieces import Pieces, locate
 
 _RECENT_GROUPS = 3  # a step may straddle two groups while a worker is already in the next
+# Searching a remote index for one block costs about as much as downloading this many documents of it.
+_DOCUMENTS_PER_SEARCH, _MOST_LOADED = 1 << 15, 1 << 23
 
 
 class _Group:
@@ -35,7 +37,7 @@ class BlockPacker(BlockOrder, Locator):
         self._documents = contents.require_documents("Packed")
         self._gap = int(not contents.separator_starts_document)
         self._recipe["pad_id"] = pad_id
-        self._pieces_per_row, self._process = 4.0, -1
+        self._pieces_per_row, self._process, self._n_searched = 4.0, -1, 0
 
     @property
     def reads_blocks_to_locate(self) -> bool:
@@ -47,6 +49,14 @@ class BlockPacker(BlockOrder, Locator):
         ends, n_rows = self._documents.between(start, start + n_pairs) - start, -(-n_pairs // self.seq_len)
         plan = np.empty(5 * n_rows + 2 * len(ends) + 3, np.int32)
         return plan[: pack_block(ends, n_pairs, self._gap, self.seq_len, n_rows, plan)].copy()
+
+    def _load_index_if_cheaper(self, n_blocks: int) -> None:
+        """Loads a modest remote index whole, once searching it for blocks would have cost as much."""
+        documents, self._n_searched = self._documents, self._n_searched + n_blocks
+        if documents.is_remote and not documents.needs_scan and (key := documents.cache_key):
+            count = documents.approximate_count
+            if count <= _MOST_LOADED and count // _DOCUMENTS_PER_SEARCH + len(key.files) < self._n_searched:
+                documents.offsets  # noqa: B018
 
     def _group(self, number: int) -> _Group:
         if self._process != os.getpid():  # first use, or a forked child, in which a lock may be held for ever
@@ -70,6 +80,7 @@ class BlockPacker(BlockOrder, Locator):
                 with group.lock:
                     missing = group.addresses[turns] == 0
                     todo = dict(zip(turns[missing].tolist(), places[BLOCK, where[missing]].tolist(), strict=True))
+                    self._load_index_if_cheaper(len(todo))
                     plans = in_parallel(self._pack, list(todo.values()), self._documents.threads)
                     group.plans += plans
                     group.addresses[list(todo)] = [plan.ctypes.data for plan in plans]
