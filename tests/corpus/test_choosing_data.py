@@ -39,6 +39,13 @@ def test_masks_belong_to_input_ids_and_naming_it_ends_the_warning(caplog):
     assert documents(fl.open_corpus(SAMPLES / "mds-fields")) == DOCUMENTS and "field='input_ids'" in caplog.text
 
 
+def test_a_mask_that_is_named_as_the_field_warns(caplog):
+    assert fl.open_corpus(SAMPLES / "mds-fields", field="labels", check_tokens=False).n_documents == 3
+    assert not caplog.text
+    assert fl.open_corpus(SAMPLES / "mds-fields", field="labels").document(0)[0] == -100
+    assert "that name means a mask" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "field", "words"),
     [
@@ -49,6 +56,8 @@ def test_masks_belong_to_input_ids_and_naming_it_ends_the_warning(caplog):
         ("mds-text", "text", ["fl.prepare"]),
         ("../v2/plain/train", "ids", ["fastloader format", "Leave field out"]),
         ("mds-int32", 0, ["field must be"]),
+        ("mds-int32", "", ["field must be"]),
+        ("mds-fields", "other", ["Pass one of ['chosen', 'input_ids', 'rejected']"]),
     ],
 )
 def test_a_field_that_holds_no_tokens_is_refused(name, field, words):

@@ -21,6 +21,7 @@ from fastloader.io.cache import Arrays, CacheKey, cached
 from fastloader.io.paths import AnyFile
 
 _TOKEN_COLUMNS = (IDS, "tokens", "token_ids", "ids")
+_NOT_TOKENS = set(FIELDS) - {IDS}
 _CACHE_BYTES = 1 << 22  # a smaller file is scanned each time
 _SHAPE_WIDTHS = np.array([1, 2, 4])
 
@@ -149,7 +150,7 @@ def token_column(file: AnyFile, format: str, columns: Sequence[Column], hints: H
         return named[0]
     listed = {column.name: column.encoding for column in columns}
     problem = f"it has no flat array of integers named {hints.field or f'{IDS} or tokens'}, but {listed}"
-    if usable:
+    if usable := [name for name in usable if name not in _NOT_TOKENS]:
         raise BadValueError(f"{file.path} is {format} data, and {problem}. Pass one of {usable} as field= (--field).")
     raise unsupported(file.path, format, problem)
 
@@ -182,6 +183,12 @@ def open_samples(file: AnyFile, format: str, columns: Sequence[Column], hints: H
             f"{file.path} also has the arrays {unread}, which are not read. If they say what to learn or where "
             "documents start, pass the records of its StreamingDataset to fl.prepare, with the ids as 'input_ids'. "
             f"Otherwise name the tokens, as with field={given.name!r}."
+        )
+    if given.name in _NOT_TOKENS and hints.check_tokens:
+        doubt = doubt or (
+            f"{given.name} of {file.path} is read as tokens, with any -100 as an id, but that name means a mask. Name "
+            f"the ids as field=: masks beside {IDS} are applied to it, here and in fl.prepare. If these really are "
+            "tokens, pass check_tokens=False."
         )
     documents = Listed(found["offsets"])
     documents.cache_key, documents.approximate_count = key, documents.count

@@ -57,8 +57,9 @@ def open_corpus(
             raise TypeError
     except TypeError:
         raise BadValueError(f"dtype must be a little-endian integer type like 'uint16', but is {dtype!r}.") from None
-    if not isinstance(field, str | None):
-        raise BadTypeError(f"field must be the name of one column, as a str, but is {field!r}.")
+    if not isinstance(field, str | None) or field == "":
+        error = BadValueError if field == "" else BadTypeError
+        raise error(f"field must be the name of one column, as a str, but is {field!r}. Give one, or leave it out.")
     options = OpenOptions(
         dtype=stored,
         eos_id=eos_id,
