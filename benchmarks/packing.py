@@ -95,6 +95,23 @@ def rows(data):
     yield at_most("Packed, the cost of step 10^9 over that of step 0", 1.1, far[10**9].median / far[0].median, "x")
 
 
+def short_documents(data):
+    """The same tokens, through one map whose pages are all in place, as documents of two sizes."""
+    tokens = data.tokens()
+    tokens[:: 1 << 11].sum()
+    ends = np.cumsum(np.random.default_rng(0).geometric(1 / 128, len(tokens) // 128))
+    offsets = {
+        "real lengths": data.corpus().document_offsets,
+        "128 tokens on average": np.concatenate([[0], ends[ends < len(tokens)], [len(tokens)]]),
+    }
+    samplers = {name: fl.Packed(fl.Corpus.from_arrays(tokens, own), SEQ_LEN) for name, own in offsets.items()}
+    timings = interleave({n: iter(fl.Loader(own, BATCH_SIZE, output="numpy")).__next__ for n, own in samplers.items()})
+    lines = [[name, str(timing)] for name, timing in timings.items()]
+    yield Table("Packed 64 x 2,048, to host arrays, by the size of documents", ["documents", "time a batch"], lines)
+    real, short = (timing.median for timing in timings.values())
+    yield at_least("Packed on documents of 128 tokens, against real lengths", 0.65, real / short, "%")
+
+
 def lengths_like(real, n):
     """Pairs in `n` documents, each no longer than a row, since lightbinpack does not split."""
     return np.resize((np.asarray(real) - 2) % SEQ_LEN + 1, n)
@@ -170,4 +187,5 @@ def planning(data):
 
 def run(data):
     yield from rows(data)
+    yield from short_documents(data)
     yield from planning(data)

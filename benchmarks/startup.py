@@ -43,6 +43,8 @@ def run(data):
     for label, goal, timings in ("warm", 1, warm), ("cold", 2.5, cold):
         slowest = max(timing.median for name, timing in timings.items() if "Windows" in name)
         yield at_most(f"First batch of windows, {label} compile cache", goal, slowest, " s")
+    *_, packed = cases
+    yield at_most("First packed batch, cold over warm compile cache", 5, cold[packed].median / warm[packed].median, "x")
     yield at_most(
         "Growth of anonymous memory over 100,000 steps", 10, in_new_process(growth, data.path, "mmap")[0], " MB"
     )
