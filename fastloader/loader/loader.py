@@ -311,9 +311,10 @@ class Loader(Dataset):
         return usage_before(self.sampler, self._schedule, self._checked_or_last(step))
 
     def repeats(self, step: int) -> dict[str | None, float]:
-        """For each source, the most times that any of its stored documents was given before a step, by all sources.
+        """For each source, how often its most repeated document was given before a step, by all sources together.
 
-        Copies of a document count together, through whatever views. It reads no tokens, and ignores exclusions.
+        The figure is copies times epochs: exact over whole epochs, and an average within one. So it overstates where a
+        view from `remaining` follows the source that it came from. It reads no tokens, and ignores exclusions.
         """
         return repeats_before(self.sampler, self._schedule, self._checked_or_last(step))
 

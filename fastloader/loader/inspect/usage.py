@@ -65,15 +65,16 @@ def warn_of_phases_within_steps(sampler: Sampler, schedule: Schedule) -> None:
             return
 
 
-def _exclusion_notes(sampler: Sampler, next_row: int) -> Iterator[str]:
+def _exclusion_notes(sampler: Sampler, schedule: Schedule, step: int) -> Iterator[str]:
     """Names the sources in which the exclusions that have begun leave many slots empty."""
-    for name, inner, n_rows in walk(sampler, next_row):
+    remedy = f"make remaining({step}).select(...) a new source in its place"
+    for name, inner, n_rows in walk(sampler, schedule.next_row(step)):
         if isinstance(inner, PieceSampler) and inner.exclusions is not None:
             begun = inner.exclusions.ranges[inner.exclusions.ranges[:, FROM_ROW] <= n_rows]
             if (share := (begun[:, STOP] - begun[:, START]).sum() / inner.contents.n_tokens) > _NOTABLE_EXCLUSIONS:
                 yield (
                     f"exclusions blank {share:.1%} of the tokens of {'the corpus' if name is None else name}, which "
-                    "still count above. To fill their slots, select the other documents instead"
+                    "still count above" + ("" if schedule.lengths else f". To fill their slots, {remedy}")
                 )
 
 
@@ -111,7 +112,7 @@ def usage_before(sampler: Sampler, schedule: Schedule, step: int) -> UsageTable:
         at, index = schedule.place_of_row(row)
         whose = "" if name is None else f" of {name}"
         notes.append(f"a phase{whose} starts at row {row:,}, {'inside' if index else 'with'} step {at:,}")
-    return UsageTable(usage, notes + list(_exclusion_notes(sampler, schedule.next_row(step))))
+    return UsageTable(usage, notes + list(_exclusion_notes(sampler, schedule, step)))
 
 
 def remaining_at(sampler: Sampler, schedule: Schedule, step: int, name: str | None, *, partial: bool) -> Contents:
