@@ -1,4 +1,4 @@
-"""The folder in which columns are stored, and its reader. `docs/guides/columns.md` defines the format.
+"""The folder in which columns are stored, and its reader. `docs/reference/columns.md` defines the format.
 
 The corpus is cut into shards of whole documents. A shard has one file for each column, named by its content, and
 `annotations.json` lists them. That file is written last, so a folder that has it is complete.

@@ -371,7 +371,7 @@ def test_the_stored_sample_opens_and_is_still_what_is_written(tmp_path):
             annotate(corpus, tmp_path / per, model, per=per, overflow="split", batch_size=64)
     np.testing.assert_array_equal(stored(corpus, sample / "input", "half"), expected(corpus)[:, 0] / 2)
     assert files_in(tmp_path).keys() == files_in(sample).keys()  # the files are named by their content
-    listed = json.loads((sample / "input/annotations.json").read_text())  # as docs/guides/columns.md describes it
+    listed = json.loads((sample / "input/annotations.json").read_text())  # as docs/reference/columns.md describes it
     parts = [np.fromfile(sample / f"input/columns/{own['pair'][:32]}.column", "<u2") for own in listed["checksums"]]
     np.testing.assert_array_equal(np.concatenate(parts).reshape(-1, 2), expected(corpus)[:, :2])
 
