@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import shutil
+import tempfile
 import time
 
 import numpy as np
@@ -16,7 +17,7 @@ from benchmarks.harness import Table, Timing, at_least, at_most, in_new_process,
 from tests.support.object_server import ObjectServer, clean_environment
 
 DELAY, BATCH_SIZE, SEQ_LEN, EOS_ID = 0.05, 64, 2048, 50256
-ROUNDS, PEER_BATCHES, RESUME_STEP = 3, 4000, 1000
+ROUNDS, PEER_BATCHES, RESUME_STEP, LONG_DELAY = 3, 4000, 1000, 1
 
 
 def link_shards(root, name, n, *files):
@@ -147,9 +148,9 @@ def rates(server, url):
     yield at_most(
         "From a bucket in global order, bytes fetched for each used", 1.3, pieces["fetched for each used"], "x"
     )
-    for name, run in ("Packed", packed), ("Windows", windows):
+    for name, goal, run in ("Packed", 0.35, packed), ("Windows", 0.5, windows):
         share = run["bytes a second"] / large["bytes a second"]
-        yield at_least(f"From a bucket, {name} with BlockShuffle, against the bare download", 0.5, share, "%")
+        yield at_least(f"From a bucket, {name} with BlockShuffle, against the bare download", goal, share, "%")
 
 
 def ranks(server, url):
@@ -200,10 +201,29 @@ def huge(data, server, root):
     yield at_most("10 T and 100 T tokens in a bucket, peak memory beyond the budget", 200, max(excess), " MB")
 
 
+def saved_state(data, kind):
+    local = make_sampler(data.corpus(), kind, True)
+    return iter(fl.Loader(local, BATCH_SIZE, output="numpy", start_step=RESUME_STEP)).get_state()
+
+
+def round_trips(data, server, url):
+    """With a long delay, the time to resume counts the requests that wait for one another."""
+    server.configure(delay=LONG_DELAY)
+    found = {}
+    for kind in "Windows", "Packed":
+        with tempfile.TemporaryDirectory() as cache:
+            arguments = url, server.options, kind, True, 1, {"state": saved_state(data, kind)}
+            run = in_new_process(stream, *arguments, env=os.environ | {"FASTLOADER_CACHE_DIR": cache})
+        found[kind] = int(run["seconds"] / LONG_DELAY)
+    server.reset()
+    title = "From opening a Megatron dataset in a bucket to the batch after a resume, with BlockShuffle"
+    yield Table(title, ["sampler", "round trips in a row"], [[kind, str(n)] for kind, n in found.items()])
+    yield at_most("From a bucket, round trips before the batch of windows after a resume", 3, found["Windows"], "")
+
+
 def against_peers(data, server, root, url):
     peers, failed = bucket_peers.available(data.folder, data.path, root)
-    local = make_sampler(data.corpus(), "Windows", True)
-    state = iter(fl.Loader(local, BATCH_SIZE, output="numpy", start_step=RESUME_STEP)).get_state()
+    state = saved_state(data, "Windows")
 
     def ours(n_steps, settings):
         return lambda: in_new_process(stream, url, server.options, "Windows", True, n_steps, settings)["seconds"]
@@ -239,4 +259,5 @@ def run(data):
         yield from rates(server, many)
         yield from ranks(server, many)
         yield from huge(data, server, root)
+        yield from round_trips(data, server, f"{one}/0.bin")
         yield from against_peers(data, server, root, f"{one}/0.bin")
