@@ -3,8 +3,10 @@
     python recipe.py recipe.json CHECKPOINT
 
 The corpora were prepared with `--tokenizer bytes`, and those that are filtered with `--keep score`. After a kill, run
-it again on any number of processes, and it carries on. To drop documents from step 10 on, first add
-`"10": {"web": [7, 8]}` to "exclude". For several hosts, call `jax.distributed.initialize()` first.
+it again on any number of processes, and it carries on. For several hosts, call `jax.distributed.initialize()` first.
+
+Each phase's "max_epochs" bounds that phase alone. To extend a run, add a phase: another "steps" may change a phase's
+weights, which a state refuses. To drop documents from step 10 on, add `"10": {"web": [7, 8]}` to "exclude".
 """
 
 import json
@@ -21,34 +23,31 @@ from tiny_transformer import SEQ_LEN, init, train_step
 import fastloader as fl
 
 
-def make_source(config, seed, path, min_score=None, copies_from_score=None):
+def make_source(config, path, seed=0, copies_from_score=None):
     corpus = fl.open_corpus(path, storage_options=config["storage_options"])
-    if min_score is not None:
-        scores = corpus.column("score")
-        copies = (scores >= min_score).astype(int)
-        for score, n in (copies_from_score or {}).items():
-            copies[scores >= float(score)] = n
+    if copies_from_score:  # a document gets the copies of the highest threshold that it reaches, or none
+        scores, copies = corpus.column("score"), np.zeros(corpus.n_documents, int)
+        for threshold in sorted(copies_from_score, key=float):
+            copies[scores >= float(threshold)] = copies_from_score[threshold]
         corpus = corpus.select(np.repeat(np.arange(len(copies)), copies))  # in stored order, so few requests
     return fl.Packed(corpus, SEQ_LEN, seed=seed, shuffle=fl.BlockShuffle(**config["shuffle"]))
 
 
 def make_rows(config):
-    def row_of(step):
-        return fl.first_row(int(step), config["batch_size"])
-
-    sources = {name: make_source(config, i, **own) for i, (name, own) in enumerate(config["sources"].items())}
-    edges, weights = [*map(row_of, config["phases"]), row_of(config["stop_step"])], {}
-    for start, stop, phase in zip(edges, edges[1:], config["phases"].values(), strict=False):
-        n_tokens = (stop - start) * SEQ_LEN  # slightly more than are learned, so the caps hold
-        weights[start] = fl.cap_weights(sources, phase["weights"], n_tokens, max_epochs=phase["max_epochs"])
+    sources = {name: make_source(config, **own) for name, own in config["sources"].items()}
+    weights, row = {}, 0
+    for phase in config["phases"]:
+        n_rows = phase["steps"] * config["batch_size"]  # they learn at most SEQ_LEN tokens each, so the caps hold
+        weights[row] = fl.cap_weights(sources, phase["weights"], n_rows * SEQ_LEN, max_epochs=phase["max_epochs"])
+        row += n_rows
     rows = fl.Mix(sources, weights, by="tokens")
     for step, documents in config["exclude"].items():
-        rows = fl.Exclude(rows, documents, from_row=row_of(step), everywhere=True)
+        rows = fl.Exclude(rows, documents, from_row=fl.first_row(int(step), config["batch_size"]), everywhere=True)
     return rows
 
 
 def train(config, checkpoint):
-    mesh, stop_step = Mesh(np.array(jax.devices()), ("data",)), config["stop_step"]
+    mesh, stop_step = Mesh(np.array(jax.devices()), ("data",)), sum(phase["steps"] for phase in config["phases"])
     sharding = NamedSharding(mesh, P("data"))
     loader = fl.Loader(make_rows(config), config["batch_size"], sharding=sharding, stop_step=stop_step)
     loader.check_hosts()

@@ -62,7 +62,7 @@ def test_a_whole_recipe_survives_a_kill_and_an_exclusion(remote, tmp_path, monke
     monkeypatch.syspath_prepend(EXAMPLES)
     example = runpy.run_path(str(EXAMPLES / "recipe.py"))
     before = fl.Loader(example["make_rows"](config), 16, output="numpy")
-    web = example["make_source"](config, 0, **config["sources"]["web"]).corpus
+    web = example["make_source"](config, **config["sources"]["web"]).corpus
     scores, spans = web.column("score"), [span for row in before.explain(11) for span in row if span.source == "web"]
     bad = next(span.document for span in spans if scores[span.document] == 9)
     config["exclude"] = {"10": {"web": [bad]}}

@@ -17,11 +17,11 @@ from fastloader.samplers.totals import rows_per_token
 from fastloader.samplers.tree import sources_of, within
 
 
-def _positive(name: str, value: Any) -> Fraction:
+def _positive(name: str, value: Any, allowed: str = "a finite number above 0") -> Fraction:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise BadTypeError(f"{name} must be a number, but is {value!r}.")
     if not 0 < float(value) < math.inf:
-        raise BadValueError(f"{name} must be a finite number above 0, but is {value!r}.")
+        raise BadValueError(f"{name} must be {allowed}, but is {value!r}.")
     return Fraction(str(value))
 
 
@@ -33,7 +33,9 @@ def _caps(max_epochs: Any, names: Mapping[str, int], weighted: Mapping[str, int]
     if missing := [name for name in weighted if name not in given]:
         raise BadValueError(f"max_epochs has no entry for source {missing[0]!r}. Give it a number, or None for no cap.")
     return {
-        name: _positive("max_epochs" + f"[{name!r}]" * (given is max_epochs), given[name])
+        name: _positive(
+            "max_epochs" + f"[{name!r}]" * (given is max_epochs), given[name], "above 0, or None for no cap"
+        )
         for name in weighted
         if given[name] is not None and given[name] != math.inf
     }
