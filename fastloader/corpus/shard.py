@@ -49,6 +49,7 @@ class Shard:
     checksums: tuple[str | None, ...] | None = None  # of the token file, index and mask, if a manifest lists them
     doubt: str | None = None  # a warning, if the content does not look like such tokens
     preferences: bool | None = None  # whether its documents are chosen and rejected answers in turn, if that is known
+    prompts: bool = False  # its documents were prepared as prompts, with no end token
     runs: Ints | None = field(default=None, compare=False)  # [2, n]: the start and the length of each
     shifts: tuple[int, ...] = (0,)
     derived_mask: Mask | None = field(default=None, compare=False)  # in place of `mask`, if no file holds one as it is

@@ -43,6 +43,7 @@ def _common(folder: AnyPath, manifest: prepared.Manifest) -> dict[str, Any]:
         "eos_id": manifest.eos_id,
         "bos_id": manifest.bos_id,
         "preferences": bool(settings.get("preferences")) if is_tuning else None,
+        "prompts": bool(settings.get("prompts")),
         "tokenizer": name and RecordedTokenizer(name, manifest.vocabulary, files, folder, manifest.vocab_size),
     }
 
