@@ -35,22 +35,32 @@ def train_step(params, batch):
     return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients), loss
 
 
-def labelled_rows(split):
-    rows = fl.Padded(fl.open_corpus(f"{sys.argv[1]}/{split}"), SEQ_LEN, shift=False, overflow="truncate_start")
-    print(split, rows.stats)
+def scored(split):
+    corpus = fl.open_corpus(f"{sys.argv[1]}/{split}")
+    known = ~np.isnan(corpus.column("score").astype(float))  # a null score is NaN
+    print(f"{split}: leaving out {np.sum(~known)} documents with no score")
+    return corpus.select(known)
+
+
+def labelled_rows(corpus):
+    rows = fl.Padded(corpus, SEQ_LEN, shift=False, overflow="truncate_start")
+    print(rows.stats)
     return fl.Columns(rows, ["score", "_document"])
 
 
 params = init()
-for step, batch in enumerate(fl.Loader(labelled_rows("train"), batch_size=16, stop_step=121)):
+for step, batch in enumerate(fl.Loader(labelled_rows(scored("train")), batch_size=16, stop_step=121)):
     params, loss = train_step(params, batch)
     if step % 40 == 0:
         print(f"step {step} loss {loss:.4f}")
 
 # One reward for each held-out document, in the corpus's order.
-held_out = fl.open_corpus(f"{sys.argv[1]}/val")
+held_out = scored("val")
 found = np.full(held_out.n_documents, np.nan)
-for batch in fl.Loader(labelled_rows("val"), batch_size=16, epochs=1):
-    valid = np.asarray(batch["valid"])
-    found[np.asarray(batch["_document"])[valid]] = np.asarray(jax.jit(rewards)(params, batch))[valid]
-print(f"correlation {np.corrcoef(found, held_out.column('score'))[0, 1]:.3f} over {len(found)} documents")
+for batch in fl.Loader(labelled_rows(held_out), batch_size=16, epochs=1):
+    real = np.asarray(batch["length"]) > 0
+    found[np.asarray(batch["_document"])[real]] = np.asarray(jax.jit(rewards)(params, batch))[real]
+known = ~np.isnan(found)
+print(
+    f"correlation {np.corrcoef(found[known], held_out.column('score')[known])[0, 1]:.3f} over {known.sum()} documents"
+)

@@ -71,13 +71,14 @@ def _check_shift(sampler: Sampler, trainer: str, *, shift: bool) -> None:
     wrong = [name for name, inner in token_samplers(sampler) if inner.gives_targets != shift]
     if wrong or ("inputs" if shift else "tokens") not in sampler.fields:
         what = f"source {wrong[0]!r}" if wrong and wrong[0] else f"this {type(sampler).__name__}"
+        kind = "Padded" if any(inner.__traits__().counts_slots for _, inner in token_samplers(sampler)) else "Packed"
         if shift:
             raise BadValueError(
-                f"{trainer} takes inputs and targets, but {what} does not give them. Use fl.Packed with shift=True."
+                f"{trainer} takes inputs and targets, but {what} does not give them. Use fl.{kind} with shift=True."
             )
         raise BadValueError(
             f"{trainer} shifts tokens itself, but {what} does not give unshifted tokens, and from inputs it would "
-            "never learn the end token. Use fl.Packed with shift=False."
+            f"never learn the end token. Use fl.{kind} with shift=False."
         )
 
 

@@ -37,10 +37,14 @@ def test_the_reward_model_learns_the_score_of_every_held_out_document(tmp_path, 
         records.append(
             {"text": "".join(draw.choices("+-", [share, 1 - share], k=draw.randint(30, 80))), "score": share}
         )
+    for record in records[::7]:
+        record["score"] = None
     fl.prepare(records, tmp_path, tokenizer="bytes", keep=["score"], val=0.1)
     out = run_example("reward_model.py", monkeypatch, capsys, tmp_path)
     correlation, count = re.search(r"correlation (\S+) over (\d+)", out).groups()
-    assert float(correlation) > 0.9 and int(count) == fl.open_corpus(tmp_path / "val").n_documents
+    assert (
+        float(correlation) > 0.9 and int(count) == np.isfinite(fl.open_corpus(tmp_path / "val").column("score")).sum()
+    )
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,8 @@ def test_what_cannot_work_is_refused():
     for name in "side", "shuffle", "stats":
         with refuses(ValueError, "cannot take effect"):
             setattr(fl.Padded(corpus, 8), name, False)
+    with refuses(ValueError, "Use fl.Padded with shift=False"):
+        fl.Layout(fl.Padded(corpus, 8), "huggingface")
     left = fl.Padded(corpus, 8, side="left")
     bare = fl.Map(left, lambda rows, _: {"inputs": rows["inputs"]}, name="x", fields={"inputs": left.fields["inputs"]})
     with refuses(ValueError, "segment_ids"):
