@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastloader.cli.report import ends_of, render_document
+from fastloader.corpus.description import counted
 from fastloader.io.paths import parse_path
 from fastloader.text.conversations.options import Tuning, records_within
 from fastloader.text.documents import Document, DocumentReader
@@ -76,6 +77,6 @@ def show_preview(n: int, inputs: Any, out: str | None, storage_options: dict[str
         print(f"skipped {count:,}: {reason}")
     masked = " [[ ]] surrounds what is masked." * has_mask
     name = "no recorded tokenizer" if is_unnamed else encoder.name
-    print(f"A preview of {number + 1:,} documents in tokens of {name}. Nothing was written.{masked}")
+    print(f"A preview of {counted(number + 1, 'document')} in tokens of {name}. Nothing was written.{masked}")
     for message in reader.findings.warnings().values():
         logging.getLogger("fastloader").warning("%s", message)

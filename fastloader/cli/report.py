@@ -39,9 +39,11 @@ def render_document(document: dict[str, Any], *, full: bool = False) -> list[str
 
 
 def _packing(packing: dict[str, Any]) -> list[str]:
+    n_long = packing["long_documents"]
     return [
         "  packing    {rows:,} rows of {seq_len:,}, fill {fill:.3%}".format(**packing),
-        "  cuts       {long_documents:,} documents are longer than a row ({overflow})".format(**packing),
+        f"  cuts       {description.counted(n_long, 'document')} {'is' if n_long == 1 else 'are'} longer than a row "
+        f"({packing['overflow']})",
         "  pairs      {kept:,} kept, {trained:,} trained, {truncated:,} truncated, {dropped:,} dropped".format(
             **packing
         ),
@@ -64,8 +66,8 @@ def render_annotations(report: dict[str, Any]) -> str:
     lines = [
         escaped(report["path"]),
         f"  format     {report['format']}, with {settings}",
-        "  corpus     {n_tokens:,} tokens in {n_documents:,} documents".format(**report),
-        "  stored     {stored_bytes:,} bytes in {shards:,} shards".format(**report),
+        f"  corpus     {report['n_tokens']:,} tokens in {description.counted(report['n_documents'], 'document')}",
+        f"  stored     {report['stored_bytes']:,} bytes in {description.counted(report['shards'], 'shard')}",
         *description.render_columns(report["columns"]),
     ]
     if "verified" in report:

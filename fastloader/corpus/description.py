@@ -38,6 +38,21 @@ def describe_kind(kind: Kind) -> dict[str, Any]:
     return {"per": kind.per, "kept": False, "dtype": kind.dtype.name, "shape": list(kind.shape)}
 
 
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
+def _prepared_as(contents: Contents) -> str | None:
+    """What all the files behind a corpus hold, if that is not plain documents."""
+    shards = contents.shards_by_store().values()
+    kinds = {"prompts" if s.prompts else "preference pairs" if s.preferences else None for s in shards}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _ids(values: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={values[name]}" for name in ("eos_id", "bos_id", "vocab_size") if values.get(name) is not None]
+
+
 def describe(contents: Contents, *, lengths: bool = True) -> Description:
     """With `lengths`, it reads all the document offsets."""
     shards, documents = {id(shard): shard for shard in contents.shards_by_store().values()}, contents.documents
@@ -48,7 +63,10 @@ def describe(contents: Contents, *, lengths: bool = True) -> Description:
         files=len(shards),
         dtype=contents.dtype.name,
         tokenizer=contents.tokenizer and contents.tokenizer.name,
+        vocab_size=contents.tokenizer and contents.tokenizer.vocab_size,
         eos_id=contents.eos_id,
+        bos_id=contents.bos_id,
+        prepared_as=_prepared_as(contents),
         has_loss_mask=contents.has_loss_mask,
         n_tokens=contents.n_tokens,
         n_documents=documents and documents.count,
@@ -76,8 +94,10 @@ def render(report: Mapping[str, Any], document_options: str) -> list[str]:
         escaped(report["path"]),
         f"  format     {report['format']}, {report['dtype']}" + ", with a loss mask" * report["has_loss_mask"],
         f"  tokenizer  {escaped(report['tokenizer'] or 'not recorded')}",
+        *([f"  ids        {', '.join(ids)}"] if (ids := _ids(report)) else []),
         f"  tokens     {report['n_tokens']:,}",
-        f"  documents  {f'not known: pass {document_options}' if documents is None else f'{documents:,}'}",
+        f"  documents  {f'not known: pass {document_options}' if documents is None else f'{documents:,}'}"
+        + (f", prepared as {report['prepared_as']}" if report["prepared_as"] else ""),
     ]
     if report["n_bytes"] is not None:
         lines.append(f"  text bytes {report['n_bytes']:,}")
@@ -109,9 +129,12 @@ def _known_documents(contents: Contents) -> Documents | None:
 
 def summary(contents: Contents) -> str:
     """One line, for which no token is read."""
-    facts = [f"{contents.n_tokens:,} tokens of {contents.dtype}"]
+    facts = [f"{counted(contents.n_tokens, 'token')} of {contents.dtype}"]
     if documents := _known_documents(contents):
-        facts.append(f"{documents.count:,} document{'s' * (documents.count != 1)}")
+        facts.append(counted(documents.count, "document"))
+    if kind := _prepared_as(contents):
+        facts.append(f"prepared as {kind}")
+    facts += _ids({"eos_id": contents.eos_id, "bos_id": contents.bos_id})
     if contents.has_loss_mask:
         facts.append("a loss mask")
     if contents.tokenizer:

@@ -3,13 +3,15 @@
 import dataclasses
 import inspect
 import itertools
+import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fastloader.corpus import Corpus
+from fastloader.corpus.description import counted
 
 _MAX_CHILDREN, _MAX_LINES, _MAX_VALUE = 8, 24, 100
 
@@ -30,14 +32,21 @@ def _settings(sampler: Any) -> Iterator[str]:
             yield from () if is_default else [f"{name}={value!r:.{_MAX_VALUE}}"]
 
 
+def _declared(settings: Mapping[str, str]) -> Iterator[str]:
+    """The settings that a sampler describes in its traits. Their text is stored in states, so it is tidied here."""
+    for name, label in ("weights", "weights "), ("excluded", ""), ("columns", ""):
+        if text := settings.get(name):
+            text = re.sub(r" \([0-9a-f]{16}\)", "", re.sub("^1 documents", "1 document", text))
+            text = re.sub(r"('[^']*'): \1", r"\1", text)  # a column whose field has its name
+            yield label + textwrap.shorten(text, _MAX_VALUE)
+
+
 def _lines(sampler: Any, source: str | None, depth: int) -> Iterator[str]:
     indent, traits = "  " * depth, sampler.__traits__()
-    facts = [f"{type(sampler).__name__}({', '.join(_settings(sampler))})"]
+    arguments = ", ".join([*_declared(traits.settings_to_come), *_settings(sampler)])
+    facts = [f"{type(sampler).__name__}({arguments})"]
     if sampler.rows_per_epoch is not None and not traits.wraps:
-        facts.append(f"{sampler.rows_per_epoch:,} rows an epoch")
-    for name in "weights", "excluded":
-        if value := traits.settings_to_come.get(name):
-            facts.append(f"{name} {textwrap.shorten(value, _MAX_VALUE)}")
+        facts.append(f"{counted(sampler.rows_per_epoch, 'row')} an epoch")
     if isinstance(corpus := vars(sampler).get("corpus"), Corpus):
         facts.append(f"from {corpus!r}")
     yield indent + ("" if source is None else f"{source}: ") + ", ".join(facts)

@@ -98,10 +98,11 @@ def test_a_corpus_prints_one_line_and_reads_no_token(folder, tmp_path):
     prepared, bare = fl.open_corpus(folder / "train"), fl.open_corpus(tmp_path / "bare.bin")
     with mock.patch.object(Extents, "read", side_effect=AssertionError):
         assert repr(prepared) == (
-            f"<Corpus {folder}/train.bin: 55 tokens of uint16, 3 documents, tokenizer 'bytes', columns ['score']>"
+            f"<Corpus {folder}/train.bin: 55 tokens of uint16, 3 documents, eos_id=256, tokenizer 'bytes', "
+            "columns ['score']>"
         )
         assert repr(bare).endswith("bare.bin: 100 tokens of uint16>")
-        assert repr(counting(9, eos_id=3)) == "<Corpus the in-memory corpus: 9 tokens of int32>"
+        assert repr(counting(9, eos_id=3)) == "<Corpus the in-memory corpus: 9 tokens of int32, eos_id=3>"
         assert repr(documents_of([4], np.ones(4, bool))).endswith("1 document, a loss mask>")
         assert repr(Counting()) == "<Corpus the Counting: 100 tokens of int32>"
     bare.eos_id = 349  # which is refused once anything has asked for the documents
@@ -114,7 +115,7 @@ def test_a_sampler_prints_its_tree():
     rows = fl.Map(fl.Mix(sources, {"web": 3, "new": 1}), lambda rows, keys: rows, name="same")
     with mock.patch.object(Extents, "read", side_effect=AssertionError):
         lines = repr(rows).replace(repr(corpus), "CORPUS").splitlines()
-    assert lines[0] == "Map(name='same')" and re.fullmatch(r"  Mix\(\), weights .*web.*", lines[1])
+    assert lines[0] == "Map(name='same')" and re.fullmatch(r"  Mix\(weights .*web.*\)", lines[1])
     assert lines[2:5] == [
         "    web: Packed(seq_len=8, seed=3, overflow='split'), 6 rows an epoch, from CORPUS",
         "    new: PerEpoch(), 6 rows an epoch",
@@ -124,6 +125,22 @@ def test_a_sampler_prints_its_tree():
     assert epochs.call_count == 1
     many = fl.Mix({f"s{i}": sources["web"] for i in range(100)}, {f"s{i}": 1 for i in range(100)})
     assert "... and 92 more" in repr(many) and len(repr(many)) < 2000
+
+
+def test_wrappers_print_what_they_add_or_leave_out():
+    rows = fl.Columns(fl.Exclude(fl.Packed(documents_of([5, 3]), 8), [1]), ["_document"])
+    assert repr(rows).splitlines()[:2] == ["Columns({'_document'})", "  Exclude(1 document from row 0)"]
+    assert "1 row an epoch" in repr(rows)
+
+
+@pytest.mark.parametrize("option, kind", [("prompts", "prompts"), ("preferences", "preference pairs")])
+def test_summaries_say_what_a_corpus_was_prepared_as(tmp_path, option, kind):
+    record = {"prompt": "a", **({"completion": "b"} if option == "prompts" else {"chosen": "b", "rejected": "c"})}
+    options = {option: True, "mask_prompt": option != "prompts"}
+    fl.prepare([record], tmp_path, tokenizer="bytes", val=0, test=0, **options)
+    corpus = fl.open_corpus(tmp_path)
+    assert f"prepared as {kind}" in repr(corpus) and f"prepared as {kind}" in str(corpus.describe())
+    assert "ids        eos_id=256, vocab_size=257" in str(corpus.describe())
 
 
 def test_any_sampler_has_a_repr():
