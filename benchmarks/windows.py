@@ -1,26 +1,45 @@
-"""Random windows, until `inputs` and `targets` are ready JAX arrays."""
+"""Random windows, until `inputs` and `targets` are ready JAX arrays, or PyTorch tensors."""
 
 import mmap
 
 import jax
 import numpy as np
+import torch
 
 import fastloader as fl
 from benchmarks import peers
 from benchmarks.harness import Table, at_least, interleave, ready, tuned
 
-SIZES = {(12, 1024): 5, (64, 1024): 6, (256, 2048): 12}
+SIZES = {(12, 1024): 12, (64, 1024): 6, (256, 2048): 12}
 
 
-def check_same_work(name, take, data, shape):
-    """Shuffled windows of this corpus, with the targets one token on, as int32 on the device."""
+def check_same_work(name, take, data, shape, kind=jax.Array, dtype=np.int32):
+    """Shuffled windows of this corpus, with the targets one token on, as arrays of this kind and dtype."""
     batch = take()
-    assert all(isinstance(a, jax.Array) and (a.shape, a.dtype) == (shape, np.int32) for a in batch.values()), name
+    assert all(isinstance(a, kind) and (a.shape, a.dtype) == (shape, dtype) for a in batch.values()), name
     inputs, targets = np.asarray(batch["inputs"]), np.asarray(batch["targets"])
     assert np.array_equal(inputs[:, 1:], targets[:, :-1]) and not np.array_equal(inputs[1:, 0], targets[:-1, -1]), name
     with data.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as whole:
         # Megatron joins documents in another order, so only a short stretch need be contiguous.
         assert any(whole.find(row[:32].astype(np.uint16).tobytes()) >= 0 for row in inputs[:4]), name
+
+
+def to_pytorch(data):
+    labels, usual = ["{} x {:,}".format(*shape) for shape in SIZES], "PyTorch DataLoader"
+    others = {usual: peers.to_tensors, "DataLoader, tuned collate_fn": peers.tuned_to_tensors}
+    rows, targets = {name: [name] for name in ("fastloader", *others)}, []
+    for shape, label in zip(SIZES, labels, strict=True):
+        ours = iter(fl.Loader(fl.Windows(data.corpus(), shape[1]), shape[0], output="torch"))
+        contenders, workers = {"fastloader": ours.__next__}, {}
+        for name, make in others.items():
+            workers[name], contenders[name] = tuned(lambda n: make(data, *shape, n).__next__, peers.WORKERS)  # noqa: B023
+        for name, take in contenders.items():
+            check_same_work(name, take, data, shape, torch.Tensor, torch.int64)
+        for name, timing in (timings := interleave(contenders)).items():
+            rows[name].append(f"{timing} [{workers[name]}]" if name in workers else str(timing))
+        ratio = timings[usual].median / timings["fastloader"].median
+        targets.append(at_least(f"Windows {label} to PyTorch tensors, against DataLoader", 5, ratio))
+    return Table("Windows to int64 PyTorch tensors: time a batch", ["loader", *labels], list(rows.values())), *targets
 
 
 def run(data):
@@ -52,3 +71,4 @@ def run(data):
         15,
         ratios["DataLoader, tuned collate_fn"],
     )
+    yield from to_pytorch(data)

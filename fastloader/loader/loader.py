@@ -40,6 +40,7 @@ from fastloader.loader.order import StepOrder
 from fastloader.loader.output.compact_batch import CompactBatch, CompactOutput
 from fastloader.loader.output.host import ByLength, HostOutput, Output, pinning_device
 from fastloader.loader.output.placement import Placement
+from fastloader.loader.output.widening import WideRows
 from fastloader.loader.readahead.budget import Budget
 from fastloader.loader.schedule import Ramp, Ranges, Schedule
 from fastloader.loader.shapes import Shape, Shapes
@@ -102,8 +103,10 @@ def _format_of(filler: Filler) -> RowFormat | None:
 
 def _host_batch(builder: Builder, start: int, index: int) -> Any:
     shape = builder.shapes.at(start + index)[0]
-    form = _format_of(builder.fillers[shape.length])
+    form = _format_of(filler := builder.fillers[shape.length])
     batch = {name: shape.stacked(array) for name, array in builder.build(start + index, 1)[0].items()}
+    if isinstance(filler.rows, WideRows):
+        batch |= {name: batch[name].astype(np.int32) for name in filler.rows.narrow}
     return batch if form is None else CompactBatch.of(batch, form)
 
 
@@ -192,6 +195,8 @@ class Loader(Dataset):
             written = CompactRows(rows, with_valid=with_valid, n_chunks=n_chunks) if compact else rows
             if isinstance(written, CompactRows):
                 outputs[length] = CompactOutput(outputs[length], written.format)
+            elif output == "torch" and transform is None:
+                written = WideRows(rows)
             fillers[length] = Filler(rows, written, with_valid and not compact)
         self._builder, self._output = Builder(order, slots, fillers, transform), ByLength(outputs)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)

@@ -50,8 +50,10 @@ def pinning_device() -> int | None:
     return None
 
 
-def _tensor(torch: Any, name: str, array: NDArray[Any]) -> Any:
-    """Returns a tensor that shares the array's memory."""
+def _tensor(torch: Any, name: str, array: NDArray[Any], dtype: Any) -> Any:
+    """Returns a contiguous tensor of `dtype`, which shares the array's memory if it can."""
+    if array.dtype != dtype or not array.flags.carray:
+        array = np.array(array, dtype, order="C")
     try:
         return torch.from_numpy(array)
     except TypeError:  # ml_dtypes' floats have the same names and bits in PyTorch, but `from_numpy` refuses them
@@ -105,9 +107,7 @@ class HostOutput:
         import torch
 
         dtypes = {name: self._dtype(name, array) for name, array in batches[0].items()}
-        tensors = [
-            {n: _tensor(torch, n, np.require(a, dtypes[n], ["C", "W"])) for n, a in batch.items()} for batch in batches
-        ]
+        tensors = [{name: _tensor(torch, name, a, dtypes[name]) for name, a in batch.items()} for batch in batches]
         if self._pin_for is None:
             return tensors
         with torch.accelerator.device_index(self._pin_for):  # a new thread would otherwise start a context on device 0

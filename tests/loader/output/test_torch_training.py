@@ -107,3 +107,32 @@ def test_workers_pin_for_the_device_that_was_current_when_the_loader_was_made():
     ):
         batches = list(fl.Loader(Numbers(), 2, output="torch", pin_memory=True, stop_step=2))
     assert [batch["number"].tolist() for batch in batches] == [[0, -1], [-2, -3]] and set(selected) == {3}
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int64"])
+def test_ids_that_are_built_as_int64_equal_those_of_numpy(dtype):
+    sizes = np.random.default_rng(0).integers(1, 90, 40)
+    whole = fl.Corpus.from_arrays(np.arange(65535 - sizes.sum(), 65535).astype(dtype), np.cumsum([0, *sizes]))
+    corpus = whole.select(np.arange(40)[::-1])  # so that windows cross extents
+    packed = fl.Packed(corpus, 67, pad_id=-1)
+    for rows in [
+        fl.Windows(corpus, 67, pad=True),
+        packed,
+        fl.Padded(corpus, 99, side="left"),
+        fl.Preferences(corpus, 99),
+        fl.Exclude(packed, [3]).sampler,
+        fl.Mix({"a": packed}, {"a": 1}),
+        fl.Layout(fl.Packed(corpus, 67, shift=False), "huggingface"),
+    ]:
+        steps = {"epochs": 1} if rows.rows_per_epoch else {"stop_step": 3}
+        ours, plain = (fl.Loader(rows, 7, output=output, **steps) for output in ("torch", "numpy"))
+        assert_same(list(ours), list(plain))
+        assert (batch := ours.batch_at(0)).get("inputs", batch.get("labels")).dtype == torch.int64
+        assert all(ours.as_map_dataset()[0][name].dtype == array.dtype for name, array in plain.batch_at(0).items())
+
+
+def test_large_int64_batches_bypass_the_cache_and_still_refuse_large_ids():
+    rows = fl.Windows(fl.Corpus.from_arrays(np.arange(1 << 21, dtype=np.int32)), 2047)
+    assert_same(fl.Loader(rows, 600, output="torch").batch_at(0), rows.rows(range(600)))
+    with refuses(ValueError, 2**40):
+        fl.Loader(fl.Windows(fl.Corpus.from_arrays(np.full(99, 2**40)), 40), 2, output="torch").batch_at(0)
