@@ -6,10 +6,12 @@ import os
 import types
 import warnings
 
-import grain
 import jax
 import numpy as np
 import torch
+
+from fastloader.cli import peers as shared
+from fastloader.cli.peers import Windows, collate_narrow, torch_loader
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 warnings.simplefilter("ignore")
@@ -19,57 +21,20 @@ CORES = len(os.sched_getaffinity(0))
 WORKERS = sorted({0, 1, 2, CORES // 2, CORES})
 
 
-def place(windows):
-    """From `[batch, seq_len + 1]` ids of any dtype."""
-    return jax.device_put({"inputs": windows[:, :-1].astype(np.int32), "targets": windows[:, 1:].astype(np.int32)})
+place = shared.placer("jax")
 
 
-class Windows:
-    def __init__(self, tokens, seq_len):
-        self.tokens, self.seq_len = tokens, seq_len
-
-    def __len__(self):
-        return (len(self.tokens) - 1) // self.seq_len
-
-    def __getitem__(self, i):
-        return self.tokens[i * self.seq_len : (i + 1) * self.seq_len + 1]
+def _over_tokens(peer):
+    return lambda data, *arguments: peer(data.tokens(), *arguments)
 
 
-def _collate(windows):
-    """Still 16 bits wide, in a tensor: the cheapest way out of a worker."""
-    return torch.from_numpy(np.stack(windows).view(np.int16))
-
-
-def torch_loader(dataset, batch_size, workers, kind=torch.utils.data.DataLoader, collate=_collate, shuffle=True):
-    return kind(
-        dataset,
-        batch_size,
-        shuffle,
-        num_workers=workers,
-        collate_fn=collate,
-        drop_last=True,
-        persistent_workers=workers > 0,
-    )
+pytorch, tuned_pytorch, grain_dataset, grain_pipeline = map(
+    _over_tokens, (shared.pytorch, shared.tuned_pytorch, shared.grain_dataset, shared.grain_pipeline)
+)
 
 
 def _endless(loader):
     return (place(batch.numpy().view(np.uint16)) for _ in itertools.count() for batch in loader)
-
-
-class Pairs(Windows):
-    def __getitem__(self, i):
-        window = torch.from_numpy(super().__getitem__(i).astype(np.int32))
-        return window[:-1], window[1:]
-
-
-def pytorch(data, batch_size, seq_len, workers):
-    """As it is usually written: a pair of tensors for each sample, and the default `collate_fn`."""
-    loader = torch_loader(Pairs(data.tokens(), seq_len), batch_size, workers, collate=None)
-    return (jax.device_put({"inputs": x.numpy(), "targets": y.numpy()}) for _ in itertools.count() for x, y in loader)
-
-
-def tuned_pytorch(data, batch_size, seq_len, workers):
-    return _endless(torch_loader(Windows(data.tokens(), seq_len), batch_size, workers))
 
 
 def stateful_loader(data, batch_size, seq_len, workers):
@@ -80,15 +45,6 @@ def stateful_loader(data, batch_size, seq_len, workers):
 
 def torchdata(data, batch_size, seq_len, workers):
     return _endless(stateful_loader(data, batch_size, seq_len, workers))
-
-
-def grain_dataset(data, batch_size, seq_len, threads):
-    examples = grain.MapDataset.source(Windows(data.tokens(), seq_len)).shuffle(0).repeat()
-    return examples.batch(batch_size, batch_fn=np.stack).to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
-
-
-def grain_pipeline(data, batch_size, seq_len, threads):
-    return map(place, grain_dataset(data, batch_size, seq_len, threads))
 
 
 def nanogpt(data, batch_size, seq_len, _):
@@ -145,7 +101,9 @@ def litdata_loader(data, batch_size, seq_len, workers):
         cache.done()
         cache.merge()
     dataset = StreamingDataset(str(folder), item_loader=TokensLoader(seq_len + 1), shuffle=True, drop_last=True)
-    return StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers, collate_fn=_collate, drop_last=True)
+    return StreamingDataLoader(
+        dataset, batch_size=batch_size, num_workers=workers, collate_fn=collate_narrow, drop_last=True
+    )
 
 
 def litdata(data, batch_size, seq_len, workers):

@@ -26,13 +26,13 @@ def check_same_work(name, take, data, shape, kind=jax.Array, dtype=np.int32):
 
 def to_pytorch(data):
     labels, usual = ["{} x {:,}".format(*shape) for shape in SIZES], "PyTorch DataLoader"
-    others = {usual: peers.to_tensors, "DataLoader, tuned collate_fn": peers.tuned_to_tensors}
+    others = {usual: peers.pytorch, "DataLoader, tuned collate_fn": peers.tuned_pytorch}
     rows, targets = {name: [name] for name in ("fastloader", *others)}, []
     for shape, label in zip(SIZES, labels, strict=True):
         ours = iter(fl.Loader(fl.Windows(data.corpus(), shape[1]), shape[0], output="torch"))
         contenders, workers = {"fastloader": ours.__next__}, {}
         for name, make in others.items():
-            workers[name], contenders[name] = tuned(lambda n: make(data, *shape, n).__next__, peers.WORKERS)  # noqa: B023
+            workers[name], contenders[name] = tuned(lambda n: make(data, *shape, n, "torch").__next__, peers.WORKERS)  # noqa: B023
         for name, take in contenders.items():
             check_same_work(name, take, data, shape, torch.Tensor, torch.int64)
         for name, timing in (timings := interleave(contenders)).items():
