@@ -84,11 +84,11 @@ class LoaderIterator(ClosingIterator):
         with self._lock:
             self._check_open()
             if self._results is None and self._step < self._stop:
-                self._start()
+                self._start(self._step)
 
-    def _start(self) -> None:
-        builder, output, gate, steps = self._builder, self._output, self._gate, range(self._step, self._stop)
-        tasks = Tasks(self._workers, self._step, self._stop)
+    def _start(self, step: int) -> None:
+        builder, output, gate, steps = self._builder, self._output, self._gate, range(step, self._stop)
+        tasks = Tasks(self._workers, step, self._stop)
         ahead = self._read_ahead = ReadAhead(
             builder, steps, self._workers.steps_ahead, self._budget, self._traffic, gate
         )
@@ -168,10 +168,26 @@ class LoaderIterator(ClosingIterator):
 
     def set_state(self, state: State) -> None:
         """Resumes from a state saved on any number of hosts. It is refused if the steps before it would differ."""
-        step = step_of(self._builder.sampler, self._builder.schedule, state)
         with self._lock:
-            self._release()
+            if (early := self._step_to_start_early(state)) is not None:
+                self._start(early)
+            try:
+                step = step_of(self._builder.sampler, self._builder.schedule, state)
+            except BaseException:
+                if early is not None:
+                    self._release()
+                raise
+            if early is None:
+                self._release()
             self._step, self._forked = step, False  # the next step starts threads of this process
+
+    def _step_to_start_early(self, state: Any) -> int | None:
+        """From a bucket, the first batch is fetched while a state is checked, unless that would run a user's code."""
+        builder, step = self._builder, state.get("step") if isinstance(state, Mapping) else None
+        is_idle = self._results is None and not (self._closed or self._forked)
+        is_safe = builder.transform is None and not builder.sampler.runs_user_code
+        is_valid = type(step) is int and 0 <= step < self._stop
+        return step if self._budget.is_remote and self._workers.threads and is_idle and is_safe and is_valid else None
 
     def state_dict(self) -> dict[str, str]:
         """The state for PyTorch's checkpointers, as one string.
