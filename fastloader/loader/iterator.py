@@ -168,6 +168,8 @@ class LoaderIterator(ClosingIterator):
 
     def set_state(self, state: State) -> None:
         """Resumes from a state saved on any number of hosts. It is refused if the steps before it would differ."""
+        if isinstance(state, Mapping) and _STATE_KEY in state:
+            state = _parsed(state[_STATE_KEY], "The state_dict")
         with self._lock:
             if (early := self._step_to_start_early(state)) is not None:
                 self._start(early)
@@ -197,9 +199,8 @@ class LoaderIterator(ClosingIterator):
         return {_STATE_KEY: json.dumps(self.get_state())}
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Resumes from the result of `state_dict`, or of `get_state`."""
-        is_text = isinstance(state_dict, Mapping) and _STATE_KEY in state_dict
-        self.set_state(_parsed(state_dict[_STATE_KEY], "The state_dict") if is_text else state_dict)
+        """PyTorch's name for `set_state`. Both take the result of `state_dict` or of `get_state`."""
+        self.set_state(state_dict)
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Saves the state for Orbax. Grain writes a file for each process, so cannot restore on another number."""

@@ -205,7 +205,7 @@ class Loader(Dataset):
         self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), order.footprints, hosts)
         shown: dict[str, Any] = {"batch_size": batch_size, "lengths": list(self._schedule.lengths.values())}
         shown |= {"epochs": epochs, "microbatches": microbatches, "balance": balance, "compact": compact}
-        shown |= {"output": output}
+        shown |= {"drop_remainder": drop_remainder, "output": output}
         self._summary = ", ".join(f"{name}={value!r}" for name, value in shown.items() if value)
         self._summary += f", rank={rank}, world_size={world_size}" if world_size else ""
 

@@ -22,6 +22,9 @@ def test_a_loader_and_its_iterator_say_where_they_are():
         next(batches)
         assert "at step 1 of 31, gave 1," in repr(batches)
     assert "closed" in repr(batches)
+    (resumed := iter(loader)).set_state(batches.state_dict())
+    assert resumed.step == 1
+    assert "drop_remainder=True" in repr(fl.Loader(rows, 4, epochs=1, drop_remainder=True, output="numpy"))
     endless = fl.Loader(rows, 4, start_step=1000, output="numpy")
     assert "steps from 1,000 on" in repr(endless) and "at step 1,000, gave 0" in repr(iter(endless))
 
