@@ -37,9 +37,11 @@ def write_conversations(path, text, turns, n_characters):
 
 def ours(source, out, processes):
     """Seconds, and the numbers of tokens and of learned tokens."""
+    model = hub.fetch(MODEL, "tokenizer.json").parent  # from the disk, as the peer's is
+    hub.fetch(MODEL, "tokenizer_config.json")
     with ProcessPool(usable_cores()) as pool:
         options = {"executor": pool, "workers": usable_cores()} if processes else {}
-        seconds = once(lambda: fl.prepare(source, out, tokenizer=MODEL, chat=True, val=0, test=0, **options))
+        seconds = once(lambda: fl.prepare(source, out, tokenizer=model, chat=True, val=0, test=0, **options))
     corpus = fl.open_corpus(out)
     counts = corpus.n_tokens, int(corpus.loss_mask(0, corpus.n_tokens).sum())
     shutil.rmtree(out)

@@ -18,7 +18,7 @@ COMMON_TOKENS = {
 
 
 def vocabulary_digest(ids: Mapping[str, int]) -> str:
-    return hashlib.sha256(json.dumps(sorted((i, token) for token, i in ids.items())).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(sorted(zip(ids.values(), ids, strict=True))).encode()).hexdigest()
 
 
 class Tokenizer(abc.ABC):

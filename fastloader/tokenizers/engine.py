@@ -1,5 +1,6 @@
 """One interface over `tokenizers` 1.x and the 0.2x releases that `transformers` pins."""
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,14 @@ class Engine:
             self._inner.no_padding()
             self._inner.no_truncation()
             self._inner.encode_special_tokens = not parse_special
+
+    def parsing_special(self, definition: str) -> "Engine":
+        """Returns this engine with `parse_special`. From 1.0 that is an option of each call, so nothing is built."""
+        if not self._compiled:
+            return Engine(definition, parse_special=True)
+        other = copy.copy(self)
+        other._options = self._options | {"encode_special_tokens": False}
+        return other
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
         if self._compiled:

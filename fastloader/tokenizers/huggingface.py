@@ -171,7 +171,7 @@ class HuggingFace(Tokenizer):
         With `has_escapes`, it removes `ESCAPE` after it has looked for special tokens.
         """
         if not has_escapes:
-            return Engine(self._definition, parse_special=True)
+            return self._engine.parsing_special(self._definition)
         definition = json.loads(self._definition)
         steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, definition.get("normalizer")]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}

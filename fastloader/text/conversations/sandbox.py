@@ -84,6 +84,7 @@ def _add_limits(node: Any, parent: Any = None) -> Any:
 
 def compile_template(text: str, filters: dict[str, Any], functions: dict[str, Any]) -> Any:
     """Returns a Jinja template, which must be rendered with the variable `STEPS`."""
+    from jinja2.runtime import LoopContext
     from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
     from jinja2.utils import Namespace
 
@@ -124,9 +125,11 @@ def compile_template(text: str, filters: dict[str, Any], functions: dict[str, An
             return checked_result(name, super().call(context, function, *args, **kwargs))
 
         def getattr(self, obj: Any, attribute: str) -> Any:
-            """Reads `message.role` without the exception that Jinja would raise and catch first."""
+            """Reads `message.role` without the exception that Jinja would raise and catch first, and `loop.last` unchecked."""
             if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
                 return obj[attribute]
+            if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+                return getattr(obj, attribute)
             return super().getattr(obj, attribute)
 
         def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

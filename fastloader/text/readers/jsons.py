@@ -20,9 +20,11 @@ def _too_deep() -> Fault:
     return Fault("nested too deeply", f"the limit is {MAX_DEPTH} levels of nesting. Flatten the record")
 
 
-def _check_depth(value: Any) -> Any:
-    """Returns `value`, or a `Fault` if it is nested more than `MAX_DEPTH` levels deep."""
+def _check_depth(value: Any, line: bytes | None = None) -> Any:
+    """Returns `value`, or a `Fault` if it is nested more than `MAX_DEPTH` levels deep. `line` is its JSON."""
     if type(value) is dict and _CONTAINERS.isdisjoint(map(type, value.values())):
+        return value
+    if line and line.count(b"[") + line.count(b"{") <= MAX_DEPTH:
         return value
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -138,7 +140,7 @@ def json_lines(infile: OpenInput) -> Records:
     # Parsing bytes avoids decoding each line twice.
     for line in read_lines(infile, infile.bytes) if infile.span is None else read_span(infile, infile.span):
         try:
-            record = too_large() if line is None else _check_depth(orjson.loads(line))
+            record = too_large() if line is None else _check_depth(orjson.loads(line), line)
         except ValueError:  # retry with the tolerant parser, treating a lone carriage return as a line ending
             for number, part in enumerate((line or b"").splitlines(keepends=True)):
                 infile.line += number > 0
