@@ -18,7 +18,7 @@ from fastloader.io.paths import PathLike
 from fastloader.io.remote.client import check_options
 from fastloader.prepare.joining import join
 from fastloader.prepare.repeats import CALL, call_digest, finished_manifest
-from fastloader.prepare.runner import Runner, check_executor, workers_for
+from fastloader.prepare.runner import Runner, check_executor, start_early, workers_for
 from fastloader.prepare.sampling import DIVISIBLE, Sample
 from fastloader.prepare.splits import Fractions, check_fractions, make_splits
 from fastloader.prepare.tally import Tally
@@ -205,6 +205,7 @@ def prepare(
             inputs, config=config, split=split, any_type=bool(format), out=folder.path, storage_options=storage_options
         )
         listed.list_datasets()
+        start_early(executor, listed.total_bytes)
         encoder = Encoder.for_tokenizer(tokenizer, eos_token=eos_token, bos=bos, bos_token=bos_token, tuning=tuning)
         encoder, choices = (
             encoder.with_fim(fim, seed),

@@ -76,10 +76,10 @@ class _Batch:
 
 
 def _batches(job: Job, documents: Iterable[Document], outcome: Outcome) -> Iterator[_Batch]:
-    pending, is_cut = [_Batch(label) for label in range(3)], job.encoder.cutter is not None
+    pending, cutter, can_cut = [_Batch(label) for label in range(3)], job.encoder.cutter, job.encoder.can_cut
     for document in documents:
         batch, n_bytes, n_skipped = pending[label := job.label(document)], 0, document.n_skipped
-        for fragment in job.encoder.arranged(document.fragments) if is_cut else document.fragments:
+        for fragment in cutter.arranged(document.fragments, can_cut) if cutter else document.fragments:
             if not outcome.n_documents:
                 outcome.tokenized, outcome.first_origin = bool(fragment.ids), (document.path, document.line)
             elif bool(fragment.ids) != outcome.tokenized:

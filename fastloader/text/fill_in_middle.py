@@ -65,11 +65,6 @@ def _special_id(tokenizer: Tokenizer, token: str) -> int:
     return found
 
 
-@functools.lru_cache(maxsize=64)
-def _array(*ids: int) -> NDArray[Any]:
-    return np.array(ids, np.uint32)
-
-
 def _texts_between(fragments: Iterable[Fragment], start: int, stop: int) -> Iterator[str]:
     for fragment in fragments:
         yield fragment.text[max(start, 0) : stop]
@@ -108,6 +103,13 @@ class Cutter:
         leaked = {i: token for i, token, own in zip(ids, tokens, encoded, strict=True) if i in own}
         return Cutter(fim, seed, ids, () if bos_id is None else (bos_id,), _LEAD * (both != lead + word), leaked)
 
+    @functools.cached_property
+    def _marks(self) -> list[NDArray[Any]]:
+        """The ids before each of the three parts, with the prefix first and then with the suffix first."""
+        prefix, middle, suffix = self.ids
+        both = (*self.start, prefix), (suffix,), (middle,), (*self.start, prefix, suffix), (middle,), ()
+        return [np.array(ids, np.uint32) for ids in both]
+
     def arranged(self, fragments: Iterable[Fragment], can_cut: CanCut) -> Iterable[Fragment]:
         """Returns a document's fragments as they are, or those of its three parts in their new order."""
         digest, n = hashlib.sha256(self.seed.to_bytes(8, "little")), 0
@@ -119,23 +121,21 @@ class Cutter:
         chance, order, a, b = _DRAWS.unpack(digest.digest())
         if chance >= self.fim.rate * 2**64:
             return fragments
-        (a, b), (prefix, middle, suffix) = sorted((a % (n + 1), b % (n + 1))), self.ids
+        a, b, marks = a % (n + 1), b % (n + 1), self._marks
+        a, b = (a, b) if a < b else (b, a)
         if order < self.fim.suffix_first * 2**64:
-            parts = (_array(*self.start, prefix, suffix), b, n), (_array(middle), 0, a), (_array(), a, b)
+            parts = (marks[3], b, n, False), (marks[4], 0, a, False), (marks[5], a, b, True)
         else:
-            parts = (_array(*self.start, prefix), 0, a), (_array(suffix), b, n), (_array(middle), a, b)
+            parts = (marks[0], 0, a, False), (marks[1], b, n, False), (marks[2], a, b, True)
         if len(text := fragment.text) < n:
             return self._long_parts(fragments, parts, can_cut)
-        return [
-            Fragment(text[start:stop], self.context if start else "", i == 2, marks=marks)
-            for i, (marks, start, stop) in enumerate(parts)
-        ]
+        return [Fragment(text[i:j], self.context if i else "", last, marks=own) for own, i, j, last in parts]
 
     def _long_parts(
-        self, fragments: Iterable[Fragment], parts: Iterable[tuple[NDArray[Any], int, int]], can_cut: CanCut
+        self, fragments: Iterable[Fragment], parts: Iterable[tuple[NDArray[Any], int, int, bool]], can_cut: CanCut
     ) -> Iterator[Fragment]:
-        for i, (marks, start, stop) in enumerate(parts):
+        for marks, start, stop, last in parts:
             for own in split_document(_texts_between(fragments, start, stop), False, can_cut, keep_blank=True):
                 if not own.context:
                     own = own._replace(context=self.context if start else "", marks=marks)
-                yield own._replace(last=own.last and i == 2)
+                yield own._replace(last=own.last and last)

@@ -125,7 +125,7 @@ def compile_template(text: str, filters: dict[str, Any], functions: dict[str, An
             return checked_result(name, super().call(context, function, *args, **kwargs))
 
         def getattr(self, obj: Any, attribute: str) -> Any:
-            """Reads `message.role` without the exception that Jinja would raise and catch first, and `loop.last` unchecked."""
+            """Reads `message.role` without raising and catching an exception first, and `loop.last` unchecked."""
             if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
                 return obj[attribute]
             if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
