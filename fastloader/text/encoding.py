@@ -202,7 +202,9 @@ class Encoder:
             return {}
         counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
         return {
-            f"places where text became the special token {token}": int(counts[i])
+            f"places where text became the special token {token if token.isprintable() else repr(token)}": int(
+                counts[i]
+            )
             for i, token in leaked.items()
             if counts[i]
         }

@@ -61,6 +61,8 @@ def _special_id(tokenizer: Tokenizer, token: str) -> int:
         raise BadValueError(
             f"fim names {token!r}, but the tokenizer {tokenizer.name!r} has no such special token. Name three that it "
             f"has{f', such as {likely[:4]}' * bool(likely)}, or add them to it and pass that tokenizer."
+            + " With 'bytes', use control characters: '\\x01' in Python, or $'\\x01' in a shell."
+            * (tokenizer.name == "bytes")
         )
     return found
 

@@ -92,11 +92,25 @@ def test_records_of_text_or_json(tmp_path, run, options):
             read(records)
 
 
+def test_a_bad_first_record_costs_only_itself(tmp_path, run):
+    for first, good in (CAFE[:9], TWO), (b"\n\0", TWO), (b"words", b'{"text": "Two"}'):
+        corpus = run(write(tmp_path / "a.array_record", [first, good, good]), tokenizer="bytes", on_error="skip")
+        assert documents(corpus) == [[*b"Two", 256]] * 2 and sum(run.manifest.skipped.values()) == 1
+
+
+def test_inputs_beside_targets_are_refused_with_advice(tmp_path, run):
+    entries = (b"\n%c\n%c%b\x12\5\x1a\3\n\1\7" % (len(key) + 9, len(key), key) for key in (b"inputs", b"targets"))
+    features = b"".join(entries)
+    for text_field in None, "targets":
+        with refuses(ValueError, "two halves", "{'input_ids': inputs + targets}"):
+            run(write(tmp_path / "a.array_record", [b"\n%c%b" % (len(features), features)]), text_field=text_field)
+
+
 def test_damage_is_refused(tmp_path):
     data = write(path := tmp_path / "a.array_record", [CAFE, TWO] * 3, "group_size:1,uncompressed").read_bytes()
     for i, damaged in enumerate([data[:1000], data[:-1000], data.replace(b"Two", b"Ten"), b"plain words"]):
         path.write_bytes(damaged)
-        with refuses(ValueError, path.name, "damaged file"):
+        with pytest.raises(fl.FastloaderError, match=rf"{path.name}.*damaged file: \w"):
             prepare_bytes(path, tmp_path / str(i))
 
 

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import tempfile
+from collections import Counter
 from typing import Any
 
 from fastloader.corpus.tokenized import FIELDS, IDS
@@ -15,6 +16,7 @@ from fastloader.text.readers.jsons import parse_line
 
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\n]*"\s*:')
 _BINARY = re.compile(rb"[\0-\x08]")
+_VOTERS = 16
 _DECODE_THEM = "Decode the records yourself and pass them as an iterable"
 _OTHER_NAMES_OF_IDS = ("text", "ids", "tokens", "token_ids", "targets")
 _ALWAYS_LISTS = (*FIELDS, "_ids", "_mask", "seq_lengths", "seq_start_id")
@@ -60,9 +62,16 @@ def _entries(data: bytes) -> Any:
     return ()
 
 
-def _kind_of(data: bytes) -> str:
-    is_example = any(entry.feature.ListFields() for entry in _entries(data))
-    return "example" if is_example else "json" if _JSON_OBJECT.match(data) else "text"
+def _kind_of(reader: Any) -> str:
+    """Tells what the records are from the first few, so that one damaged record does not decide it."""
+    votes: Counter[str] = Counter()
+    with contextlib.closing(reader), contextlib.suppress(RuntimeError, IndexError):  # reading reports the damage
+        for data in (reader.read() for _ in range(min(reader.num_records(), _VOTERS))):
+            if any(entry.feature.ListFields() for entry in _entries(data)):
+                return "example"
+            if data.strip():
+                votes["json" if _JSON_OBJECT.match(data) else "text"] += 1
+    return max(votes, key=votes.__getitem__, default="text")
 
 
 def _text_or_json(infile: OpenInput, data: bytes, kind: str) -> Any:
@@ -95,6 +104,13 @@ def _example(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
             features[IDS] = features.pop(found[0])
         elif wanted.text == (found[0],):
             return Fault("text is not a string", f"{found[0]!r} holds ids. To store them, pass text_field={IDS!r}")
+    elif (
+        found and IDS not in features and not any(features[n].HasField("strings") for n in wanted.text if n in features)
+    ):
+        joined = f"{{{IDS!r}: inputs + {found[0]}}}, with a 'loss_mask' if only the second are to be learned"
+        return Fault(
+            "unknown schema", f"'inputs' and {found[0]!r} are two halves of a document. {_DECODE_THEM} of {joined}"
+        )
     record: dict[str, Any] = {}
     for name, feature in features.items():
         if feature.HasField("ints") or feature.HasField("floats"):
@@ -112,7 +128,7 @@ def _example(data: bytes, wanted: Wanted) -> dict[str, Any] | Fault:
 
 
 def array_records(infile: OpenInput, wanted: Wanted, given_format: str | None) -> Records:
-    """The first record that is not blank says what all of them are, unless the format is given as text or JSON.
+    """All the records of a file are of one kind, which `given_format` may name as text or JSON.
 
     The library opens only paths, so a file that is not on this disk, or is in an archive, is copied there first.
     """
@@ -121,17 +137,19 @@ def array_records(infile: OpenInput, wanted: Wanted, given_format: str | None) -
     in_place = os.path.isabs(infile.name) and not infile.compressed and infile.bytes.seekable()
     with contextlib.nullcontext(infile) if in_place else on_disk(infile, tempfile.NamedTemporaryFile) as file:
         try:
-            with contextlib.closing(library.ArrayRecordReader(file.name, "max_parallelism:0")) as reader:
+            reopen = functools.partial(library.ArrayRecordReader, file.name, "max_parallelism:0")
+            kind = kind or _kind_of(reopen())
+            with contextlib.closing(reopen()) as reader:
                 for number in range(n := reader.num_records()):
                     data = reader.read()
-                    kind = kind or (_kind_of(data) if data.strip() else None)
                     yield (
                         infile.line,
-                        _example(data, wanted) if kind == "example" else _text_or_json(infile, data, kind or "text"),
+                        _example(data, wanted) if kind == "example" else _text_or_json(infile, data, kind),
                     )
                     infile.line += 1
                     if in_place and (number % 1024 == 0 or number == n - 1):
                         infile.bytes.seek(infile.size * (number + 1) // n)  # shows progress
                         infile.bytes.peek(1)  # raises if the file has changed
         except (RuntimeError, IndexError) as error:
-            raise Fault("damaged file", f"{error!s:.300}. Copy the file again") from error
+            problem = f"{error!s:.300}".strip() or "its index cannot be read, as when its end is missing"
+            raise Fault("damaged file", f"{problem}. Copy the file again") from error
