@@ -27,7 +27,7 @@ def loader_of(corpus, kind=fl.Windows, seed=0, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name, kind", [("a.bin", fl.Windows), ("own/train", fl.Packed)])
-def test_a_resume_takes_four_round_trips(server, remote, folder, name, kind):
+def test_a_resume_takes_three_round_trips(server, remote, folder, name, kind):
     with iter(loader_of(fl.open_corpus(folder / name), kind, start_step=50)) as batches:
         state, expected = batches.get_state(), next(batches)
     next(iter(loader_of(remote.open(name), kind)))  # compiles
@@ -36,7 +36,7 @@ def test_a_resume_takes_four_round_trips(server, remote, folder, name, kind):
     with iter(loader_of(remote.open(name), kind)) as batches:
         batches.set_state(state)
         assert_same(next(batches), expected)
-        assert time.monotonic() - started < 5
+        assert time.monotonic() - started < 4
 
 
 def test_a_refused_state_leaves_the_iterator_where_it_was_and_runs_no_transform(remote, folder):
