@@ -81,6 +81,8 @@ def bos_and_settings(contents: Contents) -> tuple[int | None, dict[str, Any]]:
             "Write each part on its own, and concatenate the copies."
         )
     settings: dict[str, Any] = {NO_DOCUMENTS: True} if contents.documents is None else {}
+    if {shard.prompts for shard in contents.shards_by_store().values()} == {True}:
+        settings["prompts"] = True
     if (numbers := contents.preference_numbers) is not None:
         paired = len(numbers) % 2 == 0 and bool(are_pairs(numbers[::2], numbers[1::2]).all())
         settings |= {IS_TUNING: True, "preferences": paired}

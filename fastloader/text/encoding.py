@@ -1,6 +1,7 @@
 """`Encoder`: turns fragments of documents into token ids and loss masks, and adds the start and end tokens."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -102,7 +103,8 @@ class Encoder:
             )
         if bos and chat:
             raise BadValueError(
-                "Cannot use bos=True: the chat template already adds the start token. Remove that option."
+                "Cannot use bos=True: with chat=True, only the chat template adds a start token. Remove that option. "
+                "If the template reads bos_token and the tokenizer does not name one, pass bos_token=."
             )
         bos_id = tokenizer.bos_id if bos else None
         if bos_token is not None:
@@ -117,6 +119,13 @@ class Encoder:
             raise BadValueError(
                 f"{tokenizer.name!r} has ids up to {tokenizer.vocab_size - 1}, which do not fit int32. "
                 "Use another tokenizer."
+            )
+        if dropped := tokenizer.dropped_characters:
+            logging.getLogger("fastloader").warning(
+                "The tokenizer %r leaves out the characters that it has no token for, such as %r, and those are not "
+                "counted. Train it with an unk_token, or with initial_alphabet=ByteLevel.alphabet().",
+                tokenizer.name,
+                dropped[:10],
             )
         return cls(RecordedTokenizer.of(tokenizer), tokenizer.digest, eos_id, bos_id, tuning, is_default, option)
 
@@ -201,13 +210,8 @@ class Encoder:
         if not (leaked := tokenizer.leaked_tokens | (self.cutter.leaked if self.cutter else {})):
             return {}
         counts = np.bincount(np.concatenate(bodies), minlength=tokenizer.vocab_size)
-        return {
-            f"places where text became the special token {token if token.isprintable() else repr(token)}": int(
-                counts[i]
-            )
-            for i, token in leaked.items()
-            if counts[i]
-        }
+        shown = {i: token if token.isprintable() else repr(token) for i, token in leaked.items() if counts[i]}
+        return {f"places where text became the special token {token}": int(counts[i]) for i, token in shown.items()}
 
     def _join_ids(self, fragments: list[Fragment]) -> Encoded:
         """Always gives a mask and a dtype that holds any id, since other workers' records may need them."""

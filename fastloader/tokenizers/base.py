@@ -45,6 +45,11 @@ class Tokenizer(abc.ABC):
         """The special tokens that `encode` can produce even from ordinary text, by id."""
         return {}
 
+    @cached_property
+    def dropped_characters(self) -> str:
+        """Some common characters that `encode` leaves out."""
+        return ""
+
     @property
     def added_tokens(self) -> list[str]:
         """The tokens that were added to the learned vocabulary, whether or not they are marked as special."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastloader.errors import BadValueError
+
 
 def is_compiled() -> bool:
     """Whether the installed `tokenizers` is 1.0 or later, which is many times faster than tiktoken."""
@@ -54,9 +56,17 @@ class Engine:
         return other
 
     def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        if self._compiled:
-            return [np.from_dlpack(e.ids_dlpack) for e in self._inner.encode_batch(list(texts), **self._options)]
-        return [np.array(e.ids, np.int64) for e in self._inner.encode_batch_fast(list(texts), **self._options)]
+        encode = self._inner.encode_batch if self._compiled else self._inner.encode_batch_fast
+        try:
+            encodings = encode(list(texts), **self._options)
+        except Exception as error:  # `tokenizers` raises plain `Exception`
+            if "unk" not in str(error).lower():
+                raise
+            raise BadValueError(
+                f"The tokenizer has no token for some of the text ({error}). Give its model an unk_token, and add "
+                "that token to the model's vocabulary, as a trainer's special_tokens= does."
+            ) from None
+        return [np.from_dlpack(e.ids_dlpack) if self._compiled else np.array(e.ids, np.int64) for e in encodings]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))

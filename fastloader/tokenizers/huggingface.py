@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import string
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,8 @@ OTHER_FILES = CONFIG, _TOKEN_MAP, _TEMPLATE, _TOOL_TEMPLATE
 # Inside the text of a special token, this private-use character keeps it ordinary text. See `chat_engine`.
 ESCAPE = "\U0010fffa"
 _MAX_UNUSED_IDS = 1 << 16
+_COMMON_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "\xe9\u044f\u2019\u4e2d\U0001f600"
+_WORD_MARKS = " \u2581\u0120"  # how a space before a word is written
 
 Find = Callable[[str], tuple[object, bytes] | None]  # from a standard file name to that file's path and content
 
@@ -73,10 +76,13 @@ class HuggingFace(Tokenizer):
         except Exception as error:  # `tokenizers` raises plain `Exception`
             raise BadValueError(f"{file[0]} is not a usable tokenizer.json ({error}). Pass a valid one.") from None
         self._ids = self._engine.vocabulary()
+        if not self._ids:
+            raise BadValueError(f"The tokenizer {name!r} has no tokens. Train it, or load one that has been trained.")
         self._listed_ids = self._ids  # without the tokens that only the config defines
         self.digest = hashlib.sha256(self._definition.encode()).hexdigest()
         model = definition["model"]
         self._unknown_id = self._ids.get(model.get("unk_token"), model.get("unk_id"))
+        self._may_drop = "merges" in model and model.get("unk_token") is None
 
         self._config: dict[str, Any] = {}
         if config := find(CONFIG):
@@ -146,6 +152,14 @@ class HuggingFace(Tokenizer):
             for token, ids in encoded
             if self._ids[token] in ids or self._ids[token] == self._unknown_id
         }
+
+    @cached_property
+    def dropped_characters(self) -> str:
+        """A BPE model with no unknown token leaves out what its vocabulary lacks, with no error."""
+        if not self._may_drop:
+            return ""
+        decoded = (self.decode(ids.tolist()).strip(_WORD_MARKS) for ids in self.encode(_COMMON_CHARACTERS))
+        return "".join(c for c, text in zip(_COMMON_CHARACTERS, decoded, strict=True) if not text or "\ufffd" in text)
 
     @property
     def added_tokens(self) -> list[str]:

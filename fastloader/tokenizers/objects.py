@@ -51,7 +51,7 @@ def files_of(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
             RANK_FILE: b"".join(b"%b %d\n" % (word, rank) for rank, word in ranks),
             ENCODING_FILE: json.dumps(rest, sort_keys=True).encode(),
         }
-    if _is_a(tokenizer, "tokenizers", "Tokenizer"):
+    if _is_a(tokenizer, "tokenizers", "Tokenizer") or _is_a(tokenizer, "tokenizers.implementations", "BaseTokenizer"):
         return "<tokenizers.Tokenizer>", {DEFINITION: _definition(tokenizer)}
     if _is_a(backend := getattr(tokenizer, "backend_tokenizer", None), "tokenizers", "Tokenizer"):
         config = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}

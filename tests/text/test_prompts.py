@@ -51,6 +51,7 @@ def test_named_fields_and_kept_answers(run, tmp_path, kind):
     for field, expected in (None, "t"), ("problem", "p"), (["problem", "solution"], "p"), ("dialog", "a\n\nb\n\nc"):
         corpus = run(path, prompts=True, tokenizer="bytes", text_field=field, keep="solution", bos=True)
         assert texts(corpus) == [f"<|endoftext|>{expected}"] and corpus.column("solution").tolist() == ["s"]
+    assert texts(run(path, prompts=True, tokenizer="bytes", text_field=["problem", "absent_reply"])) == ["p"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,7 @@ def test_refusals(run, chat, tmp_path):
     (lines := tmp_path / "a.txt").write_text("one\ntwo\n")
     for inputs, options, words in [
         ([{"messages": [reply("r")]}], {}, "no prompt"),
+        ([{"prompt": "", "answer": "r"}], {}, "Fill in the prompt"),
         ([{"problem": "p"}], {}, "text_field="),
         ([{"input_ids": [1]}], {}, "remove prompts=True"),
         ([{"prompt": "p"}], {"preferences": True}, "Remove preferences=True"),
@@ -98,3 +100,10 @@ def test_refusals(run, chat, tmp_path):
     flags = "--prompts", "--separator", r"\n", "--val=0", "--test=0", "--tokenizer=bytes", "--bos-token=>"
     assert main(["prepare", str(lines), "--out", str(tmp_path / "lines"), *flags]) == 0
     assert texts(fl.open_corpus(tmp_path / "lines")) == [">one", ">two"]
+
+
+def test_a_copy_of_prompts_says_that_it_holds_prompts(run, tmp_path):
+    corpus = run([{"prompt": "a"}, {"prompt": "b"}], prompts=True, tokenizer="bytes")
+    fl.write_corpus(tmp_path / "copy", corpus.select([1]))
+    copy = fl.open_corpus(tmp_path / "copy")
+    assert texts(copy) == ["b"] and "prompts" in repr(copy).replace(str(tmp_path), "")

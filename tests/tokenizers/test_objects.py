@@ -1,6 +1,7 @@
 """`tokenizer=` takes the objects of other libraries, and a corpus keeps them."""
 
 import dataclasses
+import json
 import pickle
 import shutil
 
@@ -124,3 +125,44 @@ def test_a_manifest_prints_a_summary(tmp_path):
         "<Manifest: train 2 documents, 1,002 tokens; test 1 documents, 4 tokens; uint16 of bytes; 1 skipped; 1 altered>"
     )
     assert fl.open_corpus(tmp_path / "test").encode("\ud800").tolist() == [0xEF, 0xBF, 0xBD]
+
+
+def test_a_template_that_reads_an_unnamed_token_is_reported(tmp_path, caplog):
+    tokenizer = tokenizers.Tokenizer.from_file(str(write_tokenizer(tmp_path / "own", CONTROLS) / "tokenizer.json"))
+    records = [{"messages": [user("q"), reply("r")]}]
+    options = {"tokenizer": tokenizer, "chat": True, "chat_template": "{{ bos_token }}" + TEMPLATE, **ALL}
+    fl.prepare(records, tmp_path / "named", bos_token="<s>", **options)
+    assert "left empty" not in caplog.text
+    fl.prepare(records, tmp_path / "unnamed", **options)
+    assert "reads bos_token" in caplog.text and "bos_token= (--bos-token)" in caplog.text
+
+
+def small(model, tokens="</s> a b"):
+    model = model | {"vocab": {token: i for i, token in enumerate(tokens.split())}}
+    definition = {"version": "1.0", "added_tokens": [], "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def test_a_tokenizer_that_cannot_encode_all_text_is_reported(tmp_path, caplog):
+    bpe, words = {"type": "BPE", "merges": []}, {"type": "WordLevel", "unk_token": "?"}
+    options = {"eos_token": "</s>", "overwrite": True, **ALL}
+    for model in bpe | {"unk_token": "?"}, words:
+        fl.prepare([{"text": "a c"}], tmp_path, tokenizer=small(model, "</s> a ?"), **options)
+        assert documents(fl.open_corpus(tmp_path)) == [[1, 2, 0]]
+    assert "leaves out" not in caplog.text
+    fl.prepare([{"text": "a c"}], tmp_path, tokenizer=small(bpe), **options)
+    assert "leaves out the characters that it has no token for, such as 'cdefghijkl'" in caplog.text
+    with refuses(ValueError, "unk_token"):
+        fl.prepare([{"text": "a c"}], tmp_path, tokenizer=small(words), **options)
+    with refuses(ValueError, "<tokenizers.Tokenizer>"):
+        fl.prepare([{"text": "a"}], tmp_path, tokenizer=small(bpe, ""), **options)
+
+
+def test_a_freshly_trained_byte_level_tokenizer(tmp_path, caplog):
+    if not hasattr(tokenizers, "ByteLevelBPETokenizer"):
+        pytest.skip("this version of tokenizers has no ByteLevelBPETokenizer")
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(TEXTS, special_tokens=["</s>"], show_progress=False)
+    fl.prepare([{"text": TEXTS[0]}], tmp_path, tokenizer=tokenizer, **ALL)
+    assert documents(fl.open_corpus(tmp_path)) == [[*tokenizer.encode(TEXTS[0]).ids, 0]]
+    assert "leaves out" not in caplog.text

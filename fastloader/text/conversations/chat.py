@@ -16,6 +16,7 @@ from fastloader.text.conversations.template import Template
 from fastloader.text.conversations.turns import Controls, Turn, TurnFinder, no_mask
 from fastloader.text.fragments import Fragment
 from fastloader.text.readers.base import Fault
+from fastloader.tokenizers.base import COMMON_TOKENS
 from fastloader.tokenizers.huggingface import ESCAPE, HuggingFace
 
 MAX_CALLING_REPLIES = 2000  # each costs a rendering of the conversation up to it
@@ -215,7 +216,12 @@ class _Renderer:
 
 
 class Chat:
-    """Renders with a tokenizer's templates. `unread_options` lists the `template_options` that no template mentions."""
+    """Renders with a tokenizer's templates.
+
+    Attributes:
+        unread_options: the `template_options` that no template mentions.
+        unnamed_tokens: the variables for special tokens that a template mentions, and that have no value.
+    """
 
     def __init__(self, tokenizer: HuggingFace, tuning: Tuning) -> None:
         options = json.loads(tuning.options)
@@ -227,7 +233,9 @@ class Chat:
         texts = filter(None, (tuning.template, tuning.tool_template))
         self._renderers = [_Renderer(Template(text, variables), controls) for text in texts]
         self._renders = [r.render_prompt if tuning.prompts else r.render for r in self._renderers]
-        self.unread_options = [name for name in options if all(name not in r.template.words for r in self._renderers)]
+        words = {word for renderer in self._renderers for word in renderer.template.words}
+        self.unread_options = [name for name in options if name not in words]
+        self.unnamed_tokens = [name for name in COMMON_TOKENS if name in words and name not in variables]
 
     def render(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         """Returns the text and the ranges to learn. What the template drops by design is counted in `altered`."""

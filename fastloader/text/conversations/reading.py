@@ -82,6 +82,11 @@ class ConversationReader:
         self.hints: dict[str, str] = {}
         if self._chat and (unread := self._chat.unread_options):
             self.hints["options"] = f"The chat template does not read {unread}. Check the names in template_options."
+        for name in self._chat.unnamed_tokens if self._chat else ():
+            self.hints[name] = (
+                f"The chat template reads {name}, which the tokenizer does not name, so it is left empty. If the model "
+                f"expects that token, name it with {name}= (--{name.replace('_', '-')})."
+            )
 
     def _render_prompt(self, conversation: Conversation, altered: Counter[str]) -> Fragment:
         if self._chat:
@@ -134,7 +139,7 @@ class ConversationReader:
             for name in "", *self._outer:
                 if isinstance(own := look_up(fields, name) if name else fields, RECORD):
                     check_record(own, self._data, altered, is_pair=self._tuning.preferences, within=name and f"{name}.")
-        record = Record(fields, self._named, altered, has_template=self._tuning.chat)
+        record = Record(fields, self._named, altered, has_template=self._tuning.chat, prompts=self._tuning.prompts)
         if self._tuning.prompts:
             conversations = record.prompt(verbatim=not self._strip)
         elif not self._tuning.preferences:

@@ -92,11 +92,18 @@ class Record:
     guessed_prompt_beside: Sequence[str] = ()
 
     def __init__(
-        self, record: Mapping[str, Any], named: tuple[str, ...], altered: Counter[str], *, has_template: bool
+        self,
+        record: Mapping[str, Any],
+        named: tuple[str, ...],
+        altered: Counter[str],
+        *,
+        has_template: bool,
+        prompts: bool,
     ) -> None:
         self._fields, self._named, self._altered, self._has_template = record, named, altered, has_template
         self.unread = {name: value for name, value in record.items() if value is not None}
-        if named and not all(name in record for name in named):
+        needed = named[:-1] if prompts and len(named) > 1 else named  # a prompt needs no reply
+        if not all(name in record for name in needed):
             raise self._unknown(f"expected {list(named)}. Correct text_field= (--text-field)")
         if not self.unread.keys().isdisjoint(MEDIA):
             refuse_media(self.unread)
@@ -237,7 +244,10 @@ class Record:
             return self._complete(_given(messages[:n]), continues=continues)
         if IDS in Names(fields):
             raise self._unknown(f"those are tokens. To store {IDS} as they are, remove prompts=True")
-        if self._altered[LEFT_OFF] or not (named or any(name in fields for name in (*MAIN_FIELDS, TEXT))):
+        has_column = named or any(name in fields for name in (*_LISTS, *_QUESTIONS, TEXT))
+        if self._altered[LEFT_OFF] and has_column:
+            raise Fault("no prompt", "the record has a reply, but nothing before it. Fill in the prompt")
+        if self._altered[LEFT_OFF] or not (has_column or any(name in fields for name in MAIN_FIELDS)):
             raise self._unknown(
                 f"no prompt in any of {[*_LISTS, *_QUESTIONS, TEXT]}. Fill it in, or name its column with text_field= "
                 "(--text-field)"
