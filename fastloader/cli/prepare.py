@@ -114,6 +114,8 @@ def table(manifest: Manifest) -> str:
         f"{name:<6}{s.n_documents:>14,}{s.n_tokens:>18,}{s.n_skipped:>12,}" for name, s in manifest.splits.items()
     ]
     lines += [f"skipped {count:,}: {reason}" for reason, count in manifest.skipped.items()]
+    if "file of unknown type" in manifest.skipped:
+        lines.append("Skipped files are counted in one of the splits. To read files of any type, pass --format text.")
     lines += [f"altered {count:,}: {what}" for what, count in manifest.altered.items()]
     lines += [f"sampled {share:.2%} of the input"] if (share := manifest.settings.get("sampled_share")) else []
     tokenizer = manifest.tokenizer or "no recorded tokenizer"

@@ -10,7 +10,8 @@ from fastloader.state.compare import State
 from fastloader.state.fingerprint import Difference
 
 _REMAINDER = (
-    "To change it with nothing repeated, make the old loader again, and start a new one on its remaining({step})."
+    "To go on with the new setting, make the old loader again. Its remaining({step}) is a corpus of the unseen data, "
+    "so start a new sampler and loader on that."
 )
 _NO_STATE = "To change how the same rows are built from here on, pass start_step={step} in place of the state."
 _NEW_DATA = (

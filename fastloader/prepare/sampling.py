@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from fastloader.errors import BadValueError
 from fastloader.io.file import File
-from fastloader.prepare.tasks import FileTask, Task
+from fastloader.prepare.tasks import MIN_TASK_BYTES, FileTask, Task
 from fastloader.text.findings import Findings
 from fastloader.text.inputs import Inputs
 
@@ -49,8 +49,9 @@ class Sample:
         real = 1.0 if self._takes_all else min(1.0, findings.sampled.total() / self._total_bytes)
         if real > 2 * self._share:
             findings.hints["sample"] = (
-                f"{self.described}, which hold {real:.2%} of the input. For a finer sample, give it in more files of "
-                f"equal size. {DIVISIBLE}"
+                f"{self.described}, which hold {real:.2%} of the input. A task is {MIN_TASK_BYTES >> 20} MB or more, "
+                "so for a small input, use max_documents= (--max-documents). For a large one, give it in more files "
+                f"of equal size. {DIVISIBLE}"
             )
         if splits_by_order and self._share < 1:
             findings.hints["sampled splits"] = (

@@ -42,5 +42,6 @@ class Findings:
         hints = {kind: message for kind, message in self.hints.items() if not kind.startswith(_LOST)}
         if lost := sorted(self.hints[kind] for kind in self.hints.keys() - hints.keys()):
             first_few = "\n  ".join(lost[:_MAX_NAMED]) + "\n  ..." * (len(lost) > _MAX_NAMED)
-            hints[f"{_LOST}{len(lost)}"] = f"Files skipped from a fault to their end ({len(lost):,}):\n  {first_few}"
+            heading = f"Each of these files ({len(lost):,}) had an error, and the rest of it was skipped"
+            hints[f"{_LOST}{len(lost)}"] = f"{heading}:\n  {first_few}"
         return hints | altered | ({"unread": unread} if (unread := unread_warning(self.characters)) else {})

@@ -123,3 +123,22 @@ def test_the_demo_learns_resumes_and_leaves_nothing(tmp_path, monkeypatch):
     first, last = map(float, re.search(r"fell from ([\d.]+) to (\d\.\d+)", result.stdout).groups())
     assert last < first / 2 and list(tmp_path.iterdir()) == []
     assert all(words in result.stdout for words in ("at step 200", "% of the time", "tokens a second"))
+
+
+def test_the_advice_for_an_untidy_folder_works(tmp_path, capsys):
+    (folder := tmp_path / "texts").mkdir()
+    for name, encoding in ("a.txt", "utf-8"), ("b.txt", "cp1252"), ("c.py", "utf-8"), ("d.arrows", "utf-8"):
+        (folder / name).write_text("caf\xe9 au lait", encoding)
+
+    def prepare(*flags):
+        options = "--tokenizer=bytes", "--val=0", "--test=0", "--overwrite"
+        return main(["prepare", str(folder), "--out", str(tmp_path / "out"), *options, *flags]), capsys.readouterr()
+
+    assert "convert the odd ones" in prepare()[1].err
+    (folder / "b.txt").write_text("caf\xe9 au lait", "utf-8")
+    assert "if it is not Arrow, rename it" in prepare()[1].err
+    (folder / "d.arrows").rename(folder / "d.txt")
+    assert "pass --format text" in prepare()[1].out
+    assert prepare("--format=text")[0] == 0
+    corpus = fl.open_corpus(tmp_path / "out")
+    assert corpus.decode(corpus.tokens(0, corpus.n_tokens)) == "caf\xe9 au lait<|endoftext|>" * 4

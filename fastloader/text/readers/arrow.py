@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from fastloader.corpus.spelling import flags_among
+from fastloader.errors import FastloaderError
 from fastloader.text.readers.base import Fault, OpenInput, Records, Wanted, sample_weight, unknown_schema
 from fastloader.text.readers.row_sizes import arrow_rows, parquet_rows
 
@@ -194,5 +195,8 @@ def arrow_table(infile: OpenInput, wanted: Wanted, *, parquet: bool) -> Records:
                 batches = map(file.get_batch, range(file.num_record_batches))
             rows = _rows(infile, batches if parquet else _checked(batches, columns + sampled), columns, sampled)
             yield from _as_json(rows, schema, wanted.as_json) if wanted.as_json else rows
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise Fault("damaged file", f"{error}. Copy the file again") from error
+    except (pyarrow.ArrowException, UnicodeDecodeError, OSError) as error:
+        if isinstance(error, OSError) and (infile.compressed or error.errno or isinstance(error, FastloaderError)):
+            raise  # not the table's own damage
+        remedy = f"Copy the file again or, if it is not {'Parquet' if parquet else 'Arrow'}, rename it or pass format="
+        raise Fault("damaged file", f"{error}. {remedy}") from error

@@ -29,6 +29,7 @@ PAIRS_REMEDY = (
     "For preference pairs, pass preferences=True (--preferences), and for their text chat=True or mask_prompt=True"
 )
 SURROGATE = re.compile("[\ud800-\udfff]")
+_ONE_ENCODING = "That option applies to every file, so if they differ, convert the odd ones to UTF-8, as with iconv."
 
 
 class Fault(Exception):
@@ -179,8 +180,8 @@ class OpenInput:
             with contextlib.suppress(UnicodeDecodeError):
                 if not codecs.getincrementaldecoder("utf-8")().decode(self.head).isascii():
                     self.hints["encoding"] = (
-                        f"{self.name} looks like UTF-8, but was read as {self.encoding}. If it is UTF-8, prepare it "
-                        "without encoding=."
+                        f"{self.name} looks like UTF-8, but was read as {self.encoding}, and other files may have been "
+                        f"too. If it is UTF-8, remove encoding=. {_ONE_ENCODING}"
                     )
         return self.head[:4096].decode(self.encoding, "ignore").lstrip()
 
@@ -201,10 +202,10 @@ class OpenInput:
         if self._is_wide or not (has_surrogate(text) and (match := SURROGATE.search(text))):
             return None
         name = "UTF-8" if self.is_utf8 else self.encoding
-        detail = (
-            f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. Name the file's encoding, as in encoding='cp1252' "
-            "(--encoding cp1252)"
+        remedy = (
+            "Name the encoding, as in encoding='cp1252' (--encoding cp1252)" if self.is_utf8 else "Correct encoding="
         )
+        detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. {remedy}. {_ONE_ENCODING.removesuffix('.')}"
         return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
 
 
