@@ -35,8 +35,5 @@ for name in options.names or NAMES:
     print(
         report.tables(items), report.targets(items) if options.targets else figures, sep="\n\n", end="\n\n", flush=True
     )
-    if options.publish and report.has_section(name):
-        report.publish_section(name, items)
-if options.publish and not all(map(report.has_section, options.names or NAMES)):
-    shared = [options.scratch / f"{name}.json" for name in NAMES if not report.has_section(name)]
-    report.publish([item for path in shared for item in json.loads(path.read_text())])
+    if options.publish:
+        report.publish(name, items)

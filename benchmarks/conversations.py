@@ -109,7 +109,7 @@ def run(data):
     rows = [[name, str(timing), f"{size / timing.median / 1e6:.1f}"] for name, timing in timings.items()]
     yield Table(f"Preparing {size / 1e6:.0f} MB of conversations of 1 to 5 turns", ["", "time", "MB a second"], rows)
     mine, _, theirs = timings.values()
-    yield at_least("conversations, against datasets.map", 3, theirs.median / mine.median)
+    yield at_least("conversations, against datasets.map", 7, theirs.median / mine.median)
 
     def preparing(n):
         path = write_conversations(folder / f"turns-{n}.jsonl", text, [n], len(text) // 4)

@@ -20,6 +20,7 @@ import fastloader as fl
 
 CORPUS_TOKENS = 1 << 29  # 1 GiB
 TRANSFORMERS = ["transformers==5.27.1", "tokenizers==0.23.3", "safetensors==0.8.0"]
+DOCUMENTATION = r"linux-doc-[\d.]+", r"python3\.\d+-doc"
 LARGE_TEXT_BYTES = 500_000_000
 
 
@@ -47,7 +48,7 @@ class Data:
         if self._text:
             return Path(self._text)
         if not (path := self.folder / "text.jsonl").exists():
-            documents, folder = {}, self.debian_packages(r"linux-doc-[\d.]+", r"python3\.\d+-doc")
+            documents, folder = {}, self.debian_packages(*DOCUMENTATION)
             for file in sorted(folder.rglob("*")):
                 if file.is_file() and file.name.endswith((".txt", ".txt.gz", ".rst.gz", ".yaml.gz")):
                     raw = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()

@@ -55,8 +55,8 @@ def from_a_bucket(data):
         shares = {"all": 1, "a half": 0.5, "a tenth": 0.1}
         found = {name: in_new_process(read_filtered, url, server.options, share) for name, share in shares.items()}
     yield Table(
-        f"`Packed` over a filter, from a bucket: `BlockShuffle(width={BLOCKS.width})`, {N_GROUPS} groups, and "
-        f"a budget of {BUDGET / 1e6:.0f} MB. The requests include the first batch's, which is read in pieces",
+        f"Packed over a filter, from a bucket: BlockShuffle of width {BLOCKS.width}, {N_GROUPS} groups, and "
+        f"a budget of {BUDGET / 1e6:.0f} MB",
         [
             "documents kept",
             "requests a block",

@@ -1,4 +1,7 @@
-"""Turns results into Markdown and a chart, and puts them in the docs."""
+"""Turns results into Markdown and a chart, and puts them in the docs.
+
+A page asks for a table with `<!-- BENCHMARK: the start of its title -->`, and then `<!-- end -->`.
+"""
 
 import importlib.metadata
 import os
@@ -14,7 +17,7 @@ PACKAGES = (
     "jax grain numba numpy obstore tokenizers tiktoken gigatoken datatrove dask torch torchdata megatron-core litdata "
     "lightbinpack"
 )
-HEADLINE = "against the best of PyTorch, Grain and nanoGPT"
+USUAL, TUNED = ("PyTorch DataLoader", "Grain", "nanoGPT get_batch"), ("DataLoader, tuned collate_fn",)
 
 
 def machine():
@@ -60,38 +63,46 @@ def draw(chart, hardware, path):
     figure.savefig(path, metadata={"Date": None})
 
 
-def _replace(path, text, section="benchmarks"):
-    start, end = f"<!-- {section} -->\n", f"\n<!-- /{section} -->"
+def _replace(path, marker, text):
+    start, end = f"<!-- {marker} -->\n", "<!-- end -->"
     before, _, rest = path.read_text().partition(start)
-    path.write_text(before + start + text + end + rest.partition(end)[2])
+    path.write_text(f"{before}{start}{text}\n{end}{rest.partition(end)[2]}")
 
 
-def publish_section(section, items):
-    hardware, versions = machine()
-    summary = markdown(["measure", "figure"], [[item["what"], item["measured"]] for item in items if "goal" in item])
-    if section in ("benchmarks", "accelerator"):
-        title = "Ratios and memory" if section == "benchmarks" else "Ratios of placement"
-        text = f"Measured on {hardware}.\n{versions}.\n\n{tables(items)}\n\n### {title}\n\n{summary}"
-    else:
-        text = f"`python -m benchmarks {section}`, on {hardware}.\n\n{tables(items)}\n\n{summary}"
-    _replace(PAGE, text, section)
+def _speedups(chart, peers):
+    """The range over the batch sizes, against the fastest of these peers."""
+    ratios = [min(own[name] for name in peers if name in own) / own["fastloader"] for own in chart.values()]
+    return f"{min(ratios):.1f}x to {max(ratios):.1f}x"
 
 
-def has_section(name):
-    """Whether a benchmark has a part of the page to itself, and so can be published alone."""
-    return f"<!-- {name} -->" in PAGE.read_text()
-
-
-def publish(items):
-    hardware, _ = machine()
-    draw(next(item["chart"] for item in items if item.get("chart")), hardware, ROOT / "docs" / "performance.svg")
-    figures = {item["what"]: item["measured"] for item in items if "goal" in item}
-    publish_section("benchmarks", items)
-    # The lowest ratio, rounded down, since those at large batches vary widely from run to run.
-    lowest = min(float(figure.removesuffix("x")) for what, figure in figures.items() if what.endswith(HEADLINE))
-    _replace(
-        ROOT / "README.md",
-        f"It loads shuffled windows at least {int(lowest)} times as fast as PyTorch's `DataLoader`, Grain or nanoGPT's "
-        f"`get_batch`, as they are\nusually written, at batches from 12 x 1,024 to 256 x 2,048 tokens in the page "
-        f"cache,\non {hardware}.",
+def _headline(to_jax, to_pytorch, hardware):
+    rows = [
+        ["JAX arrays", "the fastest of PyTorch's `DataLoader`, Grain and nanoGPT's `get_batch`", to_jax],
+        ["PyTorch tensors", "PyTorch's `DataLoader`", to_pytorch],
+    ]
+    rows = [[*names, _speedups(chart, USUAL), _speedups(chart, TUNED)] for *names, chart in rows]
+    header = [
+        "output",
+        "compared with, as usually written",
+        "speed-up",
+        "over a `DataLoader` with a tuned `collate_fn`",
+    ]
+    return (
+        "Loading shuffled windows of tokens, in batches from 12 x 1,024 to 256 x 2,048. The data is in the page "
+        f"cache,\non {hardware}:\n\n{markdown(header, rows)}"
     )
+
+
+def publish(name, items):
+    """Writes the tables of one benchmark that the page asks for. `windows` also has the chart and the README's part."""
+    hardware, versions = machine()
+    if name == "windows":
+        to_jax, to_pytorch = (item["chart"] for item in items if item.get("chart"))
+        draw(to_jax, hardware, ROOT / "docs" / "performance.svg")
+        _replace(ROOT / "README.md", "headline", _headline(to_jax, to_pytorch, hardware))
+        _replace(PAGE, "machine", f"Measured on {hardware}.\n{versions}.")
+    where = "" if f"Measured on {hardware}." in PAGE.read_text() else f", on {hardware}"
+    for start in re.findall(f"<!-- {name}: (.*) -->", PAGE.read_text()):
+        (table,) = (item for item in items if item.get("title", "").startswith(start))
+        text = f"**{table['title']}** (`{name}`{where})\n\n{markdown(table['header'], table['rows'])}"
+        _replace(PAGE, f"{name}: {start}", text)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import fastloader as fl
+from benchmarks.data import DOCUMENTATION
 from benchmarks.harness import Table
 from docs.examples import tiny_transformer as model
 
@@ -31,7 +32,7 @@ SOURCES = {
 def sorted_by_source(data):
     """Training and held-out corpora of bytes. Every 20th document of each source is held out."""
     if not (folder := data.folder / "by-source").exists():
-        documents, root = [], data.debian_docs()
+        documents, root = [], data.debian_packages(*DOCUMENTATION)
         for pattern in SOURCES.values():
             files = sorted(root.glob(pattern))
             texts = [gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files]

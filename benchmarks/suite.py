@@ -19,7 +19,6 @@ NAMES = (
     "views",
     "arrow",
     "steering",
-    "checks",
     "buckets",
     "shuffling",
     "preparing",

@@ -27,7 +27,7 @@ def check_same_work(name, take, data, shape, kind=jax.Array, dtype=np.int32):
 def to_pytorch(data):
     labels, usual = ["{} x {:,}".format(*shape) for shape in SIZES], "PyTorch DataLoader"
     others = {usual: peers.pytorch, "DataLoader, tuned collate_fn": peers.tuned_pytorch}
-    rows, targets = {name: [name] for name in ("fastloader", *others)}, []
+    rows, targets, chart = {name: [name] for name in ("fastloader", *others)}, [], {}
     for shape, label in zip(SIZES, labels, strict=True):
         ours = iter(fl.Loader(fl.Windows(data.corpus(), shape[1]), shape[0], output="torch"))
         contenders, workers = {"fastloader": ours.__next__}, {}
@@ -37,9 +37,11 @@ def to_pytorch(data):
             check_same_work(name, take, data, shape, torch.Tensor, torch.int64)
         for name, timing in (timings := interleave(contenders)).items():
             rows[name].append(f"{timing} [{workers[name]}]" if name in workers else str(timing))
+        chart[label] = {name: timing.median for name, timing in timings.items()}
         ratio = timings[usual].median / timings["fastloader"].median
         targets.append(at_least(f"Windows {label} to PyTorch tensors, against DataLoader", 5, ratio))
-    return Table("Windows to int64 PyTorch tensors: time a batch", ["loader", *labels], list(rows.values())), *targets
+    title = "Windows to int64 PyTorch tensors: time a batch"
+    return Table(title, ["loader", *labels], list(rows.values()), chart), *targets
 
 
 def run(data):
@@ -53,7 +55,7 @@ def run(data):
         results[shape] = interleave(contenders)
 
     labels = {shape: "{} x {:,}".format(*shape) for shape in SIZES}
-    table = Table("Windows: time a batch, with the best worker count in brackets", ["loader", *labels.values()])
+    table = Table("Windows to JAX arrays: time a batch", ["loader", *labels.values()])
     for name in contenders:
         counts = [
             f" [{workers[s, name]}]" if len(peers.available(data).get(name, (0, ()))[1]) > 1 else "" for s in SIZES
