@@ -43,12 +43,15 @@ def most_repeats(sources: Sequence[Sampler], epochs: Sequence[float]) -> list[fl
     copies = Copies(corpora := [_given(plain[i]) for i in chosen])
     events, at, bits = np.empty(2 * sum(map(len, corpora)), np.int64), 0, len(chosen).bit_length()
     for number in range(len(chosen)):
+        first = at
         for starts, stops in copies.chunks(number):
             pairs = stops - starts > 1
-            for keys in 2 * starts[pairs] + 1, 2 * stops[pairs] - 2:
-                events[at : at + len(keys)] = keys << bits | number
-                at += len(keys)
-    events[:at].sort()
+            keys = np.stack([2 * starts[pairs] + 1, 2 * stops[pairs] - 2], axis=1).ravel()
+            events[at : at + len(keys)] = keys << bits | number
+            at += len(keys)
+        if np.any((own_events := events[first:at])[1:] < own_events[:-1]):  # not a view in stored order
+            own_events.sort()
+    events[:at].sort(kind="stable")  # merges the sorted runs, several times faster than sorting afresh
     weights = np.array([epochs[i] for i in chosen], float)
     find_peaks(events[:at], bits, weights, np.zeros((3, len(chosen)), np.int64), peaks := weights.copy())
     for i, peak in zip(chosen, peaks.tolist(), strict=True):
