@@ -210,8 +210,11 @@ class DocumentReader:
         if self._reads_ids and self._fields.is_tokenized(fields):
             unpacked = read_ids(fields, self._encoder, self._options.keep, self.findings.altered)
             return [self._document([fragment], record, path, where, line) for fragment in unpacked]
-        fragments = self._to_fragments(fields, line)
-        return [self._document(fragments, record, path, where, line)] if fragments else []
+        if not (fragments := self._to_fragments(fields, line)):
+            return []
+        if self._just_skipped or self._options.keep:
+            return [self._document(fragments, record, path, where, line)]
+        return [Document(fragments, path, line, 0, ())]  # one call fewer, which shows on short records
 
     def read_record(self, record: Any, path: str | None, where: str, line: int) -> list[Document]:
         """Returns the record's documents: usually one, none if it is skipped, and several if it is packed."""

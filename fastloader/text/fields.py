@@ -94,6 +94,7 @@ class TextFields:
     def __init__(self, given: tuple[str, ...], keep: tuple[str, ...]) -> None:
         self._given, self._keep = given, keep
         self.wanted = Wanted(with_outer(given) or _TEXT_FIELDS + _JOINED_FIELDS, keep, sample_rest=not given)
+        self._sole = self.wanted.text[0] if len(given) < 2 else None  # if it has text, no other field is read
         self.characters: Counter[str] = Counter()
         self._all, self._joined = (
             Speller((*self.wanted.text, *[IDS] * (not given))),
@@ -102,9 +103,7 @@ class TextFields:
 
     def spell(self, record: Any) -> Any:
         """Respells the fields of text. `Text` or `Content` does not displace fields that are spelled exactly."""
-        if not isinstance(record, RECORD) or (
-            len(self._given) < 2 and isinstance(first := record.get(self.wanted.text[0]), str) and first
-        ):
+        if not isinstance(record, RECORD) or (self._sole and isinstance(text := record.get(self._sole), str) and text):
             return record
         return (self._all if record.keys().isdisjoint(self.wanted.text) else self._joined).spell(record)
 
@@ -120,7 +119,8 @@ class TextFields:
             record = values
         else:
             for name in _TEXT_FIELDS:
-                if (text := as_string(record.get(name), repr(name))) and not text.isspace():
+                text = value if type(value := record.get(name)) is str else as_string(value, repr(name))
+                if text and not text.isspace():
                     return text
             if not any(name in record for name in self.wanted.text):
                 raise unknown_schema(record, self.wanted.text)
