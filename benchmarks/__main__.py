@@ -1,7 +1,6 @@
 """Runs the benchmarks, each in a process of its own, and prints their tables. Linux only."""
 
 import argparse
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -30,7 +29,6 @@ if unknown := set(options.names) - set(NAMES):
 os.environ["FASTLOADER_CACHE_DIR"] = str(options.scratch / "cache")
 for name in options.names or NAMES:
     items = in_new_process(measure, name, options.scratch, options.corpus, options.text)
-    (options.scratch / f"{name}.json").write_text(json.dumps(items))
     figures = report.markdown(["measure", "figure"], [[t["what"], t["measured"]] for t in items if "goal" in t])
     print(
         report.tables(items), report.targets(items) if options.targets else figures, sep="\n\n", end="\n\n", flush=True

@@ -29,7 +29,7 @@ PAIRS_REMEDY = (
     "For preference pairs, pass preferences=True (--preferences), and for their text chat=True or mask_prompt=True"
 )
 SURROGATE = re.compile("[\ud800-\udfff]")
-_ONE_ENCODING = "That option applies to every file, so if they differ, convert the odd ones to UTF-8, as with iconv."
+_ONE_ENCODING = "That option applies to every file, so if they differ, convert the odd ones to UTF-8, as with iconv"
 
 
 class Fault(Exception):
@@ -181,7 +181,7 @@ class OpenInput:
                 if not codecs.getincrementaldecoder("utf-8")().decode(self.head).isascii():
                     self.hints["encoding"] = (
                         f"{self.name} looks like UTF-8, but was read as {self.encoding}, and other files may have been "
-                        f"too. If it is UTF-8, remove encoding=. {_ONE_ENCODING}"
+                        f"too. If it is UTF-8, remove encoding=. {_ONE_ENCODING}."
                     )
         return self.head[:4096].decode(self.encoding, "ignore").lstrip()
 
@@ -205,7 +205,7 @@ class OpenInput:
         remedy = (
             "Name the encoding, as in encoding='cp1252' (--encoding cp1252)" if self.is_utf8 else "Correct encoding="
         )
-        detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. {remedy}. {_ONE_ENCODING.removesuffix('.')}"
+        detail = f"byte 0x{ord(match[0]) - 0xDC00:02x} is not {name}. {remedy}. {_ONE_ENCODING}"
         return Fault(f"invalid {name}", detail, line + text.count("\n", 0, match.start()))
 
 
