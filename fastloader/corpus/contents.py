@@ -24,7 +24,7 @@ from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_optional_int
 from fastloader.io.cache import CacheKey
-from fastloader.pickling import without_cached
+from fastloader.pickling import cached_read, without_cached
 from fastloader.state.fingerprint import Digest
 
 
@@ -121,7 +121,7 @@ class Contents(abc.ABC):
     def loss_mask(self, start: int, stop: int) -> Mask:
         return self.extents.read_mask(np.array([start]), np.array([stop - start]))
 
-    @cached_property
+    @cached_read
     def identity(self) -> dict[str, Any]:
         """What a state records of the tokens. It is the same wherever and however they are stored."""
         samples = sample_ranges(self.n_tokens)
@@ -136,7 +136,7 @@ class Contents(abc.ABC):
         """The token files behind this corpus, in order, including any that a view leaves out."""
         return {}
 
-    @cached_property
+    @cached_read
     def evidence(self) -> dict[str, Digest]:
         """What a state records of the shards. Getting this may read a sample of each."""
         return gather_evidence(self.extents, self.shards_by_store(), self.dtype)

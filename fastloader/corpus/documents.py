@@ -10,7 +10,6 @@ import bisect
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 from fastloader.arrays import SCAN_TOKENS, Ints, digest_of, sample_ranges
 from fastloader.io.cache import CacheKey, cached
 from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
+from fastloader.pickling import cached_read
 
 _WARN_SCAN_TOKENS = 1 << 30
 _WARN_ABSENT_TOKENS = 1 << 26  # searched without finding a separator, where there is no whole scan
@@ -100,7 +100,7 @@ class Documents(abc.ABC):
         """How many threads should query this at once. In a scan, each one holds a chunk of tokens in memory."""
         return 1 if not self.is_remote or self._loaded is not None else 16 if self.needs_scan else MAX_THREADS
 
-    @cached_property
+    @cached_read
     def identity(self) -> dict[str, Any]:
         """What a state records: the count, and samples of the offsets."""
         starts, counts = sample_ranges(self.count + 1)
@@ -250,7 +250,6 @@ class Joined(Documents):
 
     def __init__(self, parts: Sequence[Documents], sizes: Sequence[int]) -> None:
         self._parts, self._starts = parts, [0, *itertools.accumulate(sizes)]
-        self._counted: Ints | None = None
         self.is_remote = any(part.is_remote for part in parts)
         self.needs_scan = any(part.needs_scan for part in parts)
         self.approximate_count = sum(part.approximate_count for part in parts)
@@ -262,13 +261,10 @@ class Joined(Documents):
         if length and all(part.length == length for part in parts) and not any(size % length for size in sizes[:-1]):
             self.length = length
 
-    @property
+    @cached_read
     def _firsts(self) -> Ints:
         """The number of each part's first document."""
-        # Not a cached_property: in Python 3.11 all instances use one lock, and the parts run on other threads.
-        if self._counted is None:
-            self._counted = np.cumsum([0, *in_parallel(lambda part: part.count, self._parts, min(self.threads, 16))])
-        return self._counted
+        return np.cumsum([0, *in_parallel(lambda part: part.count, self._parts, min(self.threads, 16))])
 
     def _load(self) -> Ints:
         def load(i: int) -> Ints:

@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 
 from fastloader.errors import BadValueError, FastloaderError
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.rows.piece_sampler import token_samplers
+from fastloader.samplers.rows.piece_sampler import check_and_sample
 from fastloader.samplers.tree import evidence_of, is_lasting, sources_of, under, walk
 from fastloader.state.compare import plain
 from fastloader.state.fingerprint import Digest, Fingerprint, listed
@@ -36,8 +36,7 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _fingerprint(sampler: Sampler, loader_settings: dict[str, Any]) -> Fingerprint:
     """Unlike a state's, it covers the sources, phases and exclusions that are still to come."""
-    for _, reading in token_samplers(sampler):
-        reading.contents.extents.check_unchanged()
+    check_and_sample(sampler)
     # Flat, because a comparison of trees skips the sources that have given no row.
     settings = {**loader_settings, **dict(_flattened(plain(sampler.identity(0)), ""))}
     evidence: dict[str, Any] = {}

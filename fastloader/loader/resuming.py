@@ -7,7 +7,7 @@ from fastloader.errors import BadValueError, check_int
 from fastloader.loader.advice import advice_for
 from fastloader.loader.schedule import Schedule
 from fastloader.samplers.base import Sampler
-from fastloader.samplers.rows.piece_sampler import token_samplers
+from fastloader.samplers.rows.piece_sampler import check_and_sample
 from fastloader.samplers.tree import evidence_of
 from fastloader.state.compare import STATE_VERSION, State, check_layout, check_settings, damaged, plain, refusal
 from fastloader.state.fingerprint import SOURCE_INDEX, Difference, Fingerprint, listed
@@ -19,8 +19,7 @@ def _past(sampler: Sampler, schedule: Schedule, step: int, n_taken: int) -> tupl
     Saving and restoring both start here, before either reads a corpus.
     """
     next_row = schedule.row_after(n_taken)
-    for _, inner in token_samplers(sampler, next_row):
-        inner.contents.extents.check_unchanged()
+    check_and_sample(sampler, next_row)
     return {**plain(sampler.identity(next_row)), **schedule.past(step, next_row)}, next_row
 
 

@@ -101,7 +101,7 @@ class Padded(ExampleSampler):
         return np.flatnonzero(self.__slots_needed__(np.s_[:]) <= self.seq_len) if self.stats.dropped else None
 
     def _count_learned(self) -> Arrays:
-        corpus, offsets, lead = self.contents, self._documents.offsets, int(not self.shift)
+        corpus, offsets, lead = self.contents, self.known_documents.offsets, int(not self.shift)
         slots = self.__slots_needed__(np.s_[:])
         lengths = np.maximum(np.minimum(slots, self.seq_len) - lead, 0)
         if self.overflow == "drop":

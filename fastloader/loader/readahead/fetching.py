@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastloader.io.remote.fetching import Fetched, using
+from fastloader.io.remote.fetching import Fetched, in_parallel, using
 from fastloader.io.remote.requests import Fetcher, Traffic
 from fastloader.iterators.closing import Gate
 from fastloader.loader.building import Builder
@@ -24,6 +24,7 @@ from fastloader.loader.readahead.foresight import Foresight, Needs, size_of
 _WINDOW_ROWS, _WINDOW_PIECES = 1 << 14, 1 << 12
 _MAX_PIECES = 4 * _WINDOW_PIECES  # several seconds of requests; more would only cost memory
 _RATE_SECONDS = 2
+_PREPARING_THREADS = 16  # how many sources of a mixture search their indexes at once
 
 
 @dataclasses.dataclass
@@ -155,4 +156,4 @@ class ReadAhead:
             self._windows.append(window)
             self._changed.notify_all()
         foresight.keep(needs)
-        window.prepared += [blocks.prepare(rows) for blocks, rows in needs.to_prepare]
+        window.prepared += in_parallel(lambda job: job[0].prepare(job[1]), needs.to_prepare, _PREPARING_THREADS)

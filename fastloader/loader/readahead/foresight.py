@@ -71,7 +71,7 @@ class Needs:
         reused: lasting requests that were made for earlier windows.
         lasting: new ones, in order of need, each with the last step that may use it.
         pieces: requests for this window alone, in order of need.
-        to_prepare: block orders, each with one row from every block that the window uses.
+        to_prepare: block orders, each with a row from every block that the window uses.
     """
 
     reused: list[Request] = dataclasses.field(default_factory=list)
@@ -140,6 +140,7 @@ class Foresight:
             small = resident and footprint.remote_bytes <= _SMALL_BYTES
             locates = blocks is not None and blocks.reads_blocks_to_locate
             if first and not small and (data.is_column or not locates):
+                needs.to_prepare += [] if blocks is None or data.is_column else [(blocks, route.numbers)]
                 continue  # the worker requests its own pieces
             if blocks is not None and (resident or self._budget.columns_by_block or not data.is_column):
                 ranges, last_rows = blocks.ranges(route.numbers)

@@ -11,6 +11,7 @@ from fastloader.corpus.documents import Documents, Listed
 from fastloader.corpus.evidence import INDEX_CHECKSUMS
 from fastloader.corpus.extents import Extents
 from fastloader.errors import INT32_MAX, INT32_MIN, BadValueError, check_int, check_seed
+from fastloader.io.remote.fetching import in_parallel
 from fastloader.pickling import without_cached
 from fastloader.samplers.base import (
     Arrays,
@@ -33,6 +34,7 @@ from fastloader_kernels.pieces import Pieces
 
 _MAX_JOINED_EXTENTS = 1 << 16  # joining copies the table, so a large selection is better read on its own
 _FIND_ROWS = 1 << 18  # located at once
+_STATE_THREADS = 48
 
 
 class FillAssignments:
@@ -163,6 +165,13 @@ class PieceSampler(Sampler):
             corpus.pop(INDEX_CHECKSUMS, None)
         return {"rows_per_epoch": self.rows_per_epoch, **under("corpus", corpus)}
 
+    def state_reads(self) -> list[Callable[[], object]]:
+        """The reads of a bucket that a state still needs, which can run side by side. Each keeps its result."""
+        contents = self.contents
+        if not contents.extents.remote_bytes or "evidence" in vars(contents):
+            return []
+        return [lambda: contents.identity, lambda: contents.evidence, self._settings]
+
     def __footprints__(self) -> list[Footprint]:
         return [self.footprint_of(self.contents.extents)]
 
@@ -188,23 +197,19 @@ class PieceSampler(Sampler):
         return Ranges(pieces["row"], pieces["start"], pieces["length"] + 1)
 
     @cached_property
-    def _documents(self) -> Documents:
+    def known_documents(self) -> Documents:
         """The documents that `spans` and `find` refer to. A corpus with none known is document 0."""
         return self.contents.documents or Listed(np.array([0, self.contents.n_tokens]))
 
-    @property
-    def known_documents(self) -> Documents:
-        return self._documents
-
     def _document_settings(self) -> dict[str, Any]:
         """Tells a kernel where documents start."""
-        documents = self._documents
+        documents = self.known_documents
         return {"doc_len": documents.length} if documents.length else {"offsets": documents.offsets}
 
     def _to_find(self, document: int, epoch: int, source: str | None) -> tuple[int, int, int]:
         """Checks the arguments of `find`. Returns where the document starts and stops, and the epoch."""
-        document, epoch = check_find(document, self._documents.count, epoch, source)
-        start, stop = self._documents.entries(document, document + 2).tolist()
+        document, epoch = check_find(document, self.known_documents.count, epoch, source)
+        start, stop = self.known_documents.entries(document, document + 2).tolist()
         return start, stop, epoch
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
@@ -232,14 +237,23 @@ class PieceSampler(Sampler):
 
     def _span(self, start: int, stop: int) -> Span:
         """The part of tokens `[start, stop)` that lies in the same document as `start`."""
-        document = self._documents.at(start)
-        first, last = self._documents.entries(document, document + 2).tolist()
+        document = self.known_documents.at(start)
+        first, last = self.known_documents.entries(document, document + 2).tolist()
         return Span(None, document, start - first, min(stop, last) - first)
 
 
 def token_samplers(sampler: Sampler, n_rows: int = 0) -> list[tuple[str | None, PieceSampler]]:
     """The token samplers in use after `n_rows` rows, each with the name of its source. It builds no epoch."""
     return [(name, inner) for name, inner, _ in walk(sampler, n_rows) if isinstance(inner, PieceSampler)]
+
+
+def check_and_sample(sampler: Sampler, n_rows: int = 0) -> None:
+    """To be called before taking a sampler's identity. It raises if a file has changed, and samples all corpora in
+    buckets at once."""
+    readers = {id(inner.contents): inner for _, inner in token_samplers(sampler, n_rows)}.values()
+    for inner in readers:
+        inner.contents.extents.check_unchanged()
+    in_parallel(lambda read: read(), [read for inner in readers for read in inner.state_reads()], _STATE_THREADS)
 
 
 def token_routes(

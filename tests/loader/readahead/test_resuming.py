@@ -60,3 +60,20 @@ def test_a_modest_index_is_loaded_once_searching_it_has_cost_as_much(server):
         assert_same(ours.rows(rows), theirs.rows(rows))
         sizes = [stop - start for method, key, start, stop in server.log() if method == "GET" and "index" in key]
         assert (max(sizes) == ends.nbytes) == is_whole and len(sizes) < 12
+
+
+@pytest.mark.slow
+def test_the_sources_of_a_mixture_wait_for_the_bucket_together(server, remote, folder):
+    def loader(open_corpus, **options):
+        sources = {str(i): fl.Packed(open_corpus("a.bin"), 32, shuffle=BLOCKS, seed=i) for i in range(12)}
+        return fl.Loader(fl.Mix(sources, dict.fromkeys(sources, 1)), 24, output="numpy", **options)
+
+    with iter(loader(lambda name: fl.open_corpus(folder / name), start_step=50)) as batches:
+        state, expected = batches.get_state(), take(batches, 2)
+    next(iter(loader(remote.open)))  # compiles
+    with iter(loader(remote.open, read_ahead_bytes=1 << 20)) as batches:
+        server.configure(delay=0.5)
+        started = time.monotonic()
+        batches.set_state(state)
+        assert_same(take(batches, 2), expected)
+        assert time.monotonic() - started < 12 * 0.5  # less than one round trip for each source
