@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastloader.cli.report import ends_of, render_document
-from fastloader.corpus.description import counted
+from fastloader.corpus.display import counted
 from fastloader.io.paths import parse_path
 from fastloader.text.conversations.options import Tuning, records_within
 from fastloader.text.documents import Document, DocumentReader

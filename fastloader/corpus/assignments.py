@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from fastloader.corpus import views
+from fastloader.corpus.concatenation import Concatenation
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.documents import EqualLengths
 from fastloader.corpus.open.files import FileContents
@@ -18,7 +19,7 @@ _REMEDIES = {
 
 def _set_document_option(contents: Contents, name: str, value: Any) -> bool:
     """Returns whether the option could be set. It cannot in a view, or once anything has asked for the documents."""
-    if "documents" in vars(contents) or views.is_view(contents):
+    if "documents" in vars(contents) or isinstance(contents, views.PartOf | Concatenation):
         return False
     before, accepted = {option: getattr(contents, option) for option in ("eos_id", "bos_id", "doc_len")}, False
     try:

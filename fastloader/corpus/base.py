@@ -13,6 +13,7 @@ from fastloader.arrays import Ints, Mask, token_array
 from fastloader.corpus import description, views
 from fastloader.corpus.assignments import assign
 from fastloader.corpus.attaching import attach, names_of_columns
+from fastloader.corpus.concatenation import Concatenation
 from fastloader.corpus.contents import Contents
 from fastloader.corpus.in_memory import ArrayContents
 from fastloader.corpus.records import LINE, PATH, Origin
@@ -336,7 +337,7 @@ def concatenate(corpora: Iterable[Corpus]) -> Corpus:
     given = list(corpora)
     if not (parts := [_contents_of(corpus) for corpus in given]):
         raise BadValueError("concatenate got no corpus. Give at least one.")
-    return BuiltInCorpus(views.Concatenation(parts)) if len(parts) > 1 else given[0]
+    return BuiltInCorpus(Concatenation(parts)) if len(parts) > 1 else given[0]
 
 
 def _checked_document(contents: Contents, i: int, purpose: str) -> int:

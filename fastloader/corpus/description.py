@@ -8,7 +8,7 @@ import numpy as np
 from fastloader.arrays import Ints
 from fastloader.corpus.columns import Kind
 from fastloader.corpus.contents import Contents
-from fastloader.corpus.display import escaped
+from fastloader.corpus.display import counted, escaped
 from fastloader.corpus.documents import Documents
 from fastloader.corpus.open.files import FileContents
 
@@ -36,10 +36,6 @@ def _lengths(lengths: Ints) -> dict[str, Any]:
 
 def describe_kind(kind: Kind) -> dict[str, Any]:
     return {"per": kind.per, "kept": False, "dtype": kind.dtype.name, "shape": list(kind.shape)}
-
-
-def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
 
 
 def _prepared_as(contents: Contents) -> str | None:

@@ -1,4 +1,4 @@
-"""Turns tokens into one line of text for a person to read."""
+"""Turns tokens and counts into one line of text for a person to read."""
 
 from typing import Any
 
@@ -41,3 +41,7 @@ def runs_of(ids: NDArray[Any], mask: NDArray[Any], tokenizer: Tokenizer | None) 
 def text_of(runs: list[dict[str, Any]]) -> str:
     """Joins runs into one escaped line, with `[[ ]]` around the text that is not learned."""
     return "".join(("{}" if run["learned"] else "[[{}]]").format(escaped(run["text"])) for run in runs)
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"

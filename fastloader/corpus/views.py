@@ -1,13 +1,12 @@
-"""The contents of views: a range of a corpus, a selection of its documents, or several corpora end to end.
+"""The contents of views: a range of a corpus, a selection of its documents, or all of it with other columns.
 
 A view copies no tokens, and never reads any but its own. Its documents are numbered from 0.
 """
 
 import abc
 import hashlib
-import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any
@@ -15,16 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastloader.arrays import Ints, digest_of, sample_ranges
-from fastloader.corpus.columns import Column, PartOfColumn, Ranges, join_columns
-from fastloader.corpus.contents import Contents, other_vocabularies, shared_value
-from fastloader.corpus.documents import Documents, Joined, Listed, Sliced
+from fastloader.arrays import Ints, digest_of
+from fastloader.corpus.columns import Column, PartOfColumn, Ranges
+from fastloader.corpus.contents import Contents
+from fastloader.corpus.display import counted
+from fastloader.corpus.document_ids import checked_ids
+from fastloader.corpus.documents import Documents, Listed, Sliced
 from fastloader.corpus.extents import Extents
 from fastloader.corpus.recorded_tokenizer import RecordedTokenizer
-from fastloader.corpus.records import JoinedRecords, Records, SelectedRecords
+from fastloader.corpus.records import Records, SelectedRecords
 from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import LOSS_MASK, Store
-from fastloader.errors import BadTypeError, BadValueError, OutOfRangeError
+from fastloader.errors import BadValueError
 from fastloader.io.cache import CacheKey
 
 _CHUNK = 1 << 15  # ids handled at once, so that temporary arrays stay small
@@ -63,7 +64,7 @@ def _whole_doc_len(contents: Contents) -> int | None:
     return contents.doc_len if contents.doc_len and contents.n_tokens % contents.doc_len == 0 else None
 
 
-class _PartOf(Contents):
+class PartOf(Contents):
     """A view of one corpus, `whole`, whose dtype, separators and tokenizer it keeps."""
 
     def __init__(self, whole: Contents) -> None:
@@ -87,7 +88,7 @@ class _PartOf(Contents):
         return key and CacheKey(key.files, (key.settings, *choice))
 
 
-class _Range(_PartOf):
+class _Range(PartOf):
     """Tokens `[start, stop)`. They are the range `documents` of the whole, or with None lie within one document."""
 
     def __init__(self, whole: Contents, start: int, stop: int, documents: range | None, *, selected: bool) -> None:
@@ -130,7 +131,7 @@ class _Range(_PartOf):
         return None if numbers is None else numbers[own.start : own.stop]
 
 
-class _Gathered(_PartOf):
+class _Gathered(PartOf):
     """A view that joins any ranges of the whole, end to end."""
 
     @abc.abstractmethod
@@ -151,7 +152,7 @@ class _Selection(_Gathered):
 
     def __init__(self, whole: Contents, ids: NDArray[Any]) -> None:
         super().__init__(whole)
-        self._ids, self.name = ids, f"a selection of {len(ids):,} documents of {whole.name}"
+        self._ids, self.name = ids, f"a selection of {counted(len(ids), 'document')} of {whole.name}"
         self.n_tokens = sum(int(counts.sum()) for _, counts in self._ranges())
 
     def _ranges(self) -> Iterator[tuple[Ints, Ints]]:
@@ -222,11 +223,11 @@ class Stretches(_Gathered):
         return SelectedRecords(self._whole.records, self._ids, cut=self._cut)
 
 
-class Attached(_PartOf):
+class Attached(PartOf):
     """All of a corpus, with other columns. Saved states and caches cannot tell the two apart."""
 
     def __init__(self, whole: Contents, columns: Mapping[str, Column], faults: Mapping[str, str]) -> None:
-        super().__init__(_bare(whole))
+        super().__init__(without_columns(whole))
         self.name, self.n_tokens, self.doc_len = whole.name, whole.n_tokens, whole.doc_len
         self.columns, self.column_faults = dict(columns), dict(faults)
         self.how_to_give_documents = whole.how_to_give_documents
@@ -273,7 +274,7 @@ class Unmasked(Attached):
         return Extents([store.without(LOSS_MASK) for store in whole.stores], whole.table)
 
 
-def _bare(contents: Contents) -> Contents:
+def without_columns(contents: Contents) -> Contents:
     return contents._whole if type(contents) is Attached else contents
 
 
@@ -305,50 +306,6 @@ def head(whole: Contents, n_tokens: int) -> Contents:
     return _Range(whole, 0, n_tokens, None, selected=False)
 
 
-def is_view(contents: Contents) -> bool:
-    return isinstance(contents, _PartOf | Concatenation)
-
-
-def _as_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> NDArray[Any]:
-    if np.ma.is_masked(given):
-        raise BadValueError(f"{caller} got a masked array. Fill it, or leave out the masked entries.")
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        array = np.array(None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
-        found = f"{array.dtype}{list(array.shape)}" if array.ndim else f"{given!r:.60}"
-        raise BadTypeError(
-            f"{caller} takes a flat sequence of integer ids, a range, or a bool for each document, but got {found}. "
-            "Sort a set, drop missing values, and use np.flatnonzero in place of np.where."
-        )
-    if array.dtype == bool:
-        if len(array) != n_documents:
-            raise BadValueError(
-                f"{caller} got {len(array)} bools, but {whole.name} has {n_documents} documents. Give one for each."
-            )
-        return np.flatnonzero(array)
-    if len(array) == n_documents > 8 and array.max() <= 1:
-        logging.getLogger("fastloader").warning(
-            "%s got a 0 or 1 for each document of %s, and takes them as ids. If they are flags, pass them as bools.",
-            caller,
-            whole.name,
-        )
-    return array
-
-
-def checked_ids(whole: Contents, given: Any, n_documents: int, caller: str) -> range | NDArray[Any]:
-    """Checks documents given in any form that `select` takes, and returns their ids. There may be none."""
-    ids = given if isinstance(given, range) else _as_ids(whole, given, n_documents, caller)
-    for number in () if len(ids[:1]) == 0 else (ids[0], ids[-1]) if isinstance(ids, range) else (ids.min(), ids.max()):
-        if not 0 <= number < n_documents:
-            raise OutOfRangeError(
-                f"{whole.name} has {n_documents} documents, so there is no document {number} for {caller}. "
-                f"Give ids from 0 to {n_documents - 1}."
-            )
-    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) and ids.step != 1 else ids
-
-
 def select(whole: Contents, given: Any) -> Contents:
     """Returns a view of some documents. Equal selections give equal views, however they are written or nested."""
     name, ids = whole.name, checked_ids(whole, given, whole.require_documents("select()").count, "select()")
@@ -358,7 +315,7 @@ def select(whole: Contents, given: Any) -> Contents:
         return _select(whole, ids)
     ids = ids if isinstance(ids, range) else ids.astype(np.int64)
     return Attached(
-        _select(_bare(whole), ids), _carried(whole, partial(_ranges_of, whole, ids), ids), whole.column_faults
+        _select(without_columns(whole), ids), _carried(whole, partial(_ranges_of, whole, ids), ids), whole.column_faults
     )
 
 
@@ -381,88 +338,3 @@ def _select(whole: Contents, ids: range | NDArray[Any]) -> Contents:
     if view.n_tokens == 0:
         raise BadValueError(f"The documents selected from {name} are all empty. Choose one that has tokens.")
     return view
-
-
-class Concatenation(Contents):
-    def __init__(self, given: Sequence[Contents]) -> None:
-        # Flattened, so that adding one part at a time does not nest without limit.
-        parts = [p for own in map(_bare, given) for p in (own._parts if isinstance(own, Concatenation) else [own])]
-        self.columns, faults = join_columns([(part.name, part.columns) for part in given])
-        self.column_faults = {name: fault for part in given for name, fault in part.column_faults.items()} | faults
-        self._parts: list[Contents] = parts
-        self.name = f"the concatenation of {parts[0].name} and {len(parts) - 1} more"
-        names = {part: f"part {i} ({part.name})" for i, part in enumerate(parts)}
-        self.n_tokens = sum(part.n_tokens for part in parts)
-        self.has_loss_mask = any(part.has_loss_mask for part in parts)
-        dtype = np.result_type(*{part.dtype for part in parts})
-        self.dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)  # NumPy makes uint64 and int64 a float
-        self.eos_id, self.bos_id, self.doc_len = (shared_value(parts, name) for name in ("eos_id", "bos_id", "doc_len"))
-        if self.doc_len and any(part.n_tokens % self.doc_len for part in parts):
-            self.doc_len = None
-
-        if differing := other_vocabularies({names[part]: part for part in parts}):
-            raise BadValueError(f"In a concatenation, {differing}")
-        self._lacking = next((part for part in parts if part.documents is None), None)
-        if self._lacking is not None:
-            self.how_to_give_documents = f"The cause is {names[self._lacking]}. {self._lacking.how_to_give_documents}"
-        elif len(kinds := {part.separator_starts_document: part for part in parts}) > 1:
-            raise BadValueError(
-                f"A separator starts each document in {names[kinds[True]]}, but not in {names[kinds[False]]}, so they "
-                "cannot be packed as one. Give each a sampler and Mix those, or open both with eos_id=."
-            )
-
-    @property
-    def separator_starts_document(self) -> bool:
-        return all(part.separator_starts_document for part in self._parts)
-
-    @cached_property
-    def tokenizer(self) -> RecordedTokenizer | None:
-        return next((part.tokenizer for part in self._parts if part.tokenizer), None)
-
-    @cached_property
-    def records(self) -> Records:
-        parts = self._parts
-        return JoinedRecords([p.records for p in parts], lambda: [p.require_documents("").count for p in parts])
-
-    @cached_property
-    def preference_numbers(self) -> Ints | None:
-        if self._lacking is not None or all(part.preference_numbers is None for part in self._parts):
-            return None
-        found, base = [], 0
-        for part in self._parts:
-            if (own := part.preference_numbers) is None:
-                own = np.full(part.require_documents("").count, -1)
-            found.append(np.where(own < 0, -1, own + base))  # so that no pair is made of two corpora's documents
-            base += int(own.max()) // 2 * 2 + 2
-        return np.concatenate(found)
-
-    def shards_by_store(self) -> dict[Store, Shard]:
-        return {store: shard for part in self._parts for store, shard in part.shards_by_store().items()}
-
-    @cached_property
-    def selection(self) -> str | None:
-        """Samples of every part, so that swapping two of equal size shows."""
-        samples, first = [], 0
-        for part in self._parts:
-            starts, counts = sample_ranges(part.n_tokens)
-            samples.append((starts[::5] + first, counts[::5]))
-            first += part.n_tokens
-        tokens = self.read(*map(np.concatenate, zip(*samples, strict=True)))
-        return digest_of([digest_of(tokens), *([part.n_tokens, part.selection] for part in self._parts)])
-
-    @property
-    def cache_key(self) -> CacheKey | None:
-        keys = [key for part in self._parts if (key := part.cache_key) is not None]
-        if len(keys) < len(self._parts):
-            return None
-        return CacheKey([file for key in keys for file in key.files], [(len(k.files), k.settings) for k in keys])
-
-    @cached_property
-    def extents(self) -> Extents:
-        return Extents.join([part.extents for part in self._parts])
-
-    @cached_property
-    def documents(self) -> Documents | None:
-        if self._lacking is not None:
-            return None
-        return Joined([part.require_documents("") for part in self._parts], [part.n_tokens for part in self._parts])

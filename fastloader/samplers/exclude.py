@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus.copies import Copies
-from fastloader.corpus.views import checked_ids
+from fastloader.corpus.document_ids import checked_ids
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_flag, check_int
 from fastloader.fixed import fixed
 from fastloader.ranges import disjoint, overlaps

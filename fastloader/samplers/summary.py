@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastloader.corpus import Corpus
-from fastloader.corpus.description import counted
+from fastloader.corpus.display import counted
 
 _MAX_CHILDREN, _MAX_LINES, _MAX_VALUE = 8, 24, 100
 
