@@ -18,13 +18,17 @@ Transform = Callable[[Arrays, Ints], Mapping[str, Any]]
 _SPARE_BUFFERS = 8
 
 
+def bytes_in_a_row(fields: Mapping[str, Field]) -> int:
+    return sum(math.prod(field.shape) * field.dtype.itemsize for field in fields.values())
+
+
 class Filler:
     """Fills pooled host arrays with rows of one length. `rows` writes them, and is `sampler` or its compact form."""
 
     def __init__(self, sampler: Sampler, rows: Sampler, with_valid: bool) -> None:
         self.sampler, self.rows, self._with_valid = sampler, rows, with_valid
         self.fields = dict(rows.fields) | ({"valid": Field((), bool, axes=())} if with_valid else {})
-        self.row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in self.fields.values())
+        self.row_bytes = bytes_in_a_row(self.fields)
         self._pool: Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -200,7 +200,7 @@ class Loader(Dataset):
             fillers[length] = Filler(rows, written, with_valid and not compact)
         self._builder, self._output = Builder(order, slots, fillers, transform), ByLength(outputs)
         threads, ahead = check_optional_int("workers", workers), check_optional_int("prefetch", prefetch, 0)
-        self._workers = Workers.choose(self._builder, threads, ahead)
+        self._workers = Workers.choose(self._builder, threads, ahead, to_jax=output == "jax")
         hosts = min(size / len(own) for size, own in slots.items())
         self._budget = Budget(check_int("read_ahead_bytes", read_ahead_bytes, 0), order.footprints, hosts)
         shown: dict[str, Any] = {"batch_size": batch_size, "lengths": list(self._schedule.lengths.values())}

@@ -7,9 +7,10 @@ import time
 from typing import Any, NamedTuple
 
 from fastloader.errors import OutageError
-from fastloader.loader.building import Builder
+from fastloader.loader.building import Builder, bytes_in_a_row
 from fastloader.loader.output.host import Output
 from fastloader.loader.readahead.fetching import ReadAhead
+from fastloader.samplers.rows.piece_sampler import token_samplers
 
 # A task costs a few hundred microseconds under the GIL, so it builds as many steps as fit these limits.
 _TASK_BYTES, _MAX_TASK_STEPS = 32 << 20, 64
@@ -18,6 +19,26 @@ _DEVICE_BYTES, _FEWEST_HELD = 192 << 20, 3  # by default, what waits on one devi
 # Each batch holds the GIL for about as long as writing this many bytes takes. So batches of n times this size can keep
 # n workers busy, and more would only queue for the GIL.
 _WORKER_BYTES, _FEWEST_WORKERS, _MOST_WORKERS = 512 << 10, 4, 16
+# jaxlib releases the GIL for each array that it places. With batches this small, two workers spend longer handing it to
+# each other than they gain.
+_ONE_WORKER_BYTES = 256 << 10
+
+
+def _one_worker_is_quickest(builder: Builder) -> bool:
+    """Whether JAX batches are tiny and go to one device, and building them waits for no disk, bucket or user's code."""
+    if builder.transform is not None or builder.sampler.runs_user_code:
+        return False
+    for shape in builder.shapes.all:
+        fields = builder.fillers[shape.length].sampler.fields  # compact rows take about as long to build as these
+        if shape.n_shares > 1 or shape.size * bytes_in_a_row(fields) > _ONE_WORKER_BYTES:
+            return False
+    corpora = {inner.contents for _, inner in token_samplers(builder.sampler)}
+    n_bytes = sum(corpus.n_tokens * corpus.dtype.itemsize for corpus in corpora)
+    return (
+        0 < n_bytes <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # so it stays in the page cache
+        and not any(footprint.remote_bytes for footprint in builder.order.footprints)
+        and all(corpus.extents.addresses is not None for corpus in corpora)
+    )
 
 
 class Workers(NamedTuple):
@@ -32,10 +53,12 @@ class Workers(NamedTuple):
         return (self.tasks_ahead + 1) * self.steps_per_task
 
     @staticmethod
-    def choose(builder: Builder, workers: int | None, prefetch: int | None) -> "Workers":
+    def choose(builder: Builder, workers: int | None, prefetch: int | None, *, to_jax: bool) -> "Workers":
         row_bytes = {shape: builder.fillers[shape.length].row_bytes for shape in builder.shapes.all}
         batch_bytes = max(1, *(n * len(builder.slots[shape.size]) for shape, n in row_bytes.items()))
-        if workers is None:
+        if workers is None and to_jax and _one_worker_is_quickest(builder):
+            workers = 1
+        elif workers is None:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             useful = 0 if builder.transform else batch_bytes // _WORKER_BYTES  # a transform's size is not known
             workers = min(cores, max(useful, _FEWEST_WORKERS), _MOST_WORKERS)

@@ -63,6 +63,26 @@ def test_larger_batches_get_more_workers_on_a_large_host(row_bytes, n_workers, m
     assert len(threads) == n_workers
 
 
+@pytest.mark.parametrize(
+    "n_bytes, read, batch_size, options, n_workers",
+    [
+        (1 << 20, "mmap", 32, {}, 1),
+        (1 << 20, "mmap", 33, {}, 4),
+        (1 << 20, "mmap", 33, {"compact": True}, 4),
+        (1 << 42, "mmap", 32, {}, 4),
+        (1 << 20, "pread", 32, {}, 4),
+        (1 << 20, "mmap", 32, {"output": "numpy"}, 4),
+        (1 << 20, "mmap", 32, {"transform": lambda batch, rows: batch}, 4),
+        (1 << 20, "mmap", 32, {"workers": 3}, 3),
+    ],
+)
+def test_tiny_jax_batches_get_one_worker(n_bytes, read, batch_size, options, n_workers, many_cores, tmp_path):
+    with (tmp_path / "a.bin").open("wb") as file:
+        file.truncate(n_bytes)
+    rows = fl.Windows(fl.open_corpus(tmp_path / "a.bin", read=read, check_tokens=False), 1024)
+    assert fl.Loader(rows, batch_size, **options)._workers.threads == n_workers
+
+
 def test_a_loader_keeps_no_buffers_once_its_iterator_is_closed():
     loader = fl.Loader(fl.Windows(counting(9999), 512), 64, output="numpy", stop_step=200)
     loader.batch_at(0)
