@@ -1,7 +1,7 @@
 """The cached properties of corpora and samplers, which their pickles leave out."""
 
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -9,8 +9,10 @@ _T = TypeVar("_T")
 class cached_read(cached_property[_T]):
     """A cached property that may wait for a bucket. In Python 3.11, the usual one makes all instances take turns."""
 
-    def __get__(self, instance: Any, owner: type[Any] | None = None) -> Any:
-        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+    if not TYPE_CHECKING:  # which keeps the base class's overloads
+
+        def __get__(self, instance: Any, owner: type[Any] | None = None) -> Any:
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 def without_cached(instance: object) -> dict[str, Any]:

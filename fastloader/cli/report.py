@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fastloader.corpus import description
-from fastloader.corpus.display import escaped, runs_of, text_of
+from fastloader.corpus.display import counted, escaped, runs_of, text_of
 from fastloader.tokenizers import Tokenizer
 
 _SHOWN_TOKENS, _SHOWN_CHARACTERS = 512, 2048  # from each end of a longer document, or value of a column
@@ -42,7 +42,7 @@ def _packing(packing: dict[str, Any]) -> list[str]:
     n_long = packing["long_documents"]
     return [
         "  packing    {rows:,} rows of {seq_len:,}, fill {fill:.3%}".format(**packing),
-        f"  cuts       {description.counted(n_long, 'document')} {'is' if n_long == 1 else 'are'} longer than a row "
+        f"  cuts       {counted(n_long, 'document')} {'is' if n_long == 1 else 'are'} longer than a row "
         f"({packing['overflow']})",
         "  pairs      {kept:,} kept, {trained:,} trained, {truncated:,} truncated, {dropped:,} dropped".format(
             **packing
@@ -66,8 +66,8 @@ def render_annotations(report: dict[str, Any]) -> str:
     lines = [
         escaped(report["path"]),
         f"  format     {report['format']}, with {settings}",
-        f"  corpus     {report['n_tokens']:,} tokens in {description.counted(report['n_documents'], 'document')}",
-        f"  stored     {report['stored_bytes']:,} bytes in {description.counted(report['shards'], 'shard')}",
+        f"  corpus     {report['n_tokens']:,} tokens in {counted(report['n_documents'], 'document')}",
+        f"  stored     {report['stored_bytes']:,} bytes in {counted(report['shards'], 'shard')}",
         *description.render_columns(report["columns"]),
     ]
     if "verified" in report:
