@@ -116,11 +116,12 @@ def permute_each(indices: IntsOut, sizes: Ints, keys: Any) -> None:
             n, taken = n + (sizes[taken] > 1), taken + 1
         if n == 0:
             return
-        for r in range(_ROUNDS):
-            changed, other = _HIGH + (r & 1) * _TOGETHER, _LOW - (r & 1) * _TOGETHER
-            for j in range(n):
-                step = _hash(work[_KEY + j], np.uint64(r << 32) + work[other + j])
-                work[changed + j] = (work[changed + j] + step) & work[changed + _HIGH_MASK - _HIGH + j]
+        for r in range(0, _ROUNDS, 2):
+            for j in range(n):  # every offset is a constant, so that this is vectorised
+                key, low = work[_KEY + j], work[_LOW + j]
+                high = (work[_HIGH + j] + _hash(key, np.uint64(r << 32) + low)) & work[_HIGH_MASK + j]
+                work[_HIGH + j] = high
+                work[_LOW + j] = (low + _hash(key, np.uint64((r + 1) << 32) + high)) & work[_LOW_MASK + j]
         n, count = 0, n
         for j in range(count):  # indices that are still out of range stay for another pass
             at = work[_AT + j]
