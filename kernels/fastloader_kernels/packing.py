@@ -335,7 +335,8 @@ def locate_packed(recipes: Recipes, sources: Ints, rows: Ints, pieces: PiecesOut
     written = n if n < len(pieces) else len(pieces)
     permute_each(work[0, :written], work[1], work[2])
     for j in range(written):  # each piece takes two reads that miss the cache. In loops of their own, they overlap
-        recipe = recipes[sources[pieces[j]["row"]]]
+        recipe, k = recipes[sources[pieces[j]["row"]]], j + _AHEAD if j + _AHEAD < written else j
+        prefetch(recipe["order_at"] + recipe["order_width"] * (pieces[k]["start"] - recipe["base"] + work[0, k]))
         if not recipe["numbers_only"]:
             work[0, j] = _look_up(recipe, pieces[j]["length"], work[0, j])
     for j in range(written):
