@@ -33,7 +33,7 @@ def _checked_dtype(what: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
         held = "text"
         remedy = (
             "Convert numbers with astype, or number a label's classes with np.unique(labels, return_inverse=True)[1], "
-            "and attach those under a new name."
+            "and attach those under a new name. First select the documents whose label is not None."
         )
     raise BadTypeError(f"{what} holds {held}, but a column holds numbers of one shape. {remedy}")
 
@@ -80,6 +80,8 @@ def _kind(what: str, contents: Contents, per: str, dtype: np.dtype[Any], shape: 
         hint = "A column follows the corpus that it is attached to, so attach it before you select or split."
         if shape[:1] == (contents.n_tokens,) and by_document:
             hint = "For an entry for each token, pass per='input' or per='target'."
+        elif by_document and shape[:1] == (n / 2,) and contents.preference_numbers is not None:
+            hint = "A preference pair is two documents. For one value a pair, pass np.repeat(values, 2, axis=0)."
         elif shape[:1] == (n - 1,) and not by_document:
             hint = "The first and the last token have entries too."
         raise BadValueError(
@@ -157,7 +159,7 @@ def _kept(contents: Contents, name: str, default: Any) -> Column:
     what = f"Column {name!r} of {contents.name}"
     values = contents.records.take(name, np.arange(contents.require_documents("Columns").count))
     null = np.array([v is None for v in values]) if values.dtype.hasobject else values != values
-    if null.any() and default is None:
+    if null.any() and default is None and not isinstance(values[null.argmin()], str):  # no default would mend text
         raise BadValueError(
             f"{what} is null in {null.sum():,} documents, such as {null.argmax()}. Pass defaults={{{name!r}: value}} "
             "for those, or select the others."

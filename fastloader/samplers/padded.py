@@ -1,5 +1,6 @@
 """One document a row, for work that needs a result for each example: rewards, classes, evaluation and generation."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,6 +69,23 @@ class Padded(ExampleSampler):
         self.fields["length"] = with_role("length", Field((), np.int32, axes=()), Role.STANDARD | Role.WHOLE_ROW)
         self.stats = self._checked_stats()
         self.rows_per_epoch = self.stats.kept
+        self._warn_of_lost_tokens()
+
+    def _warn_of_lost_tokens(self) -> None:
+        corpus, warn = self.contents, logging.getLogger("fastloader").warning
+        if self.shift and any(shard.prompts for shard in corpus.shards_by_store().values()):
+            warn(
+                "%s holds prompts, and `inputs` lacks the last token of each. To generate, pass shift=False.",
+                corpus.name,
+            )
+        if self.stats.truncated and corpus.has_loss_mask and self._learned[1]:
+            warn(
+                "Of the documents of %s that overflow=%r cuts, %s have no target left to learn. Raise seq_len, or "
+                "choose another overflow.",
+                corpus.name,
+                self.overflow,
+                f"{self._learned[1]:,}",
+            )
 
     def _checked_stats(self) -> PaddedStats:
         slots, name, seq_len = self.__slots_needed__(np.s_[:]), self.contents.name, self.seq_len
@@ -101,26 +119,28 @@ class Padded(ExampleSampler):
         return np.flatnonzero(self.__slots_needed__(np.s_[:]) <= self.seq_len) if self.stats.dropped else None
 
     def _count_learned(self) -> Arrays:
+        """Counts the targets to learn, and the truncated documents that have none."""
         corpus, offsets, lead = self.contents, self.known_documents.offsets, int(not self.shift)
         slots = self.__slots_needed__(np.s_[:])
         lengths = np.maximum(np.minimum(slots, self.seq_len) - lead, 0)
         if self.overflow == "drop":
             lengths[slots > self.seq_len] = 0
-        total = 0 if corpus.has_loss_mask else lengths.sum()
+        totals = np.array([0 if corpus.has_loss_mask else lengths.sum(), 0], np.int64)
         for first, stop, mask in masks_in_turn(corpus, offsets) if corpus.has_loss_mask else ():
             own = first + np.flatnonzero(lengths[first:stop])
             skipped = slots[own] - lead - lengths[own] if self.overflow == "truncate_start" else 0
-            total += count_learned(mask, offsets[own] - offsets[first] + skipped, lengths[own]).sum()
-        return {"learned": np.array([total], np.int64)}
+            learned = count_learned(mask, offsets[own] - offsets[first] + skipped, lengths[own])
+            totals += learned.sum(), np.sum((learned == 0) & (slots[own] > self.seq_len))
+        return {"totals": totals}
 
     @cached_property
-    def _learned(self) -> int:
+    def _learned(self) -> Ints:
         settings = self.seq_len, self.overflow, self.shift, self.contents.separator_starts_document
-        return int(cached_if_large("padded", self.contents, settings, self._count_learned)["learned"][0])
+        return cached_if_large("padded-totals", self.contents, settings, self._count_learned)["totals"]  # type: ignore[no-any-return]
 
     def learned_per_epoch(self) -> int:
         """The first call reads the loss mask, if there is one."""
-        return self._learned
+        return int(self._learned[0])
 
     @cached_property
     def _kept_digest(self) -> str:

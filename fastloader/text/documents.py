@@ -154,7 +154,7 @@ class DocumentReader:
         if len(text := self._fields.text(record)) > MAX_RECORD:
             raise too_large()
         if weight := sample_weight(line):
-            self._fields.measure(record, text, weight)
+            self._fields.measure(record, text, len(text), weight)
             if self._wanted.instead and isinstance(record, Mapping) and tokenized.IDS in record:
                 self.findings.hints["ids"] = _HAS_IDS
         if (clean := replace_surrogates(text)) is not text:
@@ -174,12 +174,12 @@ class DocumentReader:
     def _read_conversation(
         self, reader: ConversationReader, record: Any, path: str | None, where: str, line: int
     ) -> list[Document]:
-        fragments, prompt, unread, altered = reader.read(record)
+        fragments, prompt, unread, altered, _ = rendered = reader.read(record)
         if not fragments:
             return []
         document = self._document(fragments, record, path, where, line)
         if weight := sample_weight(line):
-            self._fields.measure(unread, "".join(fragment.text for fragment in fragments), weight)
+            self._fields.measure(unread, "".join(fragment.text for fragment in fragments), rendered.n_read(), weight)
         if altered or reader.hints:
             self.findings.add(Findings(altered=altered, hints=reader.hints))
         return [document if prompt is None else document._replace(prompt=prompt)]

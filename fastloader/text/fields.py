@@ -133,9 +133,9 @@ class TextFields:
             return False
         return self._given == (IDS,) or not (self._given or any(name in record for name in self.wanted.text))
 
-    def measure(self, record: Any, text: str, weight: int) -> None:
-        """Counts a sampled record, which stands for `weight` records."""
-        self.characters[""] += weight * len(text)
+    def measure(self, record: Any, text: str, n_read: int, weight: int) -> None:
+        """Counts a sampled record, which stands for `weight` records. `text` has `n_read` of its characters."""
+        self.characters[""] += weight * n_read
         if self._given or not isinstance(record, Mapping):
             return
         for name, value in record.items():

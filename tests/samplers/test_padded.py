@@ -153,3 +153,34 @@ def test_compact_rows_expand_to_the_same_fields_when_the_sequence_is_sharded(tra
     plain, compact = (fl.Loader(sampler, 64, sharding=sharding, microbatches=2, compact=c) for c in (False, True))
     assert_same(fl.expand(compact.batch_at(0)), plain.batch_at(0))
     assert plain.batch_at(0).keys() & {"length", "attention_mask"} == {"attention_mask" if trainer else "length"}
+
+
+def test_rows_that_lose_what_they_are_for_draw_a_warning(tmp_path, caplog):
+    records = [{"prompt": "a long question", "completion": "b"}] * 9 + [{"prompt": "q", "completion": "b" * 20}]
+    for name in "mask_prompt", "prompts":
+        fl.prepare(records, tmp_path / name, tokenizer="bytes", val=0, test=0, **{name: True})
+    masked, prompts = (fl.open_corpus(tmp_path / name) for name in ("mask_prompt", "prompts"))
+    fl.Padded(masked, 8, overflow="truncate_start"), fl.Padded(prompts, 16, shift=False)
+    assert not caplog.text
+    rows = fl.Padded(masked, 8, overflow="truncate").rows(range(10))
+    assert np.sum(~rows["loss_mask"].any(1)) == 9 and "9 have no target left" in caplog.text
+    fl.Padded(prompts, 16)
+    assert "pass shift=False" in caplog.text
+
+
+def test_the_advice_for_labels_works(tmp_path):
+    records = [{"text": "a", "y": label} for label in ("cat", None, "dog")]
+    fl.prepare(records, tmp_path / "a", tokenizer="bytes", keep=["y"], val=0, test=0)
+    corpus = fl.open_corpus(tmp_path / "a")
+    with refuses(TypeError, "np.unique", "not None"):
+        fl.Columns(fl.Padded(corpus, 4), ["y"])
+    corpus = corpus.select([label is not None for label in corpus.column("y")])
+    corpus = corpus.attach(
+        {"n": np.unique(corpus.column("y"), return_inverse=True)[1].astype(np.int32)}, per="document"
+    )
+    assert fl.Columns(fl.Padded(corpus, 4, shuffle=False), ["n"]).rows([0, 1])["n"].tolist() == [0, 1]
+
+    pairs = [{"prompt": "q", "chosen": "a", "rejected": "b"}] * 3
+    fl.prepare(pairs, tmp_path / "b", tokenizer="bytes", mask_prompt=True, preferences=True, val=0, test=0)
+    with refuses(ValueError, "np.repeat(values, 2"):
+        fl.open_corpus(tmp_path / "b").attach({"margin": np.ones(3)}, per="document")

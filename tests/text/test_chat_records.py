@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 import fastloader as fl
-from chat_helpers import call, reply, shown, user, written
+from chat_helpers import TEMPLATE, call, reply, shown, user, written
 from fastloader.cli import main
 from fastloader.text import encoding
 from helpers import refuses, small_tasks, splits_in
@@ -159,6 +159,45 @@ def test_mask_prompt_with_other_records(run):
     assert shown(run([pair], **options, preferences=True)) == [f"The sky is« {c}{END}»" for c in ("blue", "black")]
     with refuses(ValueError, "chat=True"):
         run([SHAPES[4][0]], **options)
+
+
+def test_what_a_template_adds_does_not_hide_unread_text(run, chat, caplog):
+    wordy = "A long default system prompt. " * 20 + TEMPLATE
+    run([{"question": "Why?", "answer": "42", "passage": "It is 42"}], **chat, chat_template=wordy)
+    assert "'passage' (57%)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "chosen, rejected, prompt",
+    [
+        ("1+1=12", "1+1=13", "1+1="),
+        ("2+2=4", "2+2=5", "2+2="),
+        ("天空是蓝的", "天空是黑的", "天空是"),
+        ("Yes!", "Yes?", "Yes"),
+    ],
+)
+def test_an_inferred_prompt_never_ends_inside_a_word(run, chosen, rejected, prompt):
+    options = {"tokenizer": "bytes", "mask_prompt": True, "preferences": True}
+    texts = shown(run([{"chosen": chosen, "rejected": rejected}], **options))
+    assert texts == [f"{prompt}«{side.removeprefix(prompt)}{END}»" for side in (chosen, rejected)]
+    for sides in ("Sure thing", "Sorry, no"), ("Paris", "Parma"), ("Дом", "Дол"), ("Yes!", "Yesterday"):
+        with refuses(ValueError, "no common prompt"):
+            run([{"prompt": None, "chosen": sides[0], "rejected": sides[1]}], **options)
+
+
+@pytest.mark.parametrize(
+    "pair, words",
+    [
+        ({"prompt": "", "chosen": "I think yes", "rejected": "I think no"}, "prompt is blank"),
+        ({"chosen": "I think yes", "rejected": "I think no"}, None),
+        ({"prompt": "q", "chosen": "Yes\n", "rejected": "Yes"}, "the same text"),
+        ({"prompt": "In French", "chosen": [user("q"), reply("a")], "rejected": [user("q"), reply("b")]}, "left out"),
+        ({"prompt": "q ", "chosen": [user("q"), reply("a")], "rejected": [user("q"), reply("b")]}, None),
+    ],
+)
+def test_doubtful_pairs_are_counted(run, pair, words):
+    run([pair], tokenizer="bytes", mask_prompt=True, preferences=True)
+    assert [(words in what, n) for what, n in run.manifest.altered.items()] == [(True, 1)] * bool(words)
 
 
 def test_a_pair_learns_nothing_in_common_and_is_skipped_whole(run, chat):

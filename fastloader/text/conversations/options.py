@@ -122,9 +122,9 @@ class Tuning:
             return self
         if not isinstance(tokenizer, HuggingFace):
             raise BadValueError(
-                f"chat=True needs a chat template and its control tokens, and the tokenizer {tokenizer.name!r} has "
-                "none. Pass a Hugging Face tokenizer, such as 'HuggingFaceTB/SmolLM2-135M-Instruct' or, with "
-                "chat_template=, 'openai-community/gpt2'. To use no template, pass mask_prompt=True in place of chat."
+                f"chat=True needs a Hugging Face tokenizer, to run a chat template, and {tokenizer.name!r} is not one. "
+                "Pass one such as 'HuggingFaceTB/SmolLM2-135M-Instruct' or, with chat_template=, "
+                "'openai-community/gpt2'. To use no template, pass mask_prompt=True in place of chat."
             )
         if not (templates := tokenizer.chat_templates()).get("default"):
             raise BadValueError(

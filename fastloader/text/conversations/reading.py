@@ -25,6 +25,14 @@ class Rendered(NamedTuple):
     prompt: str | None  # the common prompt, for a preference pair
     unread: dict[str, Any]
     altered: Counter[str]
+    conversations: list[Conversation]
+
+    def n_read(self) -> int:
+        """About how many characters came from the record, and not from a template."""
+        messages = [message for conversation in self.conversations for message in conversation.messages]
+        if self.conversations[0].tools or any(message.calls for message in messages):
+            return sum(len(fragment.text) for fragment in self.fragments)
+        return sum(len(message.content) + len(message.reasoning or "") for message in messages)
 
 
 _LISTED_PARTS = re.compile(r"""\s*\[\s*\{\s*["'](type["']:\s*["']text["']|text["']:.*["']type["']:)""")
@@ -112,7 +120,8 @@ class ConversationReader:
                 altered["replies that are JSON text of content parts, and are learned as that text. Give a list"] += 1
             if not (reply.content.strip() or reply.calls or reply.reasoning or reply.extra):
                 self.hints["empty"] = (
-                    "Some replies are empty, which teaches the model to stop at once. Give them the weight 0."
+                    "Some replies are empty, which teaches the model to stop at once. Give them the weight 0, or "
+                    "remove the record if it has no other reply to learn."
                 )
         return (self._chat.render if self._chat else _without_template)(conversation, altered)
 
@@ -155,4 +164,7 @@ class ConversationReader:
             prompt = replace_surrogates("\n\n".join(m.content.strip() for m in messages if m.role != "system"))
         if record.unread and not self._tuning.prompts:
             count_inner_flags(record.unread, "record", altered, (*self._data, *self._outer))
-        return Rendered([self._render(each, altered) for each in conversations], prompt, record.unread, altered)
+        fragments = [self._render(each, altered) for each in conversations]
+        if len(fragments) == 2 and fragments[0].text == fragments[1].text:
+            altered["pairs whose two sides give the same text, and so show no preference"] += 1
+        return Rendered(fragments, prompt, record.unread, altered, conversations)

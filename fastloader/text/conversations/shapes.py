@@ -42,6 +42,10 @@ _SPELLER = Speller((*_LISTS, *OTHER_FIELDS))
 _JSON_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"')
 _PYTHON_MESSAGES = re.compile(r"\s*(\[\s*)?\{'(role|content|from|value)': ")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in the transcripts of Anthropic's preference data
+# A letter or digit, except of the scripts that put no spaces between words, such as Thai and Chinese.
+_IN_A_WORD = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\ua4cf\uf900-\ufaff\U00020000-\U0003ffff]")
+_GUESSED = "pairs whose prompt is blank, so that the common start of their sides was taken for it"
+_LEFT_OUT = "pairs whose prompt is left out, since their sides begin with other messages. Add it to those"
 
 
 def _given(messages: list[Message]) -> list[Message]:
@@ -63,7 +67,13 @@ def _common_start(chosen: str, rejected: str) -> str:
         return common[: labels[-1].end()].rstrip()
     if all(side[len(common) : len(common) + 1].isspace() for side in (chosen, rejected)):
         return common.rstrip()
-    return (common[: max(common.rfind(" "), common.rfind("\n"), 0)] or common).rstrip()
+    if (end := max(common.rfind(" "), common.rfind("\n"))) <= 0:  # as in "2+2=4"
+        end = len(common)
+        while end and any(
+            _IN_A_WORD.match(side, end - 1) and _IN_A_WORD.match(side, end) for side in (chosen, rejected)
+        ):
+            end -= 1
+    return common[:end].rstrip()
 
 
 def _transcript(text: str) -> list[Message]:
@@ -282,6 +292,8 @@ class Record:
                     for name, value in self.unread.items()
                     if isinstance(value, str) and len(value.split()) > 1 and name not in _SYSTEMS
                 ]
+                if any(name in self._fields for name in self._named or _QUESTIONS):
+                    self._altered[_GUESSED] += 1
                 prompt, values, continues = [said("user", start)], [text[len(start) :] for text in texts], True
         sides = [_replies(value) for value in values]
         prompt = self._not_repeated(_given(prompt), _given(sides[0]))
@@ -302,6 +314,9 @@ class Record:
         if chosen[: len(prompt)] == prompt:
             return []
         if prompt[-1].role == "user" and chosen[0].role != "assistant":
-            self.unread["prompt"] = [message.content for message in prompt]  # reported if the sides lack this text
-            return [message for message in prompt if message.role == "system" != chosen[0].role]
+            kept = [message for message in prompt if message.role == "system" != chosen[0].role]
+            shown = "\n\n".join(message.content for message in kept + chosen)
+            if any(message.content.strip() not in shown for message in prompt):
+                self._altered[_LEFT_OUT] += 1
+            return kept
         return prompt
