@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "batch_size, seq_len and output that it has as arguments",
     )
     add("--no-peers", dest="with_peers", action="store_false", help="leave out PyTorch's DataLoader and Grain")
-    add("--rounds", type=int, default=ROUNDS, metavar="N", help=f"turns that each loader gets (default: {ROUNDS})")
+    add("--rounds", type=int, default=ROUNDS, metavar="N", help=f"turns for each loader, 2 or more (default: {ROUNDS})")
     add("--seconds", type=float, default=0.4, metavar="S", help="the length of a turn (default: 0.4)")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     add_opening_arguments(parser)

@@ -21,8 +21,7 @@ _NEW_DATA = (
     "phase at row {row}. If the corpus comes from remaining(), give that the same loader and step as before."
 )
 # The advice for each key in the path of a difference. The first key that is found applies.
-# `own_row` counts the rows of the source that
-# the difference is in.
+# `own_row` counts the rows of the source that the difference is in.
 _ADVICE = {
     **dict.fromkeys(
         ("first_epoch", "current_epoch"), "What make_sampler gives may change only from its next epoch on."
@@ -36,7 +35,7 @@ _ADVICE = {
     **dict.fromkeys(("name", "pattern", "trainer", "pad_id", "segments", "side"), _NO_STATE),
     "n_documents": _NEW_DATA,
     "excluded": "Keep any earlier exclusions as they were, and give a new one in this place from_row={own_row}.",
-    "weights": "Keep the earlier phases of these weights, and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
+    "weights": "Keep the earlier phases of {mix}, and add one at row {own_row}: {{0: ..., {own_row}: ...}}.",
     "batch_size": "To change it from here on, pass a ramp: {{0: ..., {step}: new_size}}.",
     "skip_rows": "Keep the earlier skips. A new one must start at row {row} or later.",
     **dict.fromkeys(("seed", "shuffle", "max_segments", "overflow", "pad", "align"), _REMAINDER),
@@ -59,7 +58,8 @@ def advice_for(differences: Sequence[Difference], state: State, sampler: Sampler
     skips = re.findall(r"(\d{1,19}):(\d{1,19})", str(state["settings"].get("skip_rows")))
     row = state["rows"] + sum(int(stop) - int(start) for start, stop in skips)
     for key, text in _ADVICE.items():
-        for path, _, _ in differences:
+        # By tokens, the weights of a mixture differ whenever those of one inside it do, so the inner one comes first.
+        for path, _, _ in sorted(differences, key=lambda found: -len(found.path) * (key == "weights")):
             names = [i for i in range(1, len(path)) if path[i - 1] == "sources"]  # where a source is named
             if key in (own for i, own in enumerate(path) if i not in names):
                 own_row, settings = row, state["settings"]
@@ -67,7 +67,8 @@ def advice_for(differences: Sequence[Difference], state: State, sampler: Sampler
                     own_row = (settings := settings[step]).get("rows_given", own_row)
                 name = "/".join(path[i] for i in names) if names else None
                 source = next((node.sampler for node in sources_of(sampler, 0) if node.source == name), None)
+                mix = "these weights" if name is None else f"the weights of source {name!r}, which counts its own rows"
                 return _advice(text, source).format(
-                    step=state["step"], row=row, own_row=own_row, kind=type(source).__name__
+                    step=state["step"], row=row, own_row=own_row, kind=type(source).__name__, mix=mix
                 )
     return ""

@@ -7,12 +7,12 @@ import json
 import time
 from collections import deque
 from collections.abc import Awaitable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import grain
 import jax
 
-from fastloader.errors import BadValueError, OutageError, file_errors
+from fastloader.errors import BadTypeError, BadValueError, OutageError, file_errors
 from fastloader.io.remote.requests import Traffic
 from fastloader.iterators.closing import ClosingIterator
 from fastloader.loader.building import Builder
@@ -64,6 +64,9 @@ class LoaderIterator(ClosingIterator):
     def __repr__(self) -> str:
         where = f"step {self._step:,}" + f" of {self._stop:,}" * self._finite + ", closed" * self._closed
         return f"<LoaderIterator: at {where}, gave {self._totals.batches:,}, waited {self._totals.wait_seconds:.2f} s>"
+
+    def __getstate__(self) -> NoReturn:
+        raise BadTypeError("An iterator cannot be pickled or copied. Pickle its loader, and the result of get_state().")
 
     @property
     def step(self) -> int:

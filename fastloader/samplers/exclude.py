@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fastloader.arrays import digest_of
 from fastloader.corpus.copies import Copies
 from fastloader.corpus.document_ids import checked_ids
 from fastloader.errors import MAX_COUNT, BadTypeError, BadValueError, check_flag, check_int
@@ -24,6 +25,12 @@ from fastloader.samplers.settings import same_shapes
 from fastloader.samplers.traits import Traits, is_built_in
 from fastloader.samplers.tree import is_lasting, named, rebuilt, sources_of, walk, within
 from fastloader.samplers.wrappers import Wrapper
+from fastloader.state.fingerprint import Digest
+
+_MOVED = (
+    "holds other copies of the excluded documents, as happens when sources that shared a file or array no longer do, "
+    "or the reverse"
+)
 
 
 def _by_source(documents: Any, outer: str | None = None) -> dict[Any, Any]:
@@ -170,6 +177,12 @@ def _excluding(sampler: Sampler, ranges: Mapping[str | None, Ints]) -> Sampler:
     return result
 
 
+def _digest_of_tokens(ranges: Ints) -> str:
+    """A digest of the tokens that ranges cover. Shards may cut the same tokens into other ranges."""
+    edges, counts = np.unique(np.concatenate(disjoint(*ranges.T[:2])[1:]), return_counts=True)
+    return digest_of(edges[counts == 1])
+
+
 @fixed("description", fields=same_shapes)
 class Exclude(Wrapper):
     """From row `from_row` of `sampler` on, the tokens of some documents are `pad_id`, and are not learned.
@@ -202,9 +215,26 @@ class Exclude(Wrapper):
             digest.update(repr(name).encode() + ranges[name][:, :2].tobytes())
         count, where = sum(map(len, ranges.values())), "everywhere " * everywhere + f"from row {self.from_row}"
         self.description = f"{count} documents ({digest.hexdigest()[:16]}) {where}" if count else ""
+        # For each source, its rows before `from_row` and what is blanked in it. Moving one source can change that.
+        self.__blanked = {
+            name: (n_rows, _digest_of_tokens(blanked.get(name, np.empty((0, 3), np.int64))))
+            for name, _, n_rows in (sources if ranges and everywhere else ())
+        }
 
     def __traits__(self) -> Traits:
-        return Traits(wraps=True, settings_to_come={"excluded": self.description})
+        return Traits(wraps=True, settings_to_come={"excluded": self.description}, data=self.__copies)
+
+    def __evidence__(self, n_rows: int) -> dict[str, Any]:
+        return super().__evidence__(n_rows) | (self.__copies(n_rows) if n_rows else {})
+
+    def __copies(self, n_rows: int) -> dict[str, Any]:
+        """The evidence of each source that has given a row from `from_row` to `n_rows`. For 0, of every source."""
+        found, own = {}, digest_of([self.description])
+        for name, _, given in sources_of(self.sampler, n_rows) if self.__blanked else ():
+            before, digest = self.__blanked[name]
+            if given > before or not n_rows:
+                found[f"{'corpus' if name is None else f'sources.{name}'}.copies_{own}"] = Digest(own, digest, _MOVED)
+        return found
 
     def identity(self, n_rows: int) -> dict[str, Any]:
         inner = super().identity(n_rows)

@@ -444,3 +444,22 @@ def test_check_hosts_does_not_pass_where_it_cannot_reach_the_others():
     loader_of(nested()).check_hosts()
     with refuses(ValueError, "world_size=2", "initialize"):
         loader_of(nested(), rank=0, world_size=2).check_hosts()
+
+
+@pytest.mark.parametrize("by", ["rows", "tokens"])
+def test_the_advice_for_a_nested_mixture_gives_its_own_row(by):
+    a, b, c = (fl.Packed(fl.Corpus.from_arrays(np.arange(n * 100), doc_len=n), 64) for n in (50, 60, 64))
+
+    def loader(weights, **options):
+        mix = fl.Mix({"in": fl.Mix({"a": a, "b": b}, weights, by=by), "c": c}, {"in": 1, "c": 1}, by=by)
+        return fl.Loader(mix, 16, output="numpy", **options)
+
+    old = loader({"a": 1, "b": 1}, start_step=50)
+    state, used = iter(old).get_state(), old.usage(50)
+    row = used["in/a"].rows + used["in/b"].rows
+    with refuses(ValueError, "source 'in'", f"add one at row {row}:"):
+        iter(loader({"a": 1})).set_state(state)
+    iter(new := loader({0: {"a": 1, "b": 1}, row: {"a": 1}})).set_state(state)
+    assert new.usage(100)["in/b"].rows == used["in/b"].rows
+    with refuses(TypeError, "get_state()"):
+        pickle.dumps(iter(new))

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import fastloader as fl
 from fastloader.corpus import copies
-from helpers import Numbers, assert_same, documents_of, epoch, refuses, through_json
+from helpers import Numbers, assert_same, documents_of, epoch, refuses, take, through_json
+from object_server import ObjectServer
 
 SAMPLERS = {
     "packed": lambda corpus: fl.Packed(corpus, 4),
@@ -191,3 +192,39 @@ def test_copies_that_cannot_be_blanked_are_refused_or_reported(caplog):
     assert "PerEpoch of source 'b'" in caplog.text
     with refuses(TypeError, "everywhere", "'yes'"):
         fl.Exclude(sources["a"], [2], everywhere="yes")
+
+
+def test_a_state_is_refused_if_moving_the_data_changed_the_copies(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", np.arange(1, 81, dtype=np.uint16))
+    for i, part in enumerate(np.split(np.arange(1, 81, dtype=np.uint16), [15])):
+        np.save(tmp_path / f"part{i}.npy", part)
+
+    def batches(web, best, from_row=0, **later):
+        corpora = {"web": web, "best": best, **later}
+        sources = {n: fl.Packed(fl.open_corpus(tmp_path / path, doc_len=10), 9) for n, path in corpora.items()}
+        mix = fl.Mix(sources, {0: {"web": 1, "best": 1}, 50: dict.fromkeys(sources, 1)})
+        return iter(fl.Loader(fl.Exclude(mix, {"web": [1]}, from_row=from_row, everywhere=True), 2, output="numpy"))
+
+    def state_after(iterator):
+        take(iterator, 5)
+        return through_json(iterator.get_state())
+
+    shared, apart = state_after(batches("a.npy", "a.npy")), state_after(batches("a.npy", "b.npy"))
+    for state, paths in (shared, ("a.npy", "b.npy")), (apart, ("b.npy", "b.npy")):
+        with refuses(ValueError, "sources.best holds other copies"):
+            batches(*paths).set_state(state)
+    batches("b.npy", "b.npy", new="b.npy").set_state(shared)
+    batches("part*.npy", "part*.npy").set_state(shared)
+    batches("a.npy", "b.npy", from_row=10).set_state(state_after(batches("a.npy", "a.npy", from_row=10)))
+
+
+def test_objects_of_one_name_on_two_servers_are_not_copies(remote, tmp_path):
+    np.save(remote.folder / "a.npy", np.arange(1, 41, dtype=np.uint16))
+    (folder := tmp_path / remote.url.removeprefix("s3://")).mkdir(parents=True)
+    np.save(folder / "a.npy", np.arange(41, 81, dtype=np.uint16))
+    remote.upload()
+    with ObjectServer(tmp_path) as second:
+        other = fl.open_corpus(f"{remote.url}/a.npy", doc_len=10, storage_options=second.options)
+        mix = evenly({"a": fl.Packed(remote.open("a.npy", doc_len=10), 9), "b": fl.Packed(other, 9)})
+        assert loader_of(mix).repeats(8) == {"a": 1, "b": 1}
