@@ -52,7 +52,9 @@ def bare_loop(options, size, in_flight, seconds=4):
         await read_for(0.5)
         return await read_for(seconds)
 
-    return asyncio.run(main())
+    rate = asyncio.run(main())
+    time.sleep(0.2)  # the process aborts if it exits while one of obstore's threads still wants the GIL
+    return rate
 
 
 def make_sampler(corpus, kind, by_block):

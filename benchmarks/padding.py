@@ -14,7 +14,7 @@ from benchmarks.peers import WORKERS, torch_loader
 
 SEQ_LEN, BATCH_SIZES, N_EXAMPLES = 512, (32, 256), 1_000_000
 PACKED_ROWS, PACKED_LEN, ALIGNS = 64, 2048, (1, 16, 64)
-ROUNDS = 5
+ROUNDS = 15
 
 
 def mapped(corpus):
