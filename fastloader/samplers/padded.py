@@ -120,7 +120,7 @@ class Padded(ExampleSampler):
 
     def _count_learned(self) -> Arrays:
         """Counts the targets to learn, and the truncated documents that have none."""
-        corpus, offsets, lead = self.contents, self.known_documents.offsets, int(not self.shift)
+        corpus, offsets, lead = self.contents, self._documents.offsets, int(not self.shift)
         slots = self.__slots_needed__(np.s_[:])
         lengths = np.maximum(np.minimum(slots, self.seq_len) - lead, 0)
         if self.overflow == "drop":

@@ -74,7 +74,7 @@ class RandomWindows(_Windows):
         self.within_documents = bool(within_documents)
         self.rows_per_epoch = -(-(int(corpus.n_tokens) - 1) // self.seq_len)
         if self.within_documents and self._inside["choices"] == 0:
-            length = self.known_documents.length
+            length = self._documents.length
             longest = min(length, corpus.n_tokens) if length else corpus.document_lengths.max()
             raise BadValueError(
                 f"The longest document of {self.contents.name} has {longest} tokens, but one "
@@ -162,9 +162,9 @@ class Windows(_Windows):
         """The number of pairs that join two documents, and so are not learned."""
         if not self.segments or self.contents.separator_starts_document:
             return 0
-        if length := self.known_documents.length:
+        if length := self._documents.length:
             return self.stats.kept // length
-        offsets = self.known_documents.offsets
+        offsets = self._documents.offsets
         within = offsets[: np.searchsorted(offsets, self.stats.kept, "right")]
         return int(np.count_nonzero(within[1:] != within[:-1]))
 

@@ -190,7 +190,7 @@ class Packed(PieceSampler):
 
     def _count_documents(self) -> list[int]:
         """Returns the counts of `Plan.totals` without making a plan, from one pass over the offsets."""
-        documents, totals = self.known_documents, np.zeros(5, np.int64)
+        documents, totals = self._documents, np.zeros(5, np.int64)
         for first in range(0, documents.count, SCAN_TOKENS):
             n = min(SCAN_TOKENS, documents.count - first)
             offsets = np.append(documents.entries(first, first + n + 1), self.contents.n_tokens)
@@ -241,7 +241,7 @@ class Packed(PieceSampler):
         return starts, stops
 
     def learned_per_epoch(self) -> int | None:
-        documents = self.known_documents
+        documents = self._documents
         if self.blocks is not None and "stats" not in vars(self):
             if self.contents.separator_starts_document:
                 return self.contents.n_tokens - 1

@@ -37,7 +37,7 @@ class ExampleSampler(PieceSampler):
 
     def __slots_needed__(self, documents: Ints | slice) -> Ints:
         """How many slots each of these documents needs to be whole."""
-        offsets = self.known_documents.offsets
+        offsets = self._documents.offsets
         stops = offsets[1:][documents]
         slots = stops - offsets[:-1][documents]
         if self.gives_targets:  # if separators start documents, the next one is the last target
@@ -59,7 +59,7 @@ class ExampleSampler(PieceSampler):
         kept = (self.__whole or self)._kept
         return self._kernel_locator(
             locate_examples,
-            offsets=self.known_documents.offsets,
+            offsets=self._documents.offsets,
             separator_starts_document=self.contents.separator_starts_document,
             shuffle=self.__shuffle,
             sides=self.__sides,
@@ -77,7 +77,7 @@ class ExampleSampler(PieceSampler):
         """One span for each document, even if the row has none of its tokens. The chosen side comes first."""
         spans = []
         for start, n_pairs, flags in self._pieces([row_number])[["start", "length", "flags"]].tolist():
-            first, last = self.known_documents.entries(document := flags >> FLAG_BITS, document + 2).tolist()
+            first, last = self._documents.entries(document := flags >> FLAG_BITS, document + 2).tolist()
             edges = (start - first, min(start + n_pairs + 1, last) - first) if n_pairs >= self.gives_targets else (0, 0)
             spans.append(Span(None, document, *edges))
         return spans

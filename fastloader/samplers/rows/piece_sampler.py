@@ -165,13 +165,6 @@ class PieceSampler(Sampler):
             corpus.pop(INDEX_CHECKSUMS, None)
         return {"rows_per_epoch": self.rows_per_epoch, **under("corpus", corpus)}
 
-    def state_reads(self) -> list[Callable[[], object]]:
-        """The reads of a bucket that a state still needs, which can run side by side. Each keeps its result."""
-        contents = self.contents
-        if not contents.extents.remote_bytes or "evidence" in vars(contents):
-            return []
-        return [lambda: contents.identity, lambda: contents.evidence, self._settings]
-
     def __footprints__(self) -> list[Footprint]:
         return [self.footprint_of(self.contents.extents)]
 
@@ -197,19 +190,24 @@ class PieceSampler(Sampler):
         return Ranges(pieces["row"], pieces["start"], pieces["length"] + 1)
 
     @cached_property
-    def known_documents(self) -> Documents:
+    def _documents(self) -> Documents:
         """The documents that `spans` and `find` refer to. A corpus with none known is document 0."""
         return self.contents.documents or Listed(np.array([0, self.contents.n_tokens]))
 
+    @property
+    def known_documents(self) -> Documents:
+        """For other modules. The samplers use `_documents`, since a user's subclass may have this name."""
+        return self._documents
+
     def _document_settings(self) -> dict[str, Any]:
         """Tells a kernel where documents start."""
-        documents = self.known_documents
+        documents = self._documents
         return {"doc_len": documents.length} if documents.length else {"offsets": documents.offsets}
 
     def _to_find(self, document: int, epoch: int, source: str | None) -> tuple[int, int, int]:
         """Checks the arguments of `find`. Returns where the document starts and stops, and the epoch."""
-        document, epoch = check_find(document, self.known_documents.count, epoch, source)
-        start, stop = self.known_documents.entries(document, document + 2).tolist()
+        document, epoch = check_find(document, self._documents.count, epoch, source)
+        start, stop = self._documents.entries(document, document + 2).tolist()
         return start, stop, epoch
 
     def find(self, document: int, *, epoch: int = 0, source: str | None = None) -> list[int]:
@@ -237,8 +235,8 @@ class PieceSampler(Sampler):
 
     def _span(self, start: int, stop: int) -> Span:
         """The part of tokens `[start, stop)` that lies in the same document as `start`."""
-        document = self.known_documents.at(start)
-        first, last = self.known_documents.entries(document, document + 2).tolist()
+        document = self._documents.at(start)
+        first, last = self._documents.entries(document, document + 2).tolist()
         return Span(None, document, start - first, min(stop, last) - first)
 
 
@@ -247,13 +245,20 @@ def token_samplers(sampler: Sampler, n_rows: int = 0) -> list[tuple[str | None, 
     return [(name, inner) for name, inner, _ in walk(sampler, n_rows) if isinstance(inner, PieceSampler)]
 
 
+def _state_reads(sampler: PieceSampler) -> list[Callable[[], object]]:
+    """The reads of a bucket that a state still needs, which can run side by side. Each keeps its result."""
+    contents = sampler.contents
+    if not contents.extents.remote_bytes or "evidence" in vars(contents):
+        return []
+    return [lambda: contents.identity, lambda: contents.evidence, sampler._settings]
+
+
 def check_and_sample(sampler: Sampler, n_rows: int = 0) -> None:
-    """To be called before taking a sampler's identity. It raises if a file has changed, and samples all corpora in
-    buckets at once."""
+    """Raises if a file has changed, and samples all corpora in buckets at once. Call it before taking an identity."""
     readers = {id(inner.contents): inner for _, inner in token_samplers(sampler, n_rows)}.values()
     for inner in readers:
         inner.contents.extents.check_unchanged()
-    in_parallel(lambda read: read(), [read for inner in readers for read in inner.state_reads()], _STATE_THREADS)
+    in_parallel(lambda read: read(), [read for inner in readers for read in _state_reads(inner)], _STATE_THREADS)
 
 
 def token_routes(
