@@ -16,7 +16,7 @@ from fastloader.corpus.shard import Shard
 from fastloader.corpus.stores import Store
 from fastloader.corpus.views import without_columns
 from fastloader.errors import BadValueError
-from fastloader.io.cache import CacheKey
+from fastloader.io.cache import CacheKey, joined_key
 
 
 class Concatenation(Contents):
@@ -90,10 +90,7 @@ class Concatenation(Contents):
 
     @property
     def cache_key(self) -> CacheKey | None:
-        keys = [key for part in self._parts if (key := part.cache_key) is not None]
-        if len(keys) < len(self._parts):
-            return None
-        return CacheKey([file for key in keys for file in key.files], [(len(k.files), k.settings) for k in keys])
+        return joined_key([part.cache_key for part in self._parts])
 
     @cached_property
     def extents(self) -> Extents:

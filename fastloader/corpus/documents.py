@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastloader.arrays import SCAN_TOKENS, Ints, digest_of, sample_ranges
-from fastloader.io.cache import CacheKey, cached
+from fastloader.io.cache import CacheKey, cached, joined_key
 from fastloader.io.remote.fetching import MAX_THREADS, in_parallel
 from fastloader.pickling import cached_read
 
@@ -253,10 +253,7 @@ class Joined(Documents):
         self.is_remote = any(part.is_remote for part in parts)
         self.needs_scan = any(part.needs_scan for part in parts)
         self.approximate_count = sum(part.approximate_count for part in parts)
-        if len(keys := [part.cache_key for part in parts if part.cache_key]) == len(parts):
-            self.cache_key = CacheKey(
-                [f for key in keys for f in key.files], [(len(k.files), k.settings) for k in keys]
-            )
+        self.cache_key = joined_key([part.cache_key for part in parts])
         length = parts[0].length
         if length and all(part.length == length for part in parts) and not any(size % length for size in sizes[:-1]):
             self.length = length

@@ -96,3 +96,10 @@ def _write_entry(path: Path, stamp: str, arrays: Arrays) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def joined_key(keys: Sequence[CacheKey | None]) -> CacheKey | None:
+    """The key of several parts end to end, or None if any part has none."""
+    if len(known := [key for key in keys if key is not None]) < len(keys):
+        return None
+    return CacheKey([file for key in known for file in key.files], [(len(key.files), key.settings) for key in known])

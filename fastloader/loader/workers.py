@@ -25,20 +25,15 @@ _ONE_WORKER_BYTES = 256 << 10
 
 
 def _one_worker_is_quickest(builder: Builder) -> bool:
-    """Whether JAX batches are tiny and go to one device, and building them waits for no disk, bucket or user's code."""
-    if builder.transform is not None or builder.sampler.runs_user_code:
-        return False
+    """Whether JAX batches are tiny and not divided among devices, and their tokens need no wait for a disk."""
     for shape in builder.shapes.all:
         fields = builder.fillers[shape.length].sampler.fields  # compact rows take about as long to build as these
         if shape.n_shares > 1 or shape.size * bytes_in_a_row(fields) > _ONE_WORKER_BYTES:
             return False
     corpora = {inner.contents for _, inner in token_samplers(builder.sampler)}
     n_bytes = sum(corpus.n_tokens * corpus.dtype.itemsize for corpus in corpora)
-    return (
-        0 < n_bytes <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4  # so it stays in the page cache
-        and not any(footprint.remote_bytes for footprint in builder.order.footprints)
-        and all(corpus.extents.addresses is not None for corpus in corpora)
-    )
+    stays_cached = 0 < n_bytes <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    return stays_cached and all(corpus.extents.addresses is not None for corpus in corpora)
 
 
 class Workers(NamedTuple):
@@ -56,16 +51,18 @@ class Workers(NamedTuple):
     def choose(builder: Builder, workers: int | None, prefetch: int | None, *, to_jax: bool) -> "Workers":
         row_bytes = {shape: builder.fillers[shape.length].row_bytes for shape in builder.shapes.all}
         batch_bytes = max(1, *(n * len(builder.slots[shape.size]) for shape, n in row_bytes.items()))
-        if workers is None and to_jax and _one_worker_is_quickest(builder):
+        runs_user_code = builder.sampler.runs_user_code or builder.transform is not None
+        is_remote = any(footprint.remote_bytes for footprint in builder.order.footprints)
+        if workers is None and to_jax and not (runs_user_code or is_remote) and _one_worker_is_quickest(builder):
             workers = 1
         elif workers is None:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             useful = 0 if builder.transform else batch_bytes // _WORKER_BYTES  # a transform's size is not known
             workers = min(cores, max(useful, _FEWEST_WORKERS), _MOST_WORKERS)
         task_bytes = _TASK_BYTES
-        if builder.sampler.runs_user_code or builder.transform is not None:
+        if runs_user_code:
             task_bytes = 0  # user code may be slow, and then the first batch should not wait for 63 others
-        elif any(footprint.remote_bytes for footprint in builder.order.footprints):
+        elif is_remote:
             task_bytes = _REMOTE_BATCH_BYTES // (workers + 2)
         group = min(max(1, task_bytes // batch_bytes), _MAX_TASK_STEPS)
         if prefetch is None:

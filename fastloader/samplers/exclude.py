@@ -224,9 +224,6 @@ class Exclude(Wrapper):
     def __traits__(self) -> Traits:
         return Traits(wraps=True, settings_to_come={"excluded": self.description}, data=self.__copies)
 
-    def __evidence__(self, n_rows: int) -> dict[str, Any]:
-        return super().__evidence__(n_rows) | (self.__copies(n_rows) if n_rows else {})
-
     def __copies(self, n_rows: int) -> dict[str, Any]:
         """The evidence of each source that has given a row from `from_row` to `n_rows`. For 0, of every source."""
         found, own = {}, digest_of([self.description])

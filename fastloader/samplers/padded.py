@@ -18,6 +18,7 @@ from fastloader.samplers.settings import fixed_examples
 from fastloader.samplers.traits import Traits
 
 _POLICIES = ("error", "drop", "truncate", "truncate_start")
+_LEARNED, _NOTHING_LEFT = range(2)  # the totals of `_count_learned`
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,13 @@ class Padded(ExampleSampler):
                 "%s holds prompts, and `inputs` lacks the last token of each. To generate, pass shift=False.",
                 corpus.name,
             )
-        if self.stats.truncated and corpus.has_loss_mask and self._learned[1]:
+        if self.stats.truncated and corpus.has_loss_mask and (n_lost := self._totals[_NOTHING_LEFT]):
             warn(
                 "Of the documents of %s that overflow=%r cuts, %s have no target left to learn. Raise seq_len, or "
                 "choose another overflow.",
                 corpus.name,
                 self.overflow,
-                f"{self._learned[1]:,}",
+                f"{n_lost:,}",
             )
 
     def _checked_stats(self) -> PaddedStats:
@@ -134,13 +135,13 @@ class Padded(ExampleSampler):
         return {"totals": totals}
 
     @cached_property
-    def _learned(self) -> Ints:
+    def _totals(self) -> Ints:
         settings = self.seq_len, self.overflow, self.shift, self.contents.separator_starts_document
         return cached_if_large("padded-totals", self.contents, settings, self._count_learned)["totals"]  # type: ignore[no-any-return]
 
     def learned_per_epoch(self) -> int:
         """The first call reads the loss mask, if there is one."""
-        return int(self._learned[0])
+        return int(self._totals[_LEARNED])
 
     @cached_property
     def _kept_digest(self) -> str:

@@ -33,7 +33,7 @@ class Traits(NamedTuple):
     runs_user_code: bool = False  # even with a built-in `fill`, as over a user's subclass of `Corpus`
     name: str | None = None  # what the user called it, for messages
     settings_to_come: Mapping[str, str] = types.MappingProxyType({})  # that only later rows use; hosts must agree
-    data: Callable[[int], Mapping[str, Any]] | None = None  # the evidence of any data that it reads besides tokens
+    data: Callable[[int], Mapping[str, Any]] | None = None  # a wrapper's own evidence, for states and for hosts
 
     # Of a sampler with children:
     wraps: bool = False  # it has one child, and makes row `n` from that child's row `n`

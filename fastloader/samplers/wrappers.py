@@ -74,7 +74,8 @@ class Wrapper(Sampler):
         return copy_with(self, **{name: children[0] for name, value in vars(self).items() if value is self.sampler})
 
     def __evidence__(self, n_rows: int) -> dict[str, Any]:
-        return evidence_of(self.sampler, n_rows)
+        data = self.__traits__().data
+        return evidence_of(self.sampler, n_rows) | dict(data(n_rows) if data and n_rows else {})
 
 
 def _takes_two_arguments(function: Any) -> bool:

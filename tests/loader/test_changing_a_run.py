@@ -1,12 +1,8 @@
 """Changing a run. Tokens equal their position plus one, so a batch shows where it came from, and 0 is padding."""
 
-import json
 import pickle
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -18,15 +14,13 @@ from helpers import (
     assert_same,
     documents_of,
     epoch,
-    finish,
-    free_port,
     prepare_bytes,
     refuses,
-    start_python,
     take,
     through_json,
     write_jsonl,
 )
+from small_runs import SOME, corpus_of, loader_of, nested
 
 LENGTHS = st.lists(st.integers(0, 30), min_size=4, max_size=25).filter(lambda lengths: max(lengths) > 14)
 BLOCKS = fl.BlockShuffle(block_tokens=20, width=3)
@@ -39,16 +33,6 @@ SAMPLERS = {
     "windows": lambda c, n: fl.Windows(c, n, pad=True, shuffle=BLOCKS),
     "streams": lambda c, n: fl.Streams(c, n, 1, stream_len=11),
 }
-SOME = [(i * i * 7 + i) % 23 + 2 for i in range(60)]
-
-
-def corpus_of(lengths, leading=False, first=1):
-    tokens = np.arange(first, first + sum(lengths))
-    return fl.Corpus.from_arrays(tokens, np.cumsum([0, *lengths]), bos_id=0 if leading else None)
-
-
-def loader_of(sampler, batch_size=2, **options):
-    return fl.Loader(sampler, batch_size, output="numpy", prefetch=0, **options)
 
 
 def pairs_in(rows, chosen=slice(None)):
@@ -95,16 +79,6 @@ def test_unseen_documents_remain_whole_and_only_they_without_partial(lengths, se
         return
     view = loader.remaining(step, partial=False)
     assert [view.document(i).tolist() for i in range(view.n_documents)] == unseen
-
-
-def nested(first_row=40):
-    leaves = {name: fl.Packed(corpus_of(SOME, first=1 + 1000 * i), 8) for i, name in enumerate("bc", 1)}
-    inner = fl.Mix(
-        {"b": fl.MarkPattern(leaves["b"], [1]), "c": fl.MarkPattern(leaves["c"], [1])},
-        {0: {"b": 1}, 9: {"b": 1, "c": 2}},
-    )
-    outer = {"a": fl.MarkPattern(fl.Packed(corpus_of(SOME).select(range(5, 60)), 8), [1]), "in": fl.Wrapper(inner)}
-    return fl.Mix(outer, {0: {"a": 1, "in": 1}, first_row: {"a": 1, "in": 3}})
 
 
 RAMP, SKIPS, NAMES = {0: 2, 5: 4}, [(6, 10), (70, 77)], ["a", "in/b", "in/c"]
@@ -371,81 +345,6 @@ def test_two_sources_of_one_name_are_never_confused(caplog):
             call()
 
 
-def test_check_hosts_reaches_the_processes_of_a_pod_without_jax_distributed(monkeypatch):
-    """Two threads stand for the hosts. They meet at a barrier, in place of JAX's collective."""
-    barrier, sent, host = threading.Barrier(2, timeout=30), {}, threading.local()
-
-    def allgather(array):
-        sent[host.number] = array
-        barrier.wait()
-        gathered = np.stack([sent[0], sent[1]])
-        barrier.wait()
-        return gathered
-
-    def check(number):
-        host.number = number
-        with refuses(ValueError, "seed is 0 on host 0, but 1 on host 1"):
-            loaders[number].check_hosts()
-
-    loaders = [loader_of(fl.Packed(corpus_of(SOME), 8, seed=seed)) for seed in range(2)]
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(jax, "process_index", lambda: host.number)
-    monkeypatch.setattr("jax.experimental.multihost_utils.process_allgather", allgather)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, range(2)))
-
-
-HOST = """
-    import json, sys, jax, numpy as np
-    me, address, folder = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}", sys.argv[3]
-    jax.distributed.initialize(address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate")
-    import fastloader as fl
-
-    def check(path="plain", seed=0, later=1, excluded=0, size=4, **share):
-        rows = fl.Packed(fl.open_corpus(f"{folder}/{path}"), 8, seed=seed)
-        mix = fl.Mix({"a": rows, "b": fl.Packed(rows.corpus, 8)}, {0: {"a": 1}, 400: {"a": 1, "b": later}})
-        try:
-            fl.Loader(fl.Exclude(mix, {"a": [excluded]}, from_row=99), size, output="numpy", **share).check_hosts()
-            print(json.dumps(["same"]))
-        except fl.FastloaderError as error:
-            print(json.dumps([str(error)]))
-
-    for changes in {}, {"path": "sharded"}, {"seed": 1}, {"later": 2}, {"excluded": 1}, {"size": 8}, {"path": "edited"}:
-        check(**changes if me else {})
-    check(rank=me, world_size=2)
-    check(rank=0, world_size=2)
-"""
-
-
-@pytest.mark.slow
-def test_check_hosts_on_two_real_processes(tmp_path):
-    texts = ["x" * 5000] * 9
-    for name in "plain", "sharded", "edited":
-        own = [*texts[:4], "x" * 700 + "y" + "x" * 4299, *texts[5:]] if name == "edited" else texts
-        prepare_bytes(iter(own), tmp_path / name, val=0, test=0, sharded=name == "sharded")
-    env, port = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "GLOO_SOCKET_IFNAME": "lo"}, free_port()
-    outputs = [finish(process) for process in [start_python(HOST, i, port, tmp_path, env=env) for i in range(2)]]
-    first, second = ([json.loads(line)[0] for line in out.splitlines() if line.startswith('["')] for out in outputs)
-    words = (
-        "same",
-        "same",
-        "sources.a.seed is 0 on host 0, but 1 on host 1",
-        "weights",
-        "excluded",
-        "batch_size",
-        "checksums",
-        "same",
-        "rank=1",
-    )
-    assert first == second and all(word in said for word, said in zip(words, first, strict=True))
-
-
-def test_check_hosts_does_not_pass_where_it_cannot_reach_the_others():
-    loader_of(nested()).check_hosts()
-    with refuses(ValueError, "world_size=2", "initialize"):
-        loader_of(nested(), rank=0, world_size=2).check_hosts()
-
-
 @pytest.mark.parametrize("by", ["rows", "tokens"])
 def test_the_advice_for_a_nested_mixture_gives_its_own_row(by):
     a, b, c = (fl.Packed(fl.Corpus.from_arrays(np.arange(n * 100), doc_len=n), 64) for n in (50, 60, 64))
@@ -461,5 +360,8 @@ def test_the_advice_for_a_nested_mixture_gives_its_own_row(by):
         iter(loader({"a": 1})).set_state(state)
     iter(new := loader({0: {"a": 1, "b": 1}, row: {"a": 1}})).set_state(state)
     assert new.usage(100)["in/b"].rows == used["in/b"].rows
+
+
+def test_pickling_an_iterator_points_to_its_state():
     with refuses(TypeError, "get_state()"):
-        pickle.dumps(iter(new))
+        pickle.dumps(iter(loader_of(nested())))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import io
-import re
 import threading
 import time
 import uuid
@@ -23,7 +22,6 @@ from fastloader.io.remote.urls import HEAD_BYTES, Meta, Url
 
 _SMALL = 1 << 19  # a smaller reply may be a slice of the HTTP client's buffer, and would keep all of that alive
 _REQUEST_BYTES, _BYTES_AT_ONCE = 2 << 20, 64 << 20  # how `read_into` divides a long read, which bounds its memory
-_NAMES_A_SERVER = re.compile(r"(endpoint|_url|_url_s3|account_name)$", re.I)
 
 _base_lock, _next_base = threading.Lock(), 0
 
@@ -87,9 +85,7 @@ class RemoteFile(File):
 
     @property
     def identity(self) -> Hashable:
-        """Two servers, or two Azure accounts, may each have a bucket of this name."""
-        places = (str(value) for key, value in self.path.bucket.options.items() if _NAMES_A_SERVER.search(key))
-        return super().identity, frozenset(place.rstrip("/") for place in places)
+        return super().identity, self.path.bucket.server
 
     @property
     def version(self) -> object:

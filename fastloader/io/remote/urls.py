@@ -27,6 +27,7 @@ from fastloader.io.remote.options import STORES, options_for
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://([^/]*)/?(.*)", re.DOTALL)
 _BUCKET, _WEB_HOST = re.compile(r"[\w.-]+", re.ASCII), re.compile(r"([\w.-]+|\[[\w:.]+\])(:\d+)?")
 _MANGLED = re.compile(rf"({'|'.join(STORES)}):/[^/]")  # what `Path` makes of a URL
+_NAMES_A_SERVER = re.compile(r"(endpoint|_url|_url_s3|account_name)$", re.I)
 
 HEAD_BYTES = 1024  # every format looks at the start of a file, so it is fetched once
 
@@ -66,6 +67,11 @@ class Bucket:
     def client(self) -> Client:
         """Connects on first use, since an error during unpickling would end a pool's worker with no message."""
         return connect(self.root, self.options)
+
+    @cached_property
+    def server(self) -> frozenset[str]:
+        """The options that say where it is. Two servers, or two Azure accounts, may each have a bucket of one name."""
+        return frozenset(str(value).rstrip("/") for key, value in self.options.items() if _NAMES_A_SERVER.search(key))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.root, self.options)

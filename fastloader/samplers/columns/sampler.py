@@ -104,9 +104,6 @@ class Columns(Wrapper):
     def __footprints__(self) -> list[Footprint]:
         return super().__footprints__() + self._footprints
 
-    def __evidence__(self, n_rows: int) -> dict[str, Any]:
-        return super().__evidence__(n_rows) | (self._evidence(n_rows) if n_rows else {})
-
     def _evidence(self, n_rows: int) -> dict[str, Any]:
         """That of the columns of each source that has given one of the first `n_rows` rows. For 0, of every source."""
         found: dict[str, Any] = {}

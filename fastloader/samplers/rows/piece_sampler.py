@@ -255,7 +255,7 @@ def _state_reads(sampler: PieceSampler) -> list[Callable[[], object]]:
 
 def check_and_sample(sampler: Sampler, n_rows: int = 0) -> None:
     """Raises if a file has changed, and samples all corpora in buckets at once. Call it before taking an identity."""
-    readers = {id(inner.contents): inner for _, inner in token_samplers(sampler, n_rows)}.values()
+    readers = {inner.contents: inner for _, inner in token_samplers(sampler, n_rows)}.values()
     for inner in readers:
         inner.contents.extents.check_unchanged()
     in_parallel(lambda read: read(), [read for inner in readers for read in _state_reads(inner)], _STATE_THREADS)
